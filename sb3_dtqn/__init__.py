@@ -1,0 +1,36 @@
+"""Transformer Q-networks for Stable-Baselines3."""
+
+from sb3_dtqn.callbacks.checkpoint import ResumableCheckpointCallback
+from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback, EvalEpsilonCallback
+from sb3_dtqn.callbacks.evaluation import EpisodeEvalCallback
+from sb3_dtqn.callbacks.games import StopTrainingOnGames
+from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
+from sb3_dtqn.checkpoints.state import load_checkpoint
+from sb3_dtqn.envs.atari import AtariPreprocessing
+from sb3_dtqn.envs.make import make_atari
+from sb3_dtqn.envs.repeat_penalty import VecRepeatPenalty
+from sb3_dtqn.learning.dtqn import DTQN
+from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
+from sb3_dtqn.replay.buffer import SequentialReplayBuffer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DTQN",
+    "AtariPreprocessing",
+    "ConvDTQNExtractor",
+    "DCQNExtractor",
+    "DTQNCallback",
+    "DTQNExtractor",
+    "EpisodeEpsilonCallback",
+    "EpisodeEvalCallback",
+    "EvalEpsilonCallback",
+    "LossSwitchCallback",
+    "ProjectionDTQNExtractor",
+    "ResumableCheckpointCallback",
+    "SequentialReplayBuffer",
+    "StopTrainingOnGames",
+    "VecRepeatPenalty",
+    "load_checkpoint",
+    "make_atari",
+]

@@ -1,0 +1,1 @@
+"""Callbacks: thin adapters between SB3 and the rest of the package."""

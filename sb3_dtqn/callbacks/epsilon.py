@@ -1,0 +1,69 @@
+"""Callbacks that set epsilon."""
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import ConstantSchedule
+
+from sb3_dtqn.callbacks.games import GameCallback
+from sb3_dtqn.checks import check_count, check_fraction
+from sb3_dtqn.evaluation.play import EPSILON
+
+
+def _check_epsilon_greedy(callback: BaseCallback, model: BaseAlgorithm) -> None:
+    if not hasattr(model, "exploration_schedule"):
+        raise ValueError(
+            f"{type(callback).__name__} needs an epsilon-greedy model, such as DQN, not {type(model).__name__}"
+        )
+
+
+class EpisodeEpsilonCallback(GameCallback):
+    """Multiplies epsilon by a constant after each whole game, in place of the model's linear schedule.
+
+    Games that end during the warm-up don't count, and a loaded model carries on where it was.
+
+    :param start: epsilon until the first game after ``learning_starts`` ends
+    :param end: its floor
+    :param decay_episodes: how many games it takes to get there
+    """
+
+    def __init__(self, start: float = 1.0, end: float = 0.1, decay_episodes: int = 10_000, verbose: int = 0) -> None:
+        if not 0 < end <= start <= 1:
+            raise ValueError(f"An exponential decay needs 0 < end <= start <= 1, not start={start} and end={end}")
+        check_count("decay_episodes", decay_episodes)
+        super().__init__(verbose)
+        self.start, self.end, self.decay_episodes = start, end, decay_episodes
+
+    def _init_callback(self) -> None:
+        _check_epsilon_greedy(self, self.model)
+        super()._init_callback()
+        self.schedule = ConstantSchedule(self._epsilon())
+        vars(self.model).update(exploration_schedule=self.schedule, exploration_rate=self.schedule.val)
+
+    def _epsilon(self) -> float:
+        progress = (self.count.games - self.count.warm_up_games) / self.decay_episodes
+        return max(self.end, self.start * (self.end / self.start) ** progress)
+
+    def _on_step(self) -> bool:
+        super()._on_step()
+        self.schedule.val = self._epsilon()
+        return True
+
+
+class EvalEpsilonCallback(BaseCallback):
+    """Makes the callbacks listed after it, such as the zoo's evaluations, play at a fixed epsilon.
+
+    They would otherwise use the training epsilon, and tuning would rank trials by how fast it decays.
+    Training is unaffected: DQN sets epsilon from its schedule again before it next acts.
+    """
+
+    def __init__(self, epsilon: float = EPSILON, verbose: int = 0) -> None:
+        check_fraction("epsilon", epsilon)
+        super().__init__(verbose)
+        self.epsilon = epsilon
+
+    def _init_callback(self) -> None:
+        _check_epsilon_greedy(self, self.model)
+
+    def _on_step(self) -> bool:
+        vars(self.model)["exploration_rate"] = self.epsilon
+        return True

@@ -1,0 +1,132 @@
+"""Evaluation during training."""
+
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
+
+from sb3_dtqn.callbacks.games import GameCallback
+from sb3_dtqn.checks import check_count, check_fraction
+from sb3_dtqn.envs.make import make_twin
+from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, count_actions, greedy, play
+from sb3_dtqn.files import atomic_write
+
+
+class EpisodeEvalCallback(GameCallback):
+    """Every ``eval_freq`` whole games, plays fresh ones and logs their raw scores and the spread of actions.
+
+    The results so far are in ``evaluations``, and are saved with the model.
+
+    :param eval_env: a separate environment; by default a copy of the Atari game being trained on
+    :param eval_freq: how many training games pass between evaluations
+    :param n_eval_episodes: how many games each evaluation plays
+    :param epsilon: the chance of a random action, whatever the training epsilon is
+    :param max_steps: a game that lasts this long is stopped, and counted as capped
+    :param best_model_save_path: a folder for ``best_model.zip``, the model with the highest mean so far
+    :param log_path: a folder for ``evaluations.npz``, laid out as by SB3's ``EvalCallback``
+    """
+
+    def __init__(
+        self,
+        eval_env: gym.Env | VecEnv | None = None,
+        eval_freq: int = 500,
+        n_eval_episodes: int = 5,
+        epsilon: float = EPSILON,
+        max_steps: int = MAX_STEPS,
+        best_model_save_path: str | Path | None = None,
+        log_path: str | Path | None = None,
+        verbose: int = 0,
+    ) -> None:
+        for name, value in dict(eval_freq=eval_freq, n_eval_episodes=n_eval_episodes, max_steps=max_steps).items():
+            check_count(name, value)
+        check_fraction("epsilon", epsilon)
+        super().__init__(verbose)
+        self.eval_env = eval_env
+        self.eval_freq, self.n_eval_episodes, self.epsilon, self.max_steps = (
+            eval_freq,
+            n_eval_episodes,
+            epsilon,
+            max_steps,
+        )
+        self.best_model_save_path, self.log_path = best_model_save_path, log_path
+        self.evaluations: list[dict[str, Any]] = []
+
+    def _init_callback(self) -> None:
+        super()._init_callback()
+        self.env = make_twin(self.training_env) if self.eval_env is None else self.model._wrap_env(self.eval_env)
+        count_actions(self.env)
+        if self.env.unwrapped is self.training_env.unwrapped:
+            raise ValueError(
+                "eval_env is the training environment, whose games evaluation would cut short: make a second one"
+            )
+        if self.env.observation_space.shape != self.training_env.observation_space.shape:
+            raise ValueError(
+                f"Evaluation would see {self.env.observation_space}, but training sees {self.training_env.observation_space}: "
+                "pass an eval_env with the same wrappers"
+            )
+        if (unwrap_vec_normalize(self.env) is None) != (self.model.get_vec_normalize_env() is None):
+            raise ValueError("Only one of the training and evaluation environments is under VecNormalize: wrap both")
+        if not self.model.num_timesteps:  # a new run has a new best
+            vars(self.model).pop("evaluations", None)
+        self.evaluations = vars(self.model).setdefault("evaluations", [])
+        self.periods = self._clock() // self.eval_freq
+
+    def _clock(self) -> int:
+        return self.count.games
+
+    def _on_step(self) -> bool:
+        super()._on_step()
+        periods = self._clock() // self.eval_freq  # several games may end at once, and step over a multiple
+        if periods > self.periods:
+            self.periods = periods
+            self._evaluate()
+        return True
+
+    def _evaluate(self) -> None:
+        if self.model.get_vec_normalize_env() is not None:
+            sync_envs_normalization(self.training_env, self.env)
+        games = play(
+            self.env, greedy(self.model), self.n_eval_episodes, self.epsilon, self.max_steps, self.num_timesteps
+        )
+        best = all(games.mean > np.mean(earlier["scores"]) for earlier in self.evaluations)
+        self.evaluations.append({"step": self.num_timesteps, "games": self.count.games, **asdict(games)})
+        self._log(games)
+        if best and self.best_model_save_path is not None:
+            with atomic_write(Path(self.best_model_save_path) / "best_model.zip") as file:
+                self.model.save(file)
+        if self.log_path is not None:
+            self._write_results(Path(self.log_path) / "evaluations.npz")
+
+    def _log(self, games: Games) -> None:
+        self.logger.record("eval/min_reward", min(games.scores))
+        self.logger.record("eval/max_reward", max(games.scores))
+        self.logger.record("eval/mean_reward", games.mean)
+        self.logger.record("eval/mean_ep_length", float(np.mean(games.lengths)))
+        self.logger.record("eval/capped_games", sum(games.capped))
+        self.logger.record("eval/top_action_share", games.top_action_share)
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)
+        if games.collapsed:
+            warnings.warn(
+                f"At step {self.num_timesteps} the policy has collapsed onto action {games.top_action} "
+                f"({games.top_action_share:.0%} of steps): its score is what holding one button earns.",
+                stacklevel=2,
+            )
+
+    def _write_results(self, path: Path) -> None:
+        # An earlier session may have played another number of games, and the file's arrays are rectangular.
+        rows = [row for row in self.evaluations if len(row["scores"]) == self.n_eval_episodes]
+        steps, scores, lengths = ([row[key] for row in rows] for key in ("step", "scores", "lengths"))
+        with atomic_write(path) as file:
+            np.savez(file, timesteps=steps, results=scores, ep_lengths=lengths)
+
+
+class StepEvalCallback(EpisodeEvalCallback):
+    """The same evaluation every ``eval_freq`` steps, which is what the zoo's ``--eval-freq`` counts."""
+
+    def _clock(self) -> int:
+        return self.model.num_timesteps

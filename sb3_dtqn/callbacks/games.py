@@ -1,0 +1,49 @@
+"""Counting whole games. With life loss as terminal, SB3's own episode count is a count of lives."""
+
+from dataclasses import dataclass
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_dtqn.checks import check_count
+from sb3_dtqn.envs.repeat_penalty import monitored
+
+
+@dataclass
+class GameCount:
+    """Kept on the model as ``game_count``, so that it is saved with it and shared by all callbacks."""
+
+    games: int = 0
+    warm_up_games: int = 0  # those of them that ended before learning started
+    counted_step: int = -1
+
+
+class GameCallback(BaseCallback):
+    """The base of callbacks that go by whole games."""
+
+    def _init_callback(self) -> None:
+        self.count: GameCount = vars(self.model).setdefault("game_count", GameCount())
+        self.count.counted_step = -1
+        self.has_monitor = monitored(self.training_env) is self.training_env
+
+    def _on_step(self) -> bool:
+        if self.count.counted_step != self.num_timesteps:  # or another of these callbacks has counted already
+            self.count.counted_step = self.num_timesteps
+            ended = ("episode" in info for info in self.locals["infos"]) if self.has_monitor else self.locals["dones"]
+            finished = int(sum(ended))
+            self.count.games += finished
+            if self.num_timesteps <= getattr(self.model, "learning_starts", 0):
+                self.count.warm_up_games += finished
+            self.logger.record("rollout/games", self.count.games)
+        return True
+
+
+class StopTrainingOnGames(GameCallback):
+    """Ends training after ``max_episodes`` whole games, counted across saves and resumes."""
+
+    def __init__(self, max_episodes: int, verbose: int = 0) -> None:
+        check_count("max_episodes", max_episodes)
+        super().__init__(verbose)
+        self.max_episodes = max_episodes
+
+    def _on_step(self) -> bool:
+        return super()._on_step() and self.count.games < self.max_episodes

@@ -1,0 +1,97 @@
+"""Callbacks that change the loss of an unmodified DQN."""
+
+from dataclasses import replace
+from typing import Any
+
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+
+from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback
+from sb3_dtqn.learning.loss_switch import LossSwitch
+from sb3_dtqn.learning.switchable import SwitchableDQN
+
+
+class LossSwitchCallback(BaseCallback):
+    """Trains with Huber until the loss is flat, and with MSE until it is volatile or not finite.
+
+    The loss in use and the rule's window are saved with the model, and carry on when the callback is given again.
+
+    :param initial_loss: ``"huber"`` or ``"mse"``, for a model that hasn't trained under the rule yet
+    :param window: how many updates are judged together, as the means of ten blocks
+    :param cooldown: how many updates are ignored at the start and after each switch
+    :param flat_tolerance: Huber is flat when the block means span less than this share of their mean; 0 for never
+    :param spike_ratio: MSE is volatile when a block's mean exceeds the median block by this factor; ``inf`` for never
+    """
+
+    model: SwitchableDQN
+
+    def __init__(
+        self,
+        initial_loss: str = "huber",
+        window: int = LossSwitch.window,
+        cooldown: int = LossSwitch.cooldown,
+        flat_tolerance: float = LossSwitch.flat_tolerance,
+        spike_ratio: float = LossSwitch.spike_ratio,
+        verbose: int = 0,
+    ) -> None:
+        super().__init__(verbose)
+        self.rule = LossSwitch(initial_loss, window, cooldown, flat_tolerance, spike_ratio)
+
+    def _init_callback(self) -> None:
+        if not isinstance(self.model, DQN):
+            raise ValueError(
+                f"LossSwitchCallback replaces DQN's loss, which {type(self.model).__name__} doesn't use: "
+                "use DQN or DTQN, or leave this callback out"
+            )
+        # Swapping the class changes this one model, and leaves nothing of the swap in its zip.
+        self.own_class = own = type(self.model)
+        if own is DQN:
+            self.model.__class__ = SwitchableDQN
+        elif not issubclass(own, SwitchableDQN):
+            self.model.__class__ = type(own.__name__, (own, SwitchableDQN), {})
+        if self.model.loss == "hl_gauss":
+            raise ValueError("LossSwitchCallback chooses between Huber and MSE: leave it out with loss='hl_gauss'")
+
+        rule, saved = replace(self.rule), self.model.loss_switch
+        if saved is not None and (saved.updates or self.model.loss_switches):
+            rule.loss, rule.updates, rule.blocks, rule.open_block = (
+                saved.loss,
+                saved.updates,
+                saved.blocks,
+                saved.open_block,
+            )
+        self.model.loss_switch = rule
+        self.updates_at_start = self.model._n_updates
+        vars(self.model).pop("_unread", None)
+
+    def _on_step(self) -> bool:
+        # Only SwitchableDQN.train sets this attribute.
+        if self.model._n_updates > self.updates_at_start and "_unread" not in vars(self.model):
+            raise ValueError(
+                f"{self.own_class.__name__}.train computes its own loss, which LossSwitchCallback can't change: "
+                "call super().train there, or leave this callback out"
+            )
+        return True
+
+    def _on_training_end(self) -> None:
+        self.model.__class__ = self.own_class
+        vars(self.model).pop("_unread", None)
+
+
+class DTQNCallback(CallbackList):
+    """The paper's training rules in one: :class:`LossSwitchCallback` and :class:`EpisodeEpsilonCallback`.
+
+    :param rule: ``window``, ``cooldown``, ``flat_tolerance`` and ``spike_ratio``
+    """
+
+    def __init__(
+        self,
+        initial_loss: str = "huber",
+        start: float = 1.0,
+        end: float = 0.1,
+        decay_episodes: int = 10_000,
+        verbose: int = 0,
+        **rule: Any,
+    ) -> None:
+        loss_switch = LossSwitchCallback(initial_loss, verbose=verbose, **rule)
+        super().__init__([loss_switch, EpisodeEpsilonCallback(start, end, decay_episodes, verbose)])

@@ -1,0 +1,1 @@
+"""Checkpoints: their files, and what of a model goes into them."""

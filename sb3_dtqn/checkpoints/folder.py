@@ -1,0 +1,108 @@
+"""The files of a run's checkpoints. A checkpoint exists once its manifest does; docs/checkpoints.md has the format."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedWriter
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from sb3_dtqn.checks import check_format
+from sb3_dtqn.files import PARTIAL_SUFFIX, atomic_write
+
+FORMAT = 1
+Entry = dict[str, Any]  # a file's name, size and CRC-32
+Manifest = dict[str, Any]
+
+
+class DamagedCheckpointError(ValueError):
+    pass
+
+
+def _crc32(path: Path) -> int:
+    crc = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _entries(manifest: Manifest) -> list[Entry]:
+    return [manifest["model"], manifest["state"], *manifest["replay"]]
+
+
+class CheckpointFolder:
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root).resolve()
+        self.inner = self.root / "checkpoints"
+
+    def lock(self) -> BaseFileLock:
+        """Keeps other processes out until the result is released or dropped. A killed process holds no lock."""
+        self.inner.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.inner / "lock", is_singleton=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise ValueError(
+                f"Another process is training in {self.root}: stop it first, or use another folder"
+            ) from None
+        return lock
+
+    def steps(self) -> list[int]:
+        """Of all checkpoints, sound or not, newest first."""
+        return sorted((int(path.stem) for path in self.inner.glob("*.json") if path.stem.isdigit()), reverse=True)
+
+    def model_path(self, step: int) -> Path:
+        return self.root / f"rl_model_{step}_steps.zip"
+
+    @contextmanager
+    def write(self, path: Path, entry: Entry) -> Iterator[BufferedWriter]:
+        """Writes one file of a checkpoint, and fills in its entry for the manifest."""
+        with atomic_write(path) as file:
+            yield file
+        entry.update(name=path.relative_to(self.root).as_posix(), size=path.stat().st_size, crc32=_crc32(path))
+
+    def commit(self, step: int, **manifest: Any) -> None:
+        with atomic_write(self.inner / f"{step}.json") as file:
+            file.write(json.dumps({"format": FORMAT, "step": step, **manifest}, indent=1).encode())
+
+    def read(self, step: int, verify: bool = True) -> Manifest:
+        try:
+            manifest = json.loads((self.inner / f"{step}.json").read_bytes())
+            version = int(manifest["format"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpointError(f"its manifest can't be read ({error})") from error
+        check_format(f"Checkpoint {step} in {self.root}", version, FORMAT)
+        try:
+            for entry in _entries(manifest):
+                path, size, crc = self.root / entry["name"], entry["size"], entry["crc32"]
+                if verify and not (path.is_file() and path.stat().st_size == size and _crc32(path) == crc):
+                    raise DamagedCheckpointError(f"{entry['name']} is missing or has changed")
+        except (KeyError, TypeError) as error:
+            raise DamagedCheckpointError(f"its manifest is incomplete ({error})") from error
+        return manifest
+
+    def prune(self, newest: int, keep: int) -> None:
+        """Keeps ``keep`` checkpoints up to step ``newest``. Any later one was passed over as damaged."""
+        needed, kept = set(), 0
+        for step in self.steps():
+            try:
+                if step <= newest and kept < keep:
+                    needed |= {self.root / entry["name"] for entry in _entries(self.read(step, verify=False))}
+                    kept += 1
+                    continue
+            except DamagedCheckpointError:
+                pass
+            (self.inner / f"{step}.json").unlink()
+        for state in self.inner.glob("*.state"):
+            # The state file is written first and removed last: it marks the zip of its step as ours to remove.
+            if state not in needed and state.stem.isdigit():
+                model = self.model_path(int(state.stem))
+                model.unlink(missing_ok=True)
+                model.with_name(model.name + PARTIAL_SUFFIX).unlink(missing_ok=True)
+                state.unlink()
+        for path in {*self.inner.glob("*.replay"), *self.inner.glob(f"*{PARTIAL_SUFFIX}")} - needed:
+            path.unlink()

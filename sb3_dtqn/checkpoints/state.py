@@ -1,0 +1,166 @@
+"""Saving a model in training to a checkpoint folder, and bringing it back."""
+
+import pickle
+import random
+import struct
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import GymEnv
+
+from sb3_dtqn.checkpoints.folder import CheckpointFolder, DamagedCheckpointError, Entry, Manifest
+from sb3_dtqn.replay.buffer import SequentialReplayBuffer
+from sb3_dtqn.replay.store import Chunk, StepStore
+
+Model = TypeVar("Model", bound=OffPolicyAlgorithm)
+
+_CHUNK_HEADER = struct.Struct("<4Q")  # first step, offset, bytes of rows, bytes of frames
+_NORMALIZE_STATISTICS = ("obs_rms", "ret_rms")
+
+
+@dataclass
+class Saved:
+    """A live model's last checkpoint, which its next one builds on."""
+
+    root: Path
+    step: int
+    store: StepStore | None
+    replay: list[Entry]
+
+
+_last_saved: WeakKeyDictionary[OffPolicyAlgorithm, Saved] = WeakKeyDictionary()
+
+
+def last_saved(model: OffPolicyAlgorithm, folder: CheckpointFolder) -> Saved | None:
+    saved = _last_saved.get(model)
+    return saved if saved and saved.root == folder.root and saved.step <= model.num_timesteps else None
+
+
+def save_checkpoint(model: OffPolicyAlgorithm, folder: CheckpointFolder, keep: int, run: dict[str, Any]) -> None:
+    """``run`` is the caller's own record, which goes into the manifest."""
+    step, buffer, normalize = model.num_timesteps, model.replay_buffer, model.get_vec_normalize_env()
+    state: dict[str, Any] = {
+        "random": _get_random_states(model),
+        "normalize": {name: getattr(normalize, name) for name in _NORMALIZE_STATISTICS if hasattr(normalize, name)},
+    }
+    if isinstance(buffer, SequentialReplayBuffer):
+        store, state["buffer_settings"], state["priorities"] = buffer.store, buffer.settings(), buffer.priorities
+    else:
+        store, state["buffer"] = None, buffer
+
+    state_entry: Entry = {}
+    model_entry: Entry = {}
+    with folder.write(folder.inner / f"{step}.state", state_entry) as file:
+        pickle.dump(state, file, protocol=5)
+    replay = [] if store is None else _write_replay(store, folder, step, last_saved(model, folder))
+    with folder.write(folder.model_path(step), model_entry) as file:
+        model.save(file)
+    folder.commit(step, model=model_entry, state=state_entry, replay=replay, run=run)
+    _last_saved[model] = Saved(folder.root, step, store, replay)
+    folder.prune(step, keep)
+
+
+def _write_replay(store: StepStore, folder: CheckpointFolder, step: int, saved: Saved | None) -> list[Entry]:
+    """Writes the steps that are new since ``saved``. Returns all the files that rebuild the store."""
+    earlier = saved.replay if saved and saved.store is store else []
+    entry: Entry = {"end": store.end}
+    with folder.write(folder.inner / f"{step}.replay", entry) as file:
+        for first_step, offset, rows, frames in store.chunks(since=earlier[-1]["end"] if earlier else 0):
+            file.writelines([_CHUNK_HEADER.pack(first_step, offset, len(rows), len(frames)), rows, frames])
+    oldest_needed = store.start - store.start % store.segment_steps
+    return [*(old for old in earlier if old["end"] > oldest_needed), entry]
+
+
+def _read_chunks(path: Path) -> Iterator[Chunk]:
+    with open(path, "rb") as file:
+        while header := file.read(_CHUNK_HEADER.size):
+            first_step, offset, n_rows, n_frames = _CHUNK_HEADER.unpack(header)
+            yield Chunk(first_step, offset, file.read(n_rows), file.read(n_frames))
+
+
+def newest_sound(folder: CheckpointFolder) -> Manifest:
+    steps = folder.steps()
+    if not steps:
+        raise ValueError(f"There is no checkpoint in {folder.root}")
+    for step in steps:
+        try:
+            return folder.read(step)
+        except DamagedCheckpointError as error:
+            warnings.warn(f"Passing over checkpoint {step} in {folder.root}: {error}", stacklevel=2)
+    raise ValueError(f"Every checkpoint in {folder.root} is damaged. Restore the files named above, or start a new run")
+
+
+def load_checkpoint(path: str | Path, algorithm: type[Model], env: GymEnv, **kwargs: Any) -> Model:
+    """The model of the newest sound checkpoint, with its replay buffer and random generators. Runs pickled code.
+
+    Carry on with ``model.learn(budget - model.num_timesteps, callback=..., reset_num_timesteps=False)``.
+
+    :param path: the ``save_path`` of a :class:`ResumableCheckpointCallback`
+    :param algorithm: the model's class, such as ``DQN``
+    :param env: an environment like the one it trained on. It starts a fresh episode.
+    :param kwargs: passed to ``algorithm.load``
+    """
+    folder = CheckpointFolder(path)
+    return restore(folder, newest_sound(folder), algorithm, env, **kwargs)
+
+
+def restore(folder: CheckpointFolder, manifest: Manifest, algorithm: type[Model], env: GymEnv, **kwargs: Any) -> Model:
+    model = algorithm.load(folder.root / manifest["model"]["name"], env=env, **kwargs)
+    with open(folder.root / manifest["state"]["name"], "rb") as file:
+        state = pickle.load(file)
+
+    store = None
+    if "buffer" in state:
+        buffer = state["buffer"]
+    else:
+        assert isinstance(model.replay_buffer, SequentialReplayBuffer)
+        buffer = type(model.replay_buffer).from_settings(state["buffer_settings"])
+        for entry in manifest["replay"]:
+            for chunk in _read_chunks(folder.root / entry["name"]):
+                buffer.restore(chunk)
+        store, buffer.priorities = buffer.store, state["priorities"]
+    if buffer.n_envs != model.n_envs:
+        raise ValueError(
+            f"This checkpoint's replay buffer is laid out for {buffer.n_envs} environments, not {model.n_envs}"
+        )
+    model.replay_buffer, buffer.device = buffer, model.device
+
+    normalize = model.get_vec_normalize_env()
+    if bool(state["normalize"]) != (normalize is not None):
+        raise ValueError(
+            "Either the checkpoint or this environment, but not both, is under VecNormalize: use the same wrappers"
+        )
+    if normalize is not None:
+        vars(normalize).update(state["normalize"])
+
+    _set_random_states(model, state["random"])
+    assert model.env is not None
+    model.env.seed(int(np.random.SeedSequence([model.seed or 0, model.num_timesteps]).generate_state(1)[0]) // 2)
+    _last_saved[model] = Saved(folder.root, model.num_timesteps, store, manifest["replay"])
+    return model
+
+
+def _get_random_states(model: OffPolicyAlgorithm) -> dict[str, Any]:
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "actions": model.action_space.np_random.bit_generator.state,
+        "torch": th.get_rng_state().numpy(),
+        "cuda": th.cuda.get_rng_state(model.device).numpy() if model.device.type == "cuda" else None,
+    }
+
+
+def _set_random_states(model: OffPolicyAlgorithm, states: dict[str, Any]) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    model.action_space.np_random.bit_generator.state = states["actions"]
+    th.set_rng_state(th.from_numpy(states["torch"]))
+    if states["cuda"] is not None and model.device.type == "cuda":
+        th.cuda.set_rng_state(th.from_numpy(states["cuda"]), model.device)

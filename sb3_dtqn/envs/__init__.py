@@ -1,0 +1,1 @@
+"""Environments: Atari preprocessing and optional wrappers."""

@@ -1,0 +1,132 @@
+"""Atari preprocessing as one wrapper, for Python and for the zoo's YAML files."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ale_py
+import cv2
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.atari_wrappers import (
+    ClipRewardEnv,
+    EpisodicLifeEnv,
+    FireResetEnv,
+    MaxAndSkipEnv,
+    NoopResetEnv,
+    WarpFrame,
+)
+from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepReturn
+
+from sb3_dtqn.checks import check_choice
+
+FRAME_SKIP = 4
+NOOP_MAX = 30
+SIDE = 84
+PAPER_HEIGHT = 110  # before the centre crop
+
+
+@dataclass(frozen=True)
+class Protocol:
+    terminal_on_life_loss: bool
+    clip_reward: bool
+    fire_on_reset: bool
+    centre_crop: bool
+
+
+_PROTOCOLS = {
+    "standard": Protocol(terminal_on_life_loss=True, clip_reward=True, fire_on_reset=True, centre_crop=False),
+    "paper": Protocol(terminal_on_life_loss=False, clip_reward=False, fire_on_reset=False, centre_crop=True),
+}
+
+
+def get_protocol(preprocessing: str = "standard", **overrides: bool) -> Protocol:
+    check_choice("preprocessing", preprocessing, _PROTOCOLS)
+    for name in overrides:
+        check_choice("an override of the preprocessing", name, vars(_PROTOCOLS[preprocessing]))
+    return replace(_PROTOCOLS[preprocessing], **overrides)
+
+
+def frames_per_step(frameskip: object) -> int:
+    """How many emulator frames one step takes, given the ``frameskip`` that the environment was made with."""
+    if not isinstance(frameskip, int):
+        raise ValueError(
+            f"This Atari id skips a random number of frames {frameskip}. Use <Game>NoFrameskip-v4 or ALE/<Game>-v5."
+        )
+    return frameskip if frameskip > 1 else FRAME_SKIP
+
+
+def crop_centre(frames: np.ndarray) -> np.ndarray:
+    """(..., 110, 84, 1) -> (..., 84, 84, 1)"""
+    top = (PAPER_HEIGHT - SIDE) // 2
+    return frames[..., top : top + SIDE, :, :]
+
+
+class _MaxAndSkip(MaxAndSkipEnv):
+    """SB3's wrapper, with the maximum taken by OpenCV: faster, same bytes."""
+
+    def step(self, action: int) -> AtariStepReturn:
+        total = 0.0
+        for frames_left in reversed(range(self._skip)):
+            frame, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if frames_left < 2:
+                self._obs_buffer[frames_left] = frame
+            if terminated or truncated:
+                break
+        return cv2.max(*self._obs_buffer), total, terminated, truncated, info
+
+
+class _LifeLossTerminal(EpisodicLifeEnv):
+    """SB3's wrapper, except that only the reset straight after a lost life carries the game on."""
+
+    def step(self, action: int) -> AtariStepReturn:
+        result = super().step(action)
+        self.was_real_done = self.was_real_done or not result[2]
+        return result
+
+    def reset(self, **kwargs: Any) -> AtariResetReturn:
+        self.was_real_done = self.was_real_done or kwargs.get("seed") is not None
+        result = super().reset(**kwargs)
+        self.was_real_done = True
+        return result
+
+
+class _PaperFrame(WarpFrame):
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env, width=SIDE, height=PAPER_HEIGHT)
+        self.observation_space = gym.spaces.Box(0, 255, (SIDE, SIDE, 1), np.uint8)
+
+    def observation(self, frame: np.ndarray) -> np.ndarray:
+        return crop_centre(super().observation(frame))
+
+
+class AtariPreprocessing(gym.Wrapper):
+    """Grey 84x84 uint8 frames, four emulator frames a step, for ``*NoFrameskip-v4`` and ``ALE/*-v5`` alike.
+
+    :param env: an Atari environment
+    :param preprocessing: ``"standard"`` (the RL Zoo's) or ``"paper"`` (centre crop, raw rewards, whole games)
+    :param overrides: ``terminal_on_life_loss``, ``clip_reward``, ``fire_on_reset``, ``centre_crop``
+    """
+
+    def __init__(self, env: gym.Env, preprocessing: str = "standard", **overrides: bool) -> None:
+        protocol = get_protocol(preprocessing, **overrides)
+        game = env.unwrapped
+        if not isinstance(game, ale_py.AtariEnv):
+            raise ValueError(f"AtariPreprocessing needs an Atari game, such as BreakoutNoFrameskip-v4, not {game}")
+        if env.observation_space.shape != (*game.ale.getScreenDims(), 3):
+            raise ValueError(
+                f"AtariPreprocessing needs the raw colour screen, not shape {env.observation_space.shape}: "
+                "leave obs_type at 'rgb', and apply no other preprocessing first."
+            )
+        # Take the skipping over from v5 ids. Theirs would multiply with ours, and has no maximum over two frames.
+        skip = frames_per_step(game._frameskip)
+        game._frameskip = 1
+        self.game_spec, self.protocol = game.spec, protocol  # enough to make a twin for evaluation
+
+        env = _MaxAndSkip(NoopResetEnv(env, NOOP_MAX), skip)
+        if protocol.terminal_on_life_loss:
+            env = _LifeLossTerminal(env)
+        if protocol.fire_on_reset and "FIRE" in game.get_action_meanings():
+            env = FireResetEnv(env)
+        env = _PaperFrame(env) if protocol.centre_crop else WarpFrame(env, SIDE, SIDE)
+        super().__init__(ClipRewardEnv(env) if protocol.clip_reward else env)

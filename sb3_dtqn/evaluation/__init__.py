@@ -1,0 +1,1 @@
+"""Evaluation: whole games, and the baselines that give a score its meaning."""

@@ -1,0 +1,21 @@
+"""What a player earns without looking at the screen. A score means something only beside these."""
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dtqn.evaluation.play import MAX_STEPS, Games, count_actions, play
+
+
+def action_names(env: VecEnv) -> list[str]:
+    if env.has_attr("get_action_meanings"):
+        return list(env.env_method("get_action_meanings", indices=0)[0])
+    return [f"action {action}" for action in range(count_actions(env))]
+
+
+def play_randomly(env: VecEnv, n_games: int, max_steps: int = MAX_STEPS, seed: int = 0) -> Games:
+    random, n_actions = np.random.default_rng([seed, 1]), count_actions(env)
+    return play(env, lambda _: random.integers(n_actions, size=env.num_envs), n_games, 0.0, max_steps, seed)
+
+
+def hold_action(env: VecEnv, action: int, n_games: int, max_steps: int = MAX_STEPS, seed: int = 0) -> Games:
+    return play(env, lambda _: np.full(env.num_envs, action), n_games, 0.0, max_steps, seed)

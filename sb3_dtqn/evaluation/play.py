@@ -1,0 +1,105 @@
+"""Whole games, scored on the raw reward."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
+
+from sb3_dtqn.checks import check_count, check_fraction
+from sb3_dtqn.envs.repeat_penalty import monitored
+from sb3_dtqn.envs.threaded import ThreadedAtari
+
+Player = Callable[[VecEnvObs], np.ndarray]
+
+EPSILON = 0.01
+MAX_STEPS = 27_000  # the customary 30 minutes of Atari
+COLLAPSE_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Games:
+    scores: list[float]
+    lengths: list[int]
+    capped: list[bool]  # stopped at the step cap, with the score that they had then
+    action_counts: list[int]  # of the player's own choices, before epsilon replaces any
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.scores))
+
+    @property
+    def top_action(self) -> int:
+        return int(np.argmax(self.action_counts))
+
+    @property
+    def top_action_share(self) -> float:
+        return max(self.action_counts) / sum(self.action_counts)
+
+    @property
+    def collapsed(self) -> bool:
+        return self.top_action_share >= COLLAPSE_SHARE
+
+
+def greedy(model: BaseAlgorithm) -> Player:
+    return lambda observations: model.predict(observations, deterministic=True)[0]  # type: ignore[arg-type]
+
+
+def count_actions(env: VecEnv) -> int:
+    if not isinstance(env.action_space, spaces.Discrete):
+        raise ValueError(f"Evaluation needs discrete actions, not {env.action_space}: use SB3's EvalCallback")
+    return int(env.action_space.n)
+
+
+def play(
+    env: VecEnv, player: Player, n_games: int, epsilon: float = EPSILON, max_steps: int = MAX_STEPS, seed: int = 0
+) -> Games:
+    """Plays fresh games, one for each environment at a time, so that short ones aren't favoured.
+
+    It draws on no global random generator, so evaluating doesn't change how training goes on.
+    """
+    check_count("the number of games", n_games)
+    check_count("max_steps", max_steps)
+    check_fraction("epsilon", epsilon)
+    env, n_actions, random = monitored(env), count_actions(env), np.random.default_rng(seed)
+    games = Games([], [], [], [0] * n_actions)
+    while len(games.scores) < n_games:
+        observations = _start_games(env, int(random.integers(2**30)))
+        playing = np.arange(env.num_envs) < n_games - len(games.scores)
+        for step in range(1, max_steps + 1):
+            actions = player(observations)
+            for action in actions[playing]:
+                games.action_counts[action] += 1
+            explore = random.random(env.num_envs) < epsilon
+            observations, _, _, infos = env.step(
+                np.where(explore, random.integers(n_actions, size=env.num_envs), actions)
+            )
+            for i in np.flatnonzero(playing):
+                over = "episode" in infos[i]  # a lost life sets done, but not this
+                if over or step == max_steps:
+                    games.scores.append(float(infos[i]["episode"]["r"]) if over else _score_so_far(env, int(i)))
+                    games.lengths.append(step)
+                    games.capped.append(not over)
+                    playing[i] = False
+            if not playing.any():
+                break
+    return games
+
+
+def _start_games(env: VecEnv, seed: int) -> VecEnvObs:
+    if all(env.env_is_wrapped(EpisodicLifeEnv)):
+        env.env_method("set_wrapper_attr", "was_real_done", True)  # or SB3's wrapper would carry the last game on
+    env.seed(seed)
+    return env.reset()
+
+
+def _score_so_far(env: VecEnv, index: int) -> float:
+    if isinstance(env.unwrapped, ThreadedAtari):
+        return float(env.unwrapped.scores[index])
+    if isinstance(monitor := unwrap_vec_wrapper(env, VecMonitor), VecMonitor):
+        return float(monitor.episode_returns[index])
+    return float(sum(env.get_attr("rewards", index)[0]))

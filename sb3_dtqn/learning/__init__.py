@@ -1,0 +1,1 @@
+"""Learning: TD targets and losses, the one update step, and the DTQN algorithm."""

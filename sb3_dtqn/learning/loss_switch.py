@@ -1,0 +1,65 @@
+"""The rule that moves between Huber and MSE, which the paper's author applied by eye."""
+
+from dataclasses import dataclass, field
+from math import isfinite
+from statistics import fmean, median
+
+from sb3_dtqn.checks import check_choice, check_count
+from sb3_dtqn.learning.td import LOSSES
+
+BLOCKS = 10  # single losses are too noisy to judge, so a window is judged by the means of this many blocks
+
+
+@dataclass
+class LossSwitch:
+    """Watches the loss of each update and says which loss to use.
+
+    :param loss: the loss in use, ``"huber"`` or ``"mse"``
+    :param window: how many updates are judged together
+    :param cooldown: how many updates are ignored at the start and after a switch, before a fresh window opens
+    :param flat_tolerance: Huber is flat when its block means span less than this share of their mean
+    :param spike_ratio: MSE is volatile when a block's mean exceeds the window's median block by this factor
+    """
+
+    loss: str = "huber"
+    window: int = 5_000
+    cooldown: int = 5_000
+    flat_tolerance: float = 0.15
+    spike_ratio: float = 3.0
+    updates: int = field(default=0, init=False)  # since the last switch
+    blocks: list[float] = field(default_factory=list, init=False)
+    open_block: list[float] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_choice("the loss", self.loss, LOSSES)
+        check_count("window", self.window, minimum=BLOCKS)
+        check_count("cooldown", self.cooldown, minimum=0)
+        if not (self.flat_tolerance >= 0 and self.spike_ratio > 1):
+            raise ValueError(
+                f"Need flat_tolerance >= 0 and spike_ratio > 1, not {self.flat_tolerance} and {self.spike_ratio}"
+            )
+
+    def observe(self, value: float) -> str | None:
+        """Takes one update's loss. Returns the reason if that made it switch."""
+        self.updates += 1
+        if not isfinite(value):
+            return self._switch("huber", "the loss is not finite") if self.loss == "mse" else None
+        if self.updates <= self.cooldown:
+            return None
+        self.open_block.append(value)
+        if len(self.open_block) < self.window // BLOCKS:
+            return None
+        self.blocks, self.open_block = [*self.blocks, fmean(self.open_block)][-BLOCKS:], []
+        return self._judge() if len(self.blocks) == BLOCKS else None
+
+    def _judge(self) -> str | None:
+        low, high, middle, mean = min(self.blocks), max(self.blocks), median(self.blocks), fmean(self.blocks)
+        if self.loss == "huber" and high - low < self.flat_tolerance * mean:
+            return self._switch("mse", f"the loss is flat, between {low:.3g} and {high:.3g} for {self.window} updates")
+        if self.loss == "mse" and high > self.spike_ratio * middle:
+            return self._switch("huber", f"the loss is volatile, reaching {high:.3g} against a median of {middle:.3g}")
+        return None
+
+    def _switch(self, loss: str, reason: str) -> str:
+        self.loss, self.updates, self.blocks, self.open_block = loss, 0, [], []
+        return reason

@@ -1,0 +1,1 @@
+"""Networks: the gated block, tokenizers, read-outs, extractors and policies."""

@@ -1,0 +1,82 @@
+"""The gated transformer block (appendix C of the paper)."""
+
+import torch as th
+from torch import nn
+from torch.nn import functional as F
+
+
+class SigmoidGate(nn.Module):
+    """The paper's gate: ``x + Dropout(sigmoid(W [x; y] + b) * y)``."""
+
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.linear = nn.Linear(2 * width, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: th.Tensor, y: th.Tensor) -> th.Tensor:
+        return x + self.dropout(self.linear(th.cat([x, y], dim=-1)).sigmoid() * y)
+
+
+class GRUGate(nn.Module):
+    """The GRU gate of Parisotto et al. (arXiv 1910.06764)."""
+
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.reset_and_update = nn.Linear(2 * width, 2 * width, bias=False)
+        self.candidate = nn.Linear(2 * width, width, bias=False)
+        # Starts the gate nearly shut, so that a fresh block is close to the identity.
+        self.update_bias = nn.Parameter(th.full((width,), 2.0))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: th.Tensor, y: th.Tensor) -> th.Tensor:
+        y = self.dropout(y)
+        reset, update = self.reset_and_update(th.cat([x, y], dim=-1)).chunk(2, dim=-1)
+        update = (update - self.update_bias).sigmoid()
+        candidate = self.candidate(th.cat([reset.sigmoid() * x, y], dim=-1)).tanh()
+        return x + update * (candidate - x)
+
+
+class Residual(nn.Module):
+    """No gate: the plain transformer's ``x + Dropout(y)``."""
+
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: th.Tensor, y: th.Tensor) -> th.Tensor:
+        return x + self.dropout(y)
+
+
+GATES = {"sigmoid": SigmoidGate, "gru": GRUGate, "residual": Residual}
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, x: th.Tensor) -> th.Tensor:
+        # (batch, tokens, width) -> 3 x (batch, heads, tokens, width / heads)
+        query, key, value = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
+        return self.out(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+
+
+class GatedBlock(nn.Module):
+    """Self-attention, then a feed-forward net, each behind a gate. Keeps the shape (batch, tokens, width)."""
+
+    def __init__(self, width: int, heads: int, ff_width: int, gate: str = "sigmoid", dropout: float = 0.0) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width)
+        self.attention = SelfAttention(width, heads)
+        self.attention_gate = GATES[gate](width, dropout)
+        self.ff_norm = nn.LayerNorm(width)
+        self.ff = nn.Sequential(nn.Linear(width, ff_width), nn.ReLU(), nn.Linear(ff_width, width))
+        self.ff_gate = GATES[gate](width, dropout)
+        self.out_norm = nn.LayerNorm(width)
+
+    def forward(self, x: th.Tensor) -> th.Tensor:
+        x = self.attention_gate(x, self.attention(self.attention_norm(x)))
+        x = self.ff_gate(x, self.ff(self.ff_norm(x)))
+        return self.out_norm(x)

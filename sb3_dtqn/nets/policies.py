@@ -1,0 +1,115 @@
+"""DQN policies that name a network by themselves.
+
+The zoo can't resolve our classes inside ``policy_kwargs``, and its tuner replaces ``policy_kwargs`` altogether.
+So a YAML file names one of these classes, and the architecture, size and optimizer travel with it.
+"""
+
+from typing import Any, ClassVar
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+
+from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
+from sb3_dtqn.nets.q_network import Histogram, QHeadNetwork
+
+
+class QPolicy(DQNPolicy):
+    """SB3's ``DQNPolicy`` with fused AdamW, and no hidden layers after an extractor that has its own.
+
+    :param dueling: end in a value and advantages
+    :param histogram: the bins of an HL-Gauss head; ``DTQN`` sets it
+    :param kwargs: the other arguments of ``DQNPolicy``
+    """
+
+    extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
+    extractor_kwargs: ClassVar[dict[str, Any]] = {}
+    adam_eps: ClassVar[float] = 1.5e-4  # Rainbow's; steadier than PyTorch's 1e-8 on batches of 32
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        lr_schedule: Schedule,
+        net_arch: list[int] | None = None,
+        features_extractor_class: type[BaseFeaturesExtractor] | None = None,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        optimizer_class: type[th.optim.Optimizer] = th.optim.AdamW,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        dueling: bool = False,
+        histogram: Histogram | None = None,
+        **kwargs: Any,
+    ) -> None:
+        extractor = features_extractor_class or self.extractor
+        if net_arch is None:
+            net_arch = [64, 64] if extractor in (FlattenExtractor, CombinedExtractor) else []
+        if optimizer_class is th.optim.AdamW:
+            optimizer_kwargs = {"fused": True, "eps": self.adam_eps, **(optimizer_kwargs or {})}
+        self.dueling, self.histogram = dueling, histogram
+        super().__init__(
+            observation_space,
+            action_space,
+            lr_schedule,
+            net_arch,
+            features_extractor_class=extractor,
+            features_extractor_kwargs={**self.extractor_kwargs, **(features_extractor_kwargs or {})},
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=optimizer_kwargs,
+            **kwargs,
+        )
+
+    def make_q_net(self) -> QNetwork:
+        arguments = self._update_features_extractor(self.net_args, features_extractor=None)
+        return QHeadNetwork(**arguments, dueling=self.dueling, histogram=self.histogram).to(self.device)
+
+    def set_training_mode(self, mode: bool) -> None:
+        # SB3 asks at every step, and visiting each module costs a good part of a small net's forward pass.
+        if mode != self.q_net.training:
+            self.q_net.set_training_mode(mode)
+        self.training = mode
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {**super()._get_constructor_parameters(), "dueling": self.dueling, "histogram": self.histogram}
+
+
+class MultiInputPolicy(QPolicy):
+    extractor = CombinedExtractor
+
+
+class ViTPolicy(QPolicy):
+    extractor = DTQNExtractor
+
+
+class ProjectionPolicy(QPolicy):
+    extractor = ProjectionDTQNExtractor
+
+
+class ConvPolicy(QPolicy):
+    extractor = ConvDTQNExtractor
+
+
+class DCQNPolicy(QPolicy):
+    extractor = DCQNExtractor
+
+
+class PaperPolicy(QPolicy):
+    extractor_kwargs: ClassVar = {"size": "paper"}
+    adam_eps = 1e-8
+
+
+class PaperViTPolicy(PaperPolicy):
+    extractor = DTQNExtractor
+
+
+class PaperProjectionPolicy(PaperPolicy):
+    extractor = ProjectionDTQNExtractor
+
+
+class PaperConvPolicy(PaperPolicy):
+    extractor = ConvDTQNExtractor
+
+
+class PaperDCQNPolicy(PaperPolicy):
+    extractor = DCQNExtractor

@@ -1,0 +1,93 @@
+"""From frames (batch, planes, height, width) to tokens (batch, tokens, width)."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch as th
+from torch import nn
+
+Shape = tuple[int, int, int]  # channels, height, width
+ConvSpec = Sequence[int]  # channels, kernel, stride
+
+
+class MotionConv2d(nn.Conv2d):
+    """A convolution that sees each plane's difference from the stack's mean ``gain`` times larger.
+
+    What moves in a game is a few dim pixels on a still background, and is otherwise slow to be noticed.
+    The map is linear and invertible, so it loses nothing, and applying it to the weights makes it free.
+    """
+
+    gain = 1.0
+
+    def forward(self, frames: th.Tensor) -> th.Tensor:
+        still = self.weight.mean(dim=1, keepdim=True)
+        return self._conv_forward(frames, still + self.gain * (self.weight - still), self.bias)
+
+
+def make_conv(shape: Shape, spec: ConvSpec, motion_gain: float = 1.0, pad: bool = True) -> tuple[nn.Conv2d, Shape]:
+    """A convolution with just enough padding to see every pixel, and the shape of its output."""
+    channels, kernel, stride = spec
+    padding, cells = [], []
+    for side in shape[1:]:
+        missing = kernel - side if side < kernel else (kernel - side) % stride
+        if missing and side > kernel and not pad:
+            warnings.warn(
+                f"As in the paper, {kernel}-pixel patches leave the last {stride - missing} of {side} pixels unseen. "
+                "Pass pad=True to the extractor to see them all.",
+                stacklevel=2,
+            )
+            missing = 0
+        padding.append((missing + 1) // 2)
+        cells.append((side + 2 * padding[-1] - kernel) // stride + 1)
+    conv = (nn.Conv2d if motion_gain == 1 else MotionConv2d)(
+        shape[0], channels, kernel, stride, (padding[0], padding[1])
+    )
+    if isinstance(conv, MotionConv2d):
+        conv.gain = motion_gain
+    return conv, (channels, cells[0], cells[1])
+
+
+def make_stem(
+    shape: Shape, specs: Sequence[ConvSpec], motion_gain: float, norm: Callable[[int], nn.Module] | None = None
+) -> tuple[nn.Sequential, Shape]:
+    """Convolutions with ReLUs, and the shape of their output."""
+    layers = nn.Sequential()
+    for spec in specs:
+        conv, shape = make_conv(shape, spec, 1.0 if layers else motion_gain)
+        layers.extend([conv, *([norm(shape[0])] if norm else []), nn.ReLU(inplace=True)])
+    return layers, shape
+
+
+class PatchTokenizer(nn.Module):
+    """One token for each patch of the frames or, behind a stem, of their feature map.
+
+    :param patch: the token width, the patch size and the distance between patches
+    :param per_frame: cut each plane into its own patches, not the whole stack at once
+    """
+
+    def __init__(
+        self, shape: Shape, patch: ConvSpec, stem: Sequence[ConvSpec], per_frame: bool, motion_gain: float, pad: bool
+    ) -> None:
+        super().__init__()
+        self.groups = shape[0] if per_frame else 1
+        self.stem, shape = make_stem((shape[0] // self.groups, *shape[1:]), stem, motion_gain)
+        self.embed, (_, rows, columns) = make_conv(shape, patch, 1.0 if stem else motion_gain, pad)
+        self.n_tokens = self.groups * rows * columns
+
+    def forward(self, frames: th.Tensor) -> th.Tensor:
+        if self.groups > 1:
+            frames = frames.reshape(-1, 1, *frames.shape[2:])
+        cells = self.embed(self.stem(frames))  # (batch * groups, width, rows, columns)
+        return cells.permute(0, 2, 3, 1).reshape(-1, self.n_tokens, cells.shape[1])
+
+
+class ProjectionTokenizer(nn.Module):
+    """One token for each plane: a linear map of all its pixels."""
+
+    def __init__(self, shape: Shape, width: int) -> None:
+        super().__init__()
+        self.n_tokens = shape[0]
+        self.embed = nn.Linear(shape[1] * shape[2], width)
+
+    def forward(self, frames: th.Tensor) -> th.Tensor:
+        return self.embed(frames.flatten(2))

@@ -1,0 +1,1 @@
+"""Replay: compressed storage, sampling and priorities."""

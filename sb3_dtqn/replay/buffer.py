@@ -1,0 +1,300 @@
+"""Sampling: transitions and sequences from the step store, as an SB3 replay buffer."""
+
+import inspect
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples, TensorDict
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_dtqn.checks import check_count, check_format, check_fraction
+from sb3_dtqn.replay.priorities import Priorities
+from sb3_dtqn.replay.store import Chunk, Observations, StepStore
+
+FORMAT = 1
+
+# SB3 says this of every custom buffer. Ours reads the setting from the model.
+warnings.filterwarnings("ignore", message=r"`n_steps=\d+` is ignored .*`SequentialReplayBuffer`")
+
+
+class SequenceSamples(NamedTuple):
+    """Runs of consecutive steps, each field of shape (batch, length, ...), and zero where ``mask`` is false."""
+
+    observations: th.Tensor | TensorDict
+    actions: th.Tensor
+    rewards: th.Tensor
+    next_observations: th.Tensor | TensorDict
+    dones: th.Tensor
+    mask: th.Tensor
+
+
+class SequentialReplayBuffer(ReplayBuffer):
+    """A ``replay_buffer_class`` that keeps each frame once, compressed without loss, in memory-mapped files.
+
+    The arguments after ``optimize_memory_usage`` go in the model's ``replay_buffer_kwargs``.
+
+    :param buffer_size: how many transitions to hold, over all environments
+    :param optimize_memory_usage: has no effect, since frames are always shared
+    :param handle_timeout_termination: bootstrap from the last state of an episode cut by a time limit
+    :param n_steps: the length of the returns that ``sample`` gives; by default the model's ``n_steps``
+    :param gamma: the discount within those returns; by default the model's ``gamma``
+    :param folder: where the working files go; by default the system's temporary folder.
+        They are deleted with the buffer, and nothing else in the folder is touched.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_steps: int | None = None,
+        gamma: float | None = None,
+        folder: str | Path | None = None,
+    ) -> None:
+        # ReplayBuffer's constructor would allocate the arrays that this class is here to avoid.
+        BaseBuffer.__init__(self, max(int(buffer_size) // n_envs, 1), observation_space, action_space, device, n_envs)
+        model = _model_under_construction()
+        self.n_steps = n_steps if n_steps is not None else model.n_steps if model else 1
+        self.gamma = gamma if gamma is not None else model.gamma if model else 0.99
+        check_count("n_steps", self.n_steps)
+        check_fraction("gamma", self.gamma)
+        if model and model.n_steps not in (1, self.n_steps):
+            raise ValueError(
+                f"The model has n_steps={model.n_steps} but its replay_buffer_kwargs say {n_steps}: give only one"
+            )
+        self.optimize_memory_usage = optimize_memory_usage
+        self.handle_timeout_termination = handle_timeout_termination
+        self.folder = None if folder is None else Path(folder).expanduser()
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        space = self.observation_space
+        keys = dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
+        action = np.dtype(self._maybe_cast_dtype(self.action_space.dtype)), (self.action_dim,)
+        self.store = StepStore(self.buffer_size, self.n_envs, keys, action, self.folder)
+        self.priorities: Priorities | None = None  # made by the first prioritized draw
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes in use, in memory and on disk together."""
+        return self.store.nbytes + (self.priorities.values.nbytes if self.priorities else 0)
+
+    def add(
+        self,
+        obs: np.ndarray | Observations,
+        next_obs: np.ndarray | Observations,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        done = np.asarray(done, bool)
+        cut = np.array(
+            [self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos], bool
+        )
+        self.store.append(
+            obs if isinstance(obs, dict) else {"": obs},
+            next_obs if isinstance(next_obs, dict) else {"": next_obs},
+            action=np.reshape(action, (self.n_envs, self.action_dim)),
+            reward=reward,
+            terminal=done & ~cut,
+            done=done,
+        )
+        if self.priorities:
+            self.priorities.set(self.pos * self.n_envs + np.arange(self.n_envs), self.priorities.largest)
+        self._follow_store()
+
+    def _follow_store(self) -> None:
+        self.pos, self.full = self.store.end % self.buffer_size, self.store.end >= self.buffer_size
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
+        """Transitions drawn uniformly; with ``n_steps`` above 1, returns that stop at an episode's end."""
+        return self._get_samples(self._draw_slots(batch_size), env)
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> ReplayBufferSamples:
+        return self._transitions(batch_inds, np.random.randint(0, self.n_envs, len(batch_inds)), env)
+
+    def sample_sequences(self, batch_size: int, length: int, env: VecNormalize | None = None) -> SequenceSamples:
+        """Runs of up to ``length`` steps from uniformly drawn starts. None crosses into another episode.
+
+        :param env: normalises observations and rewards, as in ``sample``
+        """
+        check_count("length", length)
+        slots = self._draw_slots(batch_size)
+        envs = np.random.randint(0, self.n_envs, batch_size)
+        steps, mask = self._runs(slots, envs, length)
+        steps, envs = steps[mask], np.broadcast_to(envs[:, None], mask.shape)[mask]
+
+        def padded(values: Any) -> Any:
+            if isinstance(values, dict):
+                return {key: padded(value) for key, value in values.items()}
+            result = np.zeros(mask.shape + values.shape[1:], values.dtype)
+            result[mask] = values
+            return result
+
+        return SequenceSamples(
+            observations=self._tensors(padded(self._observations("obs", steps, envs, env))),
+            actions=self._tensors(padded(self.store.get("action", steps, envs))),
+            rewards=self._tensors(padded(self._normalize_reward(self.store.get("reward", steps, envs), env)[:, None])),
+            next_observations=self._tensors(padded(self._observations("next", steps, envs, env))),
+            dones=self._tensors(padded(self.store.get("terminal", steps, envs)[:, None].astype(np.float32))),
+            mask=self._tensors(mask),
+        )
+
+    def sample_prioritized(
+        self, batch_size: int, beta: float, env: VecNormalize | None = None
+    ) -> tuple[ReplayBufferSamples, th.Tensor, np.ndarray]:
+        """Transitions drawn in proportion to their priority. A new one has the largest priority seen so far.
+
+        :param beta: how fully the weights undo the bias of the draw, from 0 to 1
+        :return: the transitions, their importance weights (batch,) with the largest at 1,
+            and their indices for ``set_priorities``
+        """
+        self._check_filled()
+        indices, probabilities = self._get_priorities().draw(batch_size)
+        weights = (probabilities.min() / probabilities) ** beta
+        return (
+            self._transitions(*np.divmod(indices, self.n_envs), env),
+            self._tensors(weights.astype(np.float32)),
+            indices,
+        )
+
+    def set_priorities(self, indices: np.ndarray, priorities: np.ndarray) -> None:
+        if not np.all(np.isfinite(priorities) & (priorities > 0)):
+            raise ValueError(f"Priorities must be positive and finite, not {priorities}")
+        self._get_priorities().set(indices, priorities)
+
+    def _get_priorities(self) -> Priorities:
+        if self.priorities is None:
+            self.priorities = Priorities(self.buffer_size * self.n_envs)
+            self.priorities.set(np.arange(self.size() * self.n_envs), 1.0)
+        return self.priorities
+
+    def _check_filled(self) -> None:
+        if not self.size():
+            raise ValueError("The replay buffer is empty: add a transition before sampling")
+
+    def _draw_slots(self, n: int) -> np.ndarray:
+        self._check_filled()
+        return np.random.randint(0, self.size(), n)
+
+    def _runs(self, slots: np.ndarray, envs: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The step numbers (batch, length) onward from each slot, and which of them stay in its episode."""
+        first = self.store.start + (slots - self.store.start) % self.buffer_size
+        steps = first[:, None] + np.arange(length)
+        valid = self.store.get("follows", steps, envs[:, None]) & (steps < self.store.end)
+        valid[:, 0] = True
+        return steps, np.logical_and.accumulate(valid, axis=1)
+
+    def _transitions(self, slots: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Any:
+        steps, mask = self._runs(slots, envs, self.n_steps)
+        lengths = mask.sum(axis=1, keepdims=True)
+        first, last = steps[:, 0], steps[:, 0] + lengths[:, 0] - 1
+        rewards = np.where(mask, self._normalize_reward(self.store.get("reward", steps, envs[:, None]), env), 0)
+        rewards = rewards * self.gamma ** np.arange(self.n_steps, dtype=np.float32)
+        samples = DictReplayBufferSamples if isinstance(self.observation_space, spaces.Dict) else ReplayBufferSamples
+        return samples(
+            observations=self._tensors(self._observations("obs", first, envs, env)),
+            actions=self._tensors(self.store.get("action", first, envs)),
+            next_observations=self._tensors(self._observations("next", last, envs, env)),
+            dones=self._tensors(self.store.get("terminal", last, envs)[:, None].astype(np.float32)),
+            rewards=self._tensors(rewards.sum(axis=1, keepdims=True)),
+            discounts=self._tensors(self.gamma ** lengths.astype(np.float32)) if self.n_steps > 1 else None,
+        )
+
+    def _observations(self, side: str, steps: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Any:
+        observations = self.store.observations(side, steps, envs)
+        return self._normalize_obs(
+            observations if isinstance(self.observation_space, spaces.Dict) else observations[""], env
+        )
+
+    def _tensors(self, values: Any) -> Any:
+        if isinstance(values, dict):
+            return {key: self._tensors(value) for key, value in values.items()}
+        return self.to_torch(values, copy=False)
+
+    def restore(self, chunk: Chunk) -> None:
+        """Adds a chunk that ``store.chunks`` gave in a buffer with the same settings."""
+        self.store.extend(chunk)
+        self._follow_store()
+
+    def settings(self) -> dict[str, Any]:
+        """What ``from_settings`` needs to make an empty buffer like this one."""
+        return dict(
+            format=FORMAT,
+            buffer_size=self.buffer_size * self.n_envs,
+            observation_space=self.observation_space,
+            action_space=self.action_space,
+            n_envs=self.n_envs,
+            handle_timeout_termination=self.handle_timeout_termination,
+            n_steps=self.n_steps,
+            gamma=self.gamma,
+            folder=self.folder and str(self.folder),
+        )
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> "SequentialReplayBuffer":
+        settings = dict(settings)
+        check_format("This replay buffer", settings.pop("format"), FORMAT)
+        if settings["folder"] and not Path(settings["folder"]).is_dir():
+            warnings.warn(
+                f"The buffer's folder {settings['folder']} isn't here: using the temporary folder", stacklevel=2
+            )
+            settings["folder"] = None
+        return cls(**settings)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """A self-contained snapshot, which is what ``save_replay_buffer`` writes."""
+        chunks = [_PickledChunk(self, chunk) for chunk in self.store.chunks()]
+        return type(self).from_settings, (self.settings(),), (chunks, self.priorities)
+
+    def __setstate__(self, state: tuple[list[None], Priorities | None]) -> None:
+        _, self.priorities = state  # each chunk restored itself as it was read
+
+
+def _model_under_construction() -> OffPolicyAlgorithm | None:
+    """The model whose ``_setup_model`` is making this buffer.
+
+    SB3 passes a custom buffer neither ``n_steps`` nor ``gamma``. Without this, ``DQN(n_steps=5)`` would learn
+    from 1-step returns, and a tuned ``gamma`` would disagree with the one inside the returns.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_setup_model" and isinstance(
+            model := frame.f_locals.get("self"), OffPolicyAlgorithm
+        ):
+            return model
+        frame = frame.f_back
+    return None
+
+
+class _PickledChunk(NamedTuple):
+    """Goes from the mapped file to the pickle with no copy, and back one chunk at a time."""
+
+    buffer: SequentialReplayBuffer
+    chunk: Chunk
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        wrap = pickle.PickleBuffer if int(protocol) >= 5 else bytearray
+        step, offset, rows, frames = self.chunk
+        return _unpickle_chunk, (self.buffer, step, offset, wrap(rows), wrap(frames))
+
+
+def _unpickle_chunk(buffer: SequentialReplayBuffer, step: int, offset: int, rows: bytearray, frames: bytearray) -> None:
+    """Saved buffers name this function, so it must keep its module and name."""
+    buffer.restore(Chunk(step, offset, rows, frames))
+    # The unpickler holds on to all it has read until it is done.
+    rows.clear()
+    frames.clear()

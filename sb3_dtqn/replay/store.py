@@ -1,0 +1,220 @@
+"""Storage: the last ``capacity`` steps of several environments, each frame kept once."""
+
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import zstandard
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_obs_shape
+
+from sb3_dtqn.replay.segment import Segment
+
+Observations = dict[str, np.ndarray]
+
+_INLINE_BYTES = 512  # up to this size an observation is cheaper kept whole in its row than compressed
+_SEGMENTS = 32  # a full store holds at most one segment's worth of evicted steps
+
+
+class Layout:
+    """How one observation, or one key of a Dict, is cut into frames."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        shape = get_obs_shape(space)
+        if isinstance(shape, dict):
+            raise ValueError("SequentialReplayBuffer, like SB3, takes no Dict inside a Dict: flatten the inner one")
+        self.shape, self.dtype = shape, np.dtype(space.dtype)
+        self.nbytes = prod(shape) * self.dtype.itemsize
+        self.inline = self.nbytes <= _INLINE_BYTES
+        # The axis along which frames would be stacked. A wrong guess costs space, never correctness.
+        self.axis = len(shape) - 1 if len(shape) in (2, 3) and shape[-1] < shape[0] else 0
+        self.n_frames = shape[self.axis] if self.nbytes // shape[self.axis] >= _INLINE_BYTES // 2 else 1
+
+    @property
+    def column(self) -> tuple[np.dtype, tuple[int, ...]]:
+        """What a row holds: the observation itself, or each frame's start and end in its segment."""
+        return (self.dtype, self.shape) if self.inline else (np.dtype("<u4"), (self.n_frames, 2))
+
+    def split(self, observations: np.ndarray) -> list[list[bytes]]:
+        frames = np.ascontiguousarray(np.moveaxis(observations, self.axis + 1, 1))
+        return [[frame.tobytes() for frame in stack] for stack in frames.reshape(len(frames), self.n_frames, -1)]
+
+    def join(self, frames: list[bytes]) -> np.ndarray:
+        moved = (self.shape[self.axis], *self.shape[: self.axis], *self.shape[self.axis + 1 :])
+        return np.moveaxis(np.frombuffer(bytearray().join(frames), self.dtype).reshape(-1, *moved), 1, self.axis + 1)
+
+
+class Chunk(NamedTuple):
+    """Consecutive steps within one segment, and the frame bytes that were written with them."""
+
+    first_step: int
+    offset: int  # of the frames, within the segment
+    rows: bytes | bytearray | memoryview
+    frames: bytes | bytearray | memoryview
+
+
+class StepStore:
+    """A ring of small rows in memory, which point at compressed frames in segments on disk.
+
+    Steps are numbered from 0 and never renumbered; step ``n`` holds one transition for each environment.
+    Its frames lie in segment ``n // segment_steps`` and nowhere else, so old segments can simply be deleted.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        n_envs: int,
+        observation_spaces: dict[str, spaces.Space],
+        action: tuple[np.dtype, tuple[int, ...]],
+        folder: Path | None,
+    ) -> None:
+        self.capacity, self.n_envs, self.folder = capacity, n_envs, folder
+        self.layouts = {key: Layout(space) for key, space in observation_spaces.items()}
+        columns: list[tuple] = [
+            ("action", *action),
+            ("reward", "<f4"),
+            ("terminal", "?"),
+            ("done", "?"),
+            ("follows", "?"),
+        ]
+        columns += [
+            (f"{side}/{key}", *layout.column) for key, layout in self.layouts.items() for side in ("obs", "next")
+        ]
+        self.rows = np.zeros((capacity, n_envs), columns)
+        self.columns = {name: self.rows[name] for name, *_ in columns}
+
+        # Offsets have 32 bits, so a segment must stay under 4 GB even if nothing compresses or repeats.
+        worst_step = 2 * n_envs * sum(2 * layout.nbytes for layout in self.layouts.values())
+        self.segment_steps = max(min(-(-capacity // _SEGMENTS), 2**32 // worst_step), 1)
+        self.on_disk = not all(layout.inline for layout in self.layouts.values())
+        self.segments: dict[int, Segment] = {}
+        self.compressor, self.decompressor = zstandard.ZstdCompressor(level=1), zstandard.ZstdDecompressor()
+
+        self.end = 0  # the number of the next step
+        self.written = np.zeros(capacity, "<u4")  # the size of its segment after each step
+        self.recent: dict[bytes, tuple[int, int]] = {}  # the last step's frames, and where they lie
+        self.last_next: Observations = {}
+
+    @property
+    def start(self) -> int:
+        """The number of the oldest step held."""
+        return max(self.end - self.capacity, 0)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self.written.nbytes + sum(len(segment.data) for segment in self.segments.values())
+
+    def append(self, obs: Observations, next_obs: Observations, **values: np.ndarray) -> None:
+        """Adds one step. ``values`` are its action, reward, terminal and done."""
+        row = np.zeros(self.n_envs, self.rows.dtype)  # filled aside, so that a full disk leaves the ring as it was
+        for name, value in values.items():
+            row[name] = value
+        obs, next_obs = self._conform(obs), self._conform(next_obs)
+        row["follows"] = self._follows(obs)
+
+        known = self.recent if self.end % self.segment_steps else {}
+        current: dict[bytes, tuple[int, int]] = {}
+        for key, layout in self.layouts.items():
+            for side, arrays in (("obs", obs), ("next", next_obs)):
+                if layout.inline:
+                    row[f"{side}/{key}"] = arrays[key]
+                else:
+                    stacks = layout.split(arrays[key])
+                    row[f"{side}/{key}"] = [
+                        [self._locate(frame, known, current) for frame in stack] for stack in stacks
+                    ]
+        self.recent, self.last_next = current, next_obs
+        self._commit(row[None], self._segment(self.end).size if self.on_disk else 0)
+
+    def _conform(self, observations: Observations) -> Observations:
+        return {
+            key: np.array(observations[key], layout.dtype, order="C").reshape(self.n_envs, *layout.shape)
+            for key, layout in self.layouts.items()
+        }
+
+    def _follows(self, obs: Observations) -> np.ndarray:
+        """Whether each environment is still in the last step's episode. A reset or a resume sets no done flag."""
+        if not self.end:
+            return np.zeros(self.n_envs, bool)
+        follows = ~self.columns["done"][(self.end - 1) % self.capacity]
+        last_next = self.last_next or self.observations(
+            "next", np.full(self.n_envs, self.end - 1), np.arange(self.n_envs)
+        )
+        for key, array in obs.items():
+            follows &= (array == last_next[key]).reshape(self.n_envs, -1).all(axis=1)
+        return follows
+
+    def _locate(
+        self, frame: bytes, known: dict[bytes, tuple[int, int]], current: dict[bytes, tuple[int, int]]
+    ) -> tuple[int, int]:
+        """Where the frame lies, writing it unless this step or the last has the very same bytes."""
+        span = current.get(frame) or known.get(frame)
+        if span is None:
+            segment = self._segment(self.end)
+            span = segment.append(self.compressor.compress(frame)), segment.size
+        current[frame] = span
+        return span
+
+    def _segment(self, step: int) -> Segment:
+        number = step // self.segment_steps
+        if number not in self.segments:
+            self.segments[number] = Segment(self.folder)
+        return self.segments[number]
+
+    def _commit(self, rows: np.ndarray, written: int | np.ndarray) -> None:
+        slots = np.arange(self.end, self.end + len(rows)) % self.capacity
+        self.rows[slots], self.written[slots] = rows, written
+        self.end += len(rows)
+        for number in [number for number in self.segments if number < self.start // self.segment_steps]:
+            del self.segments[number]
+
+    def get(self, column: str, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        return self.columns[column][steps % self.capacity, envs]
+
+    def observations(self, side: str, steps: np.ndarray, envs: np.ndarray) -> Observations:
+        """The ``"obs"`` or ``"next"`` observations of those transitions, each of shape (len(steps), ...)."""
+        result = {}
+        for key, layout in self.layouts.items():
+            result[key] = self.get(f"{side}/{key}", steps, envs)
+            if not layout.inline:
+                decompress = self.decompressor.decompress
+                files = [self.segments[number].data for number in (steps // self.segment_steps).tolist()]
+                stacks = zip(files, result[key].tolist(), strict=True)
+                result[key] = layout.join([decompress(file[a:b]) for file, spans in stacks for a, b in spans])
+        return result
+
+    def chunks(self, since: int = 0) -> Iterator[Chunk]:
+        """Views of all that a copy lacks, oldest first. ``since`` is 0, or was ``end`` when the copy was made."""
+        step = max(since, self.start)
+        while step < self.end:
+            # A chunk stops at the end of its segment and of the ring.
+            stop = min(self.end, *((step // period + 1) * period for period in (self.segment_steps, self.capacity)))
+            rows = self.rows[step % self.capacity :][: stop - step]
+            # The oldest step may share frames with evicted ones, so it takes its segment's head along.
+            offset = (
+                0
+                if step == self.start or step % self.segment_steps == 0
+                else int(self.written[(step - 1) % self.capacity])
+            )
+            data = self._segment(step).data if self.on_disk else memoryview(bytearray())
+            yield Chunk(
+                step,
+                offset,
+                rows.reshape(-1).view(np.uint8).data,
+                data[offset : self.written[(stop - 1) % self.capacity]],
+            )
+            step = stop
+
+    def extend(self, chunk: Chunk) -> None:
+        """Adds a chunk of a store with the same settings."""
+        rows = np.frombuffer(chunk.rows, self.rows.dtype).reshape(-1, self.n_envs)
+        self.end, self.recent, self.last_next = chunk.first_step, {}, {}
+        written = 0
+        if self.on_disk:
+            segment = self._segment(chunk.first_step)
+            segment.size = chunk.offset
+            segment.append(chunk.frames)
+            written = segment.size
+        self._commit(rows, written)

@@ -1,0 +1,1 @@
+"""The RL Zoo: packaged configs, and one resumable run in one folder."""

@@ -1,0 +1,84 @@
+"""Reading a run folder of the zoo. Its settings and models are trusted input: loading them can run code."""
+
+import importlib
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rl_zoo3 import ALGOS, create_test_env, get_saved_hyperparams
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dtqn.checkpoints.folder import CheckpointFolder
+from sb3_dtqn.checkpoints.state import newest_sound
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        found = list(self.path.glob("*/args.yml"))
+        if len(found) != 1:
+            nearby = sorted(str(args.parents[1]) for args in self.path.glob("**/args.yml"))
+            hint = (
+                f"Did you mean {' or '.join(nearby[-3:])}?"
+                if nearby
+                else "Give one like logs/dtqn/BreakoutNoFrameskip-v4_1"
+            )
+            raise ValueError(f"{self.path} isn't a run folder: it has no <environment>/args.yml. {hint}")
+        self.settings_path = found[0].parent
+        self.final_model = self.path / f"{self.settings_path.name}.zip"
+        self.checkpoints = CheckpointFolder(self.path)
+
+    def _read(self, name: str, *required: str) -> dict[str, Any]:
+        path = self.settings_path / name
+        try:
+            values = yaml.load(path.read_bytes(), yaml.UnsafeLoader)  # the zoo writes Python objects into these
+        except yaml.YAMLError as error:
+            raise ValueError(f"{path} is damaged: {error}") from error
+        if not isinstance(values, dict) or not values.keys() >= set(required):
+            raise ValueError(f"{path} is damaged: it should hold the settings {', '.join(required)}")
+        return dict(values)
+
+    @cached_property
+    def args(self) -> dict[str, Any]:
+        return self._read("args.yml", "algo", "env", "env_kwargs", "gym_packages")
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self._read("config.yml", "policy")
+
+    def model_path(self, best: bool = False, step: int | None = None) -> Path:
+        """The best model, a checkpoint's or the final one; while a run is unfinished, its newest checkpoint's."""
+        if best or step is not None:
+            path = self.path / "best_model.zip" if step is None else self.checkpoints.model_path(step)
+        elif not self.final_model.exists() and self.checkpoints.steps():
+            path = self.checkpoints.model_path(newest_sound(self.checkpoints)["step"])
+        else:
+            path = self.final_model
+        if not path.is_file():
+            models = ", ".join(sorted(model.name for model in self.path.glob("*.zip"))) or "none"
+            raise ValueError(f"{self.path} has no {path.name}. Its models: {models}")
+        return path
+
+    def load_model(self, path: Path, device: str = "auto") -> BaseAlgorithm:
+        return ALGOS[self.args["algo"]].load(path, device=device, buffer_size=1)
+
+    def make_env(self) -> VecEnv:
+        """One environment like those that the run trained on."""
+        for package in self.args["gym_packages"]:
+            importlib.import_module(package)
+        env_kwargs = self.args["env_kwargs"] or self.config.get("env_kwargs")
+        hyperparams, stats_path = get_saved_hyperparams(str(self.settings_path), test_mode=True)
+        return create_test_env(
+            self.args["env"], stats_path=stats_path, should_render=False, hyperparams=hyperparams, env_kwargs=env_kwargs
+        )
+
+
+def describe(model: BaseAlgorithm) -> str:
+    """Which network is in use, how large it is and where it runs."""
+    network = getattr(model, "q_net", getattr(model, "quantile_net", model.policy))
+    extractor = network.features_extractor
+    size = f" ({extractor.size})" if hasattr(extractor, "size") else ""
+    parameters = sum(parameter.numel() for parameter in network.parameters())
+    return f"{type(model).__name__} with {type(extractor).__name__}{size}, {parameters:,} parameters, on {model.device}"

@@ -1,0 +1,68 @@
+"""``sb3-dtqn eval``: an agent's scores beside those of players that never look at the screen."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from sb3_dtqn.checks import check_count
+from sb3_dtqn.evaluation.baselines import action_names, hold_action, play_randomly
+from sb3_dtqn.evaluation.play import Games, greedy, play
+from sb3_dtqn.files import atomic_write
+from sb3_dtqn.zoo.runs import RunFolder, describe
+
+FORMAT = 1
+
+
+def score_run(
+    folder: RunFolder,
+    model_path: Path,
+    *,
+    n_games: int,
+    held_games: int,
+    epsilon: float,
+    max_steps: int,
+    seed: int,
+    device: str,
+    json_path: str | None,
+) -> None:
+    check_count("--held-episodes", held_games, minimum=0)
+    model, env = folder.load_model(model_path, device), folder.make_env()
+    print(f"Model: {model_path}, after {model.num_timesteps:,} steps\nNetwork: {describe(model)}", flush=True)
+    names = action_names(env)
+    agent = play(env, greedy(model), n_games, epsilon, max_steps, seed)
+    players = {"agent": agent}
+    if held_games:
+        players["random"] = play_randomly(env, n_games, max_steps, seed)
+        actions = track(range(len(names)), "Holding each action", transient=True, console=Console(stderr=True))
+        held = {f"hold {names[action]}": hold_action(env, action, held_games, max_steps, seed) for action in actions}
+        players.update(sorted(held.items(), key=lambda item: -item[1].mean))
+    env.close()
+
+    print(f"{folder.args['env']}: raw scores of whole games, with the agent at epsilon {epsilon:g}")
+    Console().print(_table(players))
+    print(f"The agent's most-used action is {names[agent.top_action]}, on {agent.top_action_share:.0%} of steps.")
+    if agent.collapsed:
+        print("Warning: the policy has collapsed onto that action. Its score is what holding one button earns.")
+    if json_path is not None:
+        record = dict(
+            format=FORMAT, env=folder.args["env"], steps=model.num_timesteps, epsilon=epsilon, max_steps=max_steps
+        )
+        record.update(seed=seed, actions=names, players={name: asdict(games) for name, games in players.items()})
+        with atomic_write(json_path) as file:
+            file.write(json.dumps(record).encode() + b"\n")
+
+
+def _table(players: dict[str, Games]) -> Table:
+    table = Table("Player")
+    for heading in ("Games", "Lowest", "Highest", "Mean", "Capped"):
+        table.add_column(heading, justify="right")
+    for row, (name, games) in enumerate(players.items()):
+        best_held = row == 2
+        scores = (f"{score:,.1f}" for score in (min(games.scores), max(games.scores), games.mean))
+        label = f"{name} (best held)" if best_held else name
+        table.add_row(label, str(len(games.scores)), *scores, str(sum(games.capped)), end_section=best_held)
+    return table
