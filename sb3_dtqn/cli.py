@@ -85,7 +85,12 @@ def _resume_flags(argv: list[str]) -> dict[str, object]:
 
 
 def _dispatch(argv: list[str]) -> None:
-    args = _make_parser().parse_args(argv)
+    try:
+        args = _make_parser().parse_args(argv)
+    except (NameError, SyntaxError) as error:  # the zoo evaluates each value of a name:value list
+        raise ValueError(
+            f"Values are Python, so text needs inner quotes, as in policy:\"'CnnPolicy'\" ({error})"
+        ) from error
     command = vars(args).pop("command")
     if command == "enjoy":
         launch.enjoy(args)

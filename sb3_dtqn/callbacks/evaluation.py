@@ -65,8 +65,8 @@ class EpisodeEvalCallback(GameCallback):
             )
         if self.env.observation_space.shape != self.training_env.observation_space.shape:
             raise ValueError(
-                f"Evaluation would see {self.env.observation_space}, but training sees {self.training_env.observation_space}: "
-                "pass an eval_env with the same wrappers"
+                f"Evaluation would see {self.env.observation_space}, but training sees "
+                f"{self.training_env.observation_space}: pass an eval_env with the same wrappers"
             )
         if (unwrap_vec_normalize(self.env) is None) != (self.model.get_vec_normalize_env() is None):
             raise ValueError("Only one of the training and evaluation environments is under VecNormalize: wrap both")

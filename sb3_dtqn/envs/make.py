@@ -63,7 +63,8 @@ def make_atari(
             partial(_make_game, env_id),
             n_envs,
             seed,
-            wrapper_class=partial(AtariPreprocessing, preprocessing=preprocessing, **overrides),
+            wrapper_class=AtariPreprocessing,
+            wrapper_kwargs=vars(protocol),
             vec_env_cls=SubprocVecEnv if vec_env == "subproc" else DummyVecEnv,
         )
     return VecTransposeImage(VecFrameStack(env, 4))
@@ -74,7 +75,7 @@ def make_twin(env: VecEnv) -> VecEnv:
     if not env.has_attr("game_spec"):
         raise ValueError("Only games under AtariPreprocessing can be copied for evaluation: pass an eval_env")
     spec, protocol = env.get_attr("game_spec", 0)[0], env.get_attr("protocol", 0)[0]
-    twin = make_vec_env(spec.make, wrapper_class=partial(AtariPreprocessing, **vars(protocol)))
+    twin = make_vec_env(spec.make, wrapper_class=AtariPreprocessing, wrapper_kwargs=vars(protocol))
     if isinstance(stack := unwrap_vec_wrapper(env, VecFrameStack), VecFrameStack):
         twin = VecFrameStack(twin, stack.stacked_obs.n_stack)
     return VecTransposeImage(twin)

@@ -176,6 +176,8 @@ class DTQN(SwitchableDQN):
         check_count("random_shift", self.random_shift, minimum=0)
         check_fraction("priority_alpha", self.priority_alpha)
         check_fraction("priority_beta", self.priority_beta)
+        if self.value_range is not None and self.loss != "hl_gauss":
+            raise ValueError(f"only loss='hl_gauss' uses value_range: with loss={self.loss!r}, pass value_range=None")
         if self.random_shift and not is_image_space(self.observation_space):
             raise ValueError(f"random_shift needs uint8 images, not {self.observation_space}: pass random_shift=0")
         assert self.replay_buffer_class is not None

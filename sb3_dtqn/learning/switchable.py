@@ -58,9 +58,9 @@ class SwitchableDQN(DQN):
                 break  # the rest were measured with the old loss
             if not isfinite(loss):
                 raise ValueError(
-                    f"The {self.loss_in_use} loss or its gradient is not finite at step {self.num_timesteps}, so the update "
-                    "was skipped. Look for NaN or infinite rewards and observations, clip the rewards, "
-                    "or lower the learning rate."
+                    f"The {self.loss_in_use} loss or its gradient is not finite at step {self.num_timesteps}, "
+                    "so the update was skipped. Look for NaN or infinite rewards and observations, "
+                    "clip the rewards, or lower the learning rate."
                 )
         return [loss for loss in losses if isfinite(loss)]
 

@@ -19,11 +19,10 @@ class Segment:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        if folder is None:
-            self.file = tempfile.TemporaryFile(buffering=0)
-        else:
+        if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
-            self.file = tempfile.NamedTemporaryFile(buffering=0, dir=folder, suffix=".frames")  # type: ignore[assignment]
+        create = tempfile.TemporaryFile if folder is None else tempfile.NamedTemporaryFile
+        self.file: IO[bytes] = create(buffering=0, dir=folder, suffix=".frames")
         weakref.finalize(self, _close, self.file)
         self.size = 0
         self.data = memoryview(bytearray())  # the whole file; only the first ``size`` bytes are in use

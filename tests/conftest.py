@@ -1,0 +1,14 @@
+import os
+
+import pytest
+import torch as th
+from stable_baselines3.common.utils import set_random_seed
+
+# Tiny networks are fastest on one thread, here and in the processes that tests start.
+os.environ["OMP_NUM_THREADS"] = "1"
+th.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    set_random_seed(0)

@@ -1,0 +1,132 @@
+import cv2
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.monitor import load_results
+from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
+
+from sb3_dtqn import AtariPreprocessing, make_atari
+from sb3_dtqn.envs.atari import get_protocol
+from sb3_dtqn.envs.make import make_twin
+from sb3_dtqn.envs.threaded import ThreadedAtari
+from tests.helpers import BREAKOUT, python
+
+INVADERS = "SpaceInvadersNoFrameskip-v4"
+
+
+def play_one_game(env, action):
+    env.reset()
+    steps = []
+    while not steps or "episode" not in steps[-1][3][0]:
+        steps.append(env.step(np.array([action])))
+    return steps
+
+
+def test_standard_is_the_zoos_byte_for_byte():
+    ours, zoo = make_atari(BREAKOUT, seed=3), VecTransposeImage(VecFrameStack(make_atari_env(BREAKOUT, seed=3), 4))
+    assert np.array_equal(ours.reset(), zoo.reset())
+    games = 0
+    for action in np.random.randint(4, size=(400, 1)):
+        *mine, infos = ours.step(action)
+        assert all(map(np.array_equal, mine, zoo.step(action)[:3]))
+        games += "episode" in infos[0]
+    assert games
+
+
+@pytest.mark.parametrize("env_id", ["CentipedeNoFrameskip-v4", "ALE/Centipede-v5"])
+@pytest.mark.parametrize("preprocessing", ["standard", "paper"])
+def test_a_step_is_four_frames(env_id, preprocessing):
+    env = make_atari(env_id, preprocessing=preprocessing)
+    observations = env.reset()
+    assert (observations.shape, observations.dtype) == ((1, 4, 84, 84), np.uint8)
+    first, second = (env.step([0])[3][0]["episode_frame_number"] for _ in range(2))
+    assert second - first == 4
+
+
+def test_a_frameskip_that_the_user_chose_is_kept():
+    env = AtariPreprocessing(gym.make("ALE/Breakout-v5", frameskip=3))
+    env.reset()
+    assert -env.step(0)[4]["episode_frame_number"] + env.step(0)[4]["episode_frame_number"] == 3
+
+
+def test_paper_frames_are_the_cropped_maximum_of_the_last_two():
+    env = AtariPreprocessing(gym.make("AsteroidsNoFrameskip-v4"), "paper")
+    env.reset(seed=0)
+    for _ in range(20):
+        env.step(0)
+    state = env.unwrapped.clone_state()
+    frame = env.step(0)[0]
+    env.unwrapped.restore_state(state)
+    *_, third, fourth = (env.unwrapped.step(0)[0] for _ in range(4))
+    assert (third > fourth).any() and (fourth > third).any()  # the ship and the rocks take turns
+    grey = cv2.cvtColor(np.maximum(third, fourth), cv2.COLOR_RGB2GRAY)
+    assert np.array_equal(frame[..., 0], cv2.resize(grey, (84, 110), interpolation=cv2.INTER_AREA)[13:97])
+
+
+@pytest.mark.parametrize(("preprocessing", "sees_cannon"), [("standard", True), ("paper", False)])
+def test_the_papers_crop_hides_the_cannon(preprocessing, sees_cannon):
+    frames = []
+    for action in (0, 2):  # stay, or go right
+        env = make_atari(INVADERS, seed=0, preprocessing=preprocessing)
+        env.reset()
+        frames.append([env.step([action])[0] for _ in range(40)][-1])
+    # At most the cannon's tip reaches into the crop's last row.
+    assert (frames[0] != frames[1])[..., :-1, :].any() == sees_cannon
+
+
+@pytest.mark.parametrize("vec_env", ["dummy", "ale"])
+@pytest.mark.parametrize(("preprocessing", "dones", "largest_reward"), [("standard", 3, 1), ("paper", 1, 30)])
+def test_lives_rewards_and_the_raw_score(vec_env, preprocessing, dones, largest_reward):
+    steps = play_one_game(make_atari(INVADERS, seed=0, preprocessing=preprocessing, vec_env=vec_env), action=1)
+    assert steps[-1][3][0]["episode"]["r"] == 285
+    assert sum(done[0] for _, _, done, _ in steps) == dones
+    assert max(reward[0] for _, reward, _, _ in steps) == largest_reward
+    assert all(infos[0]["terminal_observation"][-1].any() for _, _, done, infos in steps if done[0])
+
+
+def test_a_reset_in_mid_game_starts_a_new_game():
+    env = make_atari(BREAKOUT, seed=0)
+    env.reset()
+    while not env.step([0])[2][0]:
+        pass
+    env.reset()
+    assert env.step([0])[3][0]["lives"] == 5
+
+
+@pytest.mark.parametrize("preprocessing", ["standard", "paper"])
+def test_threaded_frames_look_like_the_wrappers(preprocessing):
+    threaded = make_atari(BREAKOUT, 2, seed=2**32 - 5, preprocessing=preprocessing, vec_env="ale", fire_on_reset=False)
+    twin = make_twin(threaded)
+    threaded.reset(), twin.reset()
+    difference = threaded.step([0, 0])[0][1, -1].astype(int) - twin.step([0])[0][0, -1]
+    assert np.abs(difference).max() <= 2
+
+
+def test_threaded_time_limit_and_monitor_file(tmp_path):
+    env = ThreadedAtari(BREAKOUT, 1, get_protocol("paper"), dict(max_num_frames_per_episode=200), tmp_path)
+    assert play_one_game(env, action=0)[-1][3][0]["TimeLimit.truncated"]
+    assert 150 < load_results(str(tmp_path))["l"].item() <= 204
+
+
+def test_games_are_registered_in_fresh_processes():
+    code = "import sb3_dtqn; e = sb3_dtqn.make_atari('ALE/Pong-v5', 2, vec_env='subproc'); print(e.reset().shape); e.close()"
+    assert "(2, 4, 84, 84)" in python("-c", code)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: make_atari("CartPole-v1"), "needs an Atari id"),
+        (lambda: make_atari("Brekout-v4"), "Did you mean"),
+        (lambda: make_atari("Breakout-v4"), "NoFrameskip-v4"),
+        (lambda: make_atari(BREAKOUT, 0), "n_envs"),
+        (lambda: make_atari(BREAKOUT, preprocessing="nature"), "'standard', 'paper'"),
+        (lambda: make_atari(BREAKOUT, clip=False), "clip_reward"),
+        (lambda: AtariPreprocessing(AtariPreprocessing(gym.make(BREAKOUT))), "raw colour screen"),
+        (lambda: make_twin(make_vec_env("CartPole-v1")), "pass an eval_env"),
+    ],
+)
+def test_bad_input_is_named(make, message):
+    with pytest.raises((ValueError, gym.error.NameNotFound), match=message):
+        make()

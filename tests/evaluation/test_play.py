@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from sb3_dtqn import make_atari
+from sb3_dtqn.evaluation.baselines import action_names, hold_action, play_randomly
+from sb3_dtqn.evaluation.play import play
+from tests.helpers import BREAKOUT, Toy
+
+INVADERS = "SpaceInvadersNoFrameskip-v4"
+
+
+def test_short_games_arent_favoured():
+    env = DummyVecEnv([lambda: Toy(length=2), lambda: Toy(length=9)])
+    games = play(env, lambda _: np.array([0, 1]), n_games=5)
+    assert (games.scores, games.action_counts, games.top_action_share) == ([2, 9, 2, 9, 2], [6, 18], 0.75)
+
+
+@pytest.mark.parametrize("make", [make_atari, make_atari_env], ids=["ours", "sb3's"])
+def test_games_are_whole_and_fresh_after_one_that_was_cut(make):
+    env = make(INVADERS)
+    cut = hold_action(env, 1, n_games=1, max_steps=500)
+    assert cut.capped == [True] and 50 < cut.scores[0] < 285
+    whole = hold_action(env, 1, n_games=1)
+    assert (whole.scores, whole.capped, whole.collapsed) == ([285], [False], True)
+
+
+@pytest.mark.parametrize("vec_env", ["dummy", "ale"])
+def test_a_player_that_never_fires_is_capped(vec_env):
+    env = make_atari(BREAKOUT, preprocessing="paper", vec_env=vec_env)
+    games = hold_action(env, action_names(env).index("NOOP"), n_games=2, max_steps=50)
+    assert (games.scores, games.lengths, games.capped) == ([0, 0], [50, 50], [True, True])
+
+
+def test_epsilon_is_applied_and_global_generators_are_left_alone():
+    env, state = make_vec_env("CartPole-v1"), np.random.get_state()[1:3]
+    assert play(env, lambda _: np.array([0]), 20, epsilon=1.0).mean > 1.5 * hold_action(env, 0, 20).mean
+    assert play_randomly(env, 5, seed=1) == play_randomly(env, 5, seed=1) != play_randomly(env, 5, seed=2)
+    assert all(map(np.array_equal, state, np.random.get_state()[1:3]))

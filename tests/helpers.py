@@ -1,0 +1,50 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from stable_baselines3 import DQN
+
+ROOT = Path(__file__).parents[1]
+BREAKOUT = "BreakoutNoFrameskip-v4"
+
+
+def images(*shape, dtype=np.uint8, high=255):
+    return gym.spaces.Box(0, high, shape, dtype)
+
+
+class Toy(gym.Env):
+    """Random observations, a constant reward, and episodes of a fixed length."""
+
+    def __init__(self, space=None, length=5, reward=1.0):
+        self.observation_space = space or gym.spaces.Box(-1, 1, (3,))
+        self.action_space = gym.spaces.Discrete(2)
+        self.length, self.reward = length, reward
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.observation_space.sample(), self.reward, self.steps == self.length, False, {}
+
+
+def small(algorithm=DQN, env="CartPole-v1", policy="MlpPolicy", **kwargs):
+    settings = dict(buffer_size=500, learning_starts=20, batch_size=8, target_update_interval=20, seed=0, device="cpu")
+    return algorithm(policy, env, **{**settings, **kwargs})
+
+
+def weights(model):
+    return th.cat([parameter.detach().flatten() for parameter in model.q_net.parameters()])
+
+
+def python(*arguments, cwd=None, **kwargs):
+    result = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, **kwargs)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

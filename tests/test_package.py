@@ -1,0 +1,74 @@
+import ast
+import os
+import pickle
+import shutil
+import subprocess
+
+import pytest
+
+import sb3_dtqn
+from tests.helpers import BREAKOUT, ROOT, python
+
+LAYERS = ["checks", "files", "nets", "envs", "replay", "learning", "evaluation", "checkpoints", "callbacks", "zoo"]
+
+# Saved models, buffers and configs name these. Moving one breaks users' files.
+STORED_NAMES = {
+    "nets.extractors": "DTQNExtractor ProjectionDTQNExtractor ConvDTQNExtractor DCQNExtractor",
+    "nets.policies": "QPolicy MultiInputPolicy ViTPolicy ProjectionPolicy ConvPolicy DCQNPolicy "
+    "PaperViTPolicy PaperProjectionPolicy PaperConvPolicy PaperDCQNPolicy",
+    "replay.buffer": "SequentialReplayBuffer _unpickle_chunk",
+    "replay.priorities": "Priorities",
+    "learning.loss_switch": "LossSwitch",
+    "callbacks.games": "GameCount",
+}
+
+
+@pytest.mark.parametrize("module", STORED_NAMES)
+def test_stored_names_stay_where_they_are(module):
+    for name in STORED_NAMES[module].split():
+        assert pickle.loads(f"csb3_dtqn.{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_each_layer_imports_only_from_those_before_it():
+    for index, layer in enumerate(LAYERS):
+        for path in (ROOT / "sb3_dtqn" / layer).glob("*.py"):
+            imported = {
+                node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
+            }
+            assert {name.split(".")[1] for name in imported if name.startswith("sb3_dtqn")} <= set(LAYERS[: index + 1])
+
+
+def test_importing_patches_nothing_and_loads_no_extras():
+    code = """
+import sys, stable_baselines3 as sb3
+before, loaded = (dict(vars(sb3.DQN)), dict(vars(sb3.dqn.dqn)), dict(sb3.DQN.policy_aliases)), set(sys.modules)
+import sb3_dtqn
+print(before == (vars(sb3.DQN), vars(sb3.dqn.dqn), sb3.DQN.policy_aliases))
+print(sorted({"rl_zoo3", "ray", "optuna", "matplotlib"} & (set(sys.modules) - loaded)))
+"""
+    assert python("-c", code).split() == ["True", "[]"]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, tmp_path):
+    copy, site = tmp_path / "copy", tmp_path / "site"
+    for name in ("sb3_dtqn", "hyperparams"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":
+        python("-m", "build", "--no-isolation", cwd=copy)  # by way of the source archive
+        (requirement,) = copy.glob("dist/*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+        for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
+            subprocess.run(["git", *command], cwd=copy, check=True)
+        requirement = f"git+{copy.as_uri()}"
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target", site, requirement)
+    shutil.rmtree(copy)
+
+    flags = ["--conf-file", "dqn/vit", "--env", BREAKOUT, "-n", 16, "-params", "learning_starts:8"]
+    output = python(site / "bin/sb3-dtqn", "train", *flags, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
+    assert f"Config: {site}/sb3_dtqn/hyperparams/dqn/vit.yml" in output
+    assert (tmp_path / f"logs/dqn/{BREAKOUT}_1/{BREAKOUT}.zip").exists()
+    assert (site / f"sb3_dtqn-{sb3_dtqn.__version__}.dist-info").exists()
