@@ -12,13 +12,16 @@ atari: &atari
   buffer_size: 1000000
   learning_starts: 2000
   target_update_interval: 1000
-  exploration_fraction: 0.08
+  exploration_fraction: 0.1
   exploration_final_eps: 0.01
+  gamma: 0.98
   n_steps: 10
+  prioritized_replay: true
   dueling: true
   random_shift: 2
   loss: hl_gauss
   value_range: [-10, 10]
+  n_bins: 61
   callback:
     - sb3_dtqn.EvalEpsilonCallback
 
