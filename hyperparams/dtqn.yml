@@ -33,3 +33,45 @@ AsteroidsNoFrameskip-v4: &asteroids
         fire_on_reset: false
 
 ALE/Asteroids-v5: *asteroids
+
+# Tasks that need memory: see docs/memory.md.
+CartPoleNoVel-v1: &memory
+  policy: HistoryPolicy
+  env_wrapper:
+    - sb3_dtqn.HistoryWrapper:
+        context_length: 4
+  n_timesteps: 40000
+  n_envs: 8
+  train_freq: 1
+  learning_rate: lin_1e-3  # falling to zero is what keeps a solved task solved
+  buffer_size: 100000
+  learning_starts: 1000
+  target_update_interval: 200
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.02
+  gamma: 0.99
+  n_steps: 5
+  loss: hl_gauss
+  value_range: [0, 110]
+  callback:
+    - sb3_dtqn.EvalEpsilonCallback
+
+# These two need `pip install popgym` and `--gym-packages popgym`. Each answer is paid at once, so gamma is low.
+popgym-RepeatPreviousEasy-v0: &repeat_previous
+  <<: *memory
+  env_wrapper:
+    - sb3_dtqn.HistoryWrapper:
+        context_length: 8
+  n_timesteps: 12000
+  gamma: 0.5
+  n_steps: 1
+  loss: huber
+  value_range: null
+
+popgym-RepeatPreviousMedium-v0:
+  <<: *repeat_previous
+  env_wrapper:
+    - sb3_dtqn.HistoryWrapper:
+        context_length: 40
+  n_timesteps: 20000
+  batch_size: 16

@@ -7,6 +7,7 @@ from sb3_dtqn.callbacks.games import StopTrainingOnGames
 from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
 from sb3_dtqn.checkpoints.state import load_checkpoint
 from sb3_dtqn.envs.atari import AtariPreprocessing
+from sb3_dtqn.envs.history import HistoryWrapper
 from sb3_dtqn.envs.make import make_atari
 from sb3_dtqn.envs.repeat_penalty import VecRepeatPenalty
 from sb3_dtqn.learning.dtqn import DTQN
@@ -25,6 +26,7 @@ __all__ = [
     "EpisodeEpsilonCallback",
     "EpisodeEvalCallback",
     "EvalEpsilonCallback",
+    "HistoryWrapper",
     "LossSwitchCallback",
     "ProjectionDTQNExtractor",
     "ResumableCheckpointCallback",

@@ -15,6 +15,37 @@ def images(*shape, dtype=np.uint8, high=255):
     return gym.spaces.Box(0, high, shape, dtype)
 
 
+SPACES = {
+    "box": gym.spaces.Box(-1, 1, (2, 3)),
+    "scalar": gym.spaces.Box(-1, 1, ()),
+    "discrete": gym.spaces.Discrete(4),
+    "multi_discrete": gym.spaces.MultiDiscrete([2, 3]),
+    "tuple": gym.spaces.Tuple([gym.spaces.Discrete(2), gym.spaces.Tuple([gym.spaces.MultiBinary(3)])]),
+    "grey": images(20, 17),
+    "colour": images(16, 24, 3),
+    "dict": gym.spaces.Dict(camera=images(3, 16, 16), speed=gym.spaces.Box(-1, 1, (2,))),
+}
+
+
+class Counter(gym.Env):
+    """Observes 1, 2, 3... across episodes, and pays ten times what it shows."""
+
+    observation_space, action_space = gym.spaces.Box(0, np.inf, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, length, truncate=False):
+        self.length, self.truncate, self.count = length, truncate, 0
+
+    def reset(self, seed=None, options=None):
+        self.count += 1
+        self.last = self.count + self.length
+        return np.float32([self.count]), {}
+
+    def step(self, action):
+        self.count += 1
+        over = self.count == self.last
+        return np.float32([self.count]), 10.0 * self.count, over and not self.truncate, over and self.truncate, {}
+
+
 class Toy(gym.Env):
     """Random observations, a constant reward, and episodes of a fixed length."""
 

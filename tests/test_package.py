@@ -14,7 +14,8 @@ LAYERS = ["checks", "files", "nets", "envs", "replay", "learning", "evaluation",
 # Saved models, buffers and configs name these. Moving one breaks users' files.
 STORED_NAMES = {
     "nets.extractors": "DTQNExtractor ProjectionDTQNExtractor ConvDTQNExtractor DCQNExtractor",
-    "nets.policies": "QPolicy MultiInputPolicy ViTPolicy ProjectionPolicy ConvPolicy DCQNPolicy "
+    "nets.history": "HistoryExtractor",
+    "nets.policies": "QPolicy HistoryPolicy MultiInputPolicy ViTPolicy ProjectionPolicy ConvPolicy DCQNPolicy "
     "PaperViTPolicy PaperProjectionPolicy PaperConvPolicy PaperDCQNPolicy",
     "replay.buffer": "SequentialReplayBuffer _unpickle_chunk",
     "replay.priorities": "Priorities",

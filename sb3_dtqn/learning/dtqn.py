@@ -18,10 +18,12 @@ from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.switchable import SwitchableDQN
 from sb3_dtqn.learning.td import LOSSES
 from sb3_dtqn.learning.update import td_losses, td_update
-from sb3_dtqn.nets.policies import ConvPolicy, MultiInputPolicy, QPolicy
+from sb3_dtqn.nets.history import HistoryExtractor, check_window
+from sb3_dtqn.nets.policies import ConvPolicy, HistoryPolicy, MultiInputPolicy, QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 
 FORMAT = 1
+_CALIBRATION_WINDOWS = 256
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
 
 
@@ -35,7 +37,7 @@ class DTQN(SwitchableDQN):
     """SB3's DQN with the usual improvements and a faster update. Takes all of DQN's arguments, and these:
 
     :param policy: ``"CnnPolicy"`` (the small conv transformer, or any ``features_extractor_class``),
-        ``"MlpPolicy"`` or ``"MultiInputPolicy"``
+        ``"HistoryPolicy"`` (memory, under ``HistoryWrapper``), ``"MlpPolicy"`` or ``"MultiInputPolicy"``
     :param n_steps: the length of the returns
     :param double_q: let the online network choose the action that the target network values
     :param dueling: end the network in a value and advantages
@@ -53,6 +55,7 @@ class DTQN(SwitchableDQN):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "CnnPolicy": ConvPolicy,
+        "HistoryPolicy": HistoryPolicy,
         "MlpPolicy": QPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
@@ -99,6 +102,8 @@ class DTQN(SwitchableDQN):
         bf16: bool = False,
         compile: bool = False,
     ) -> None:
+        if policy == "HistoryPolicy" and hasattr(env, "observation_space"):
+            check_window(env.observation_space)  # before SB3 turns down a nested space that the wrapper would take
         super().__init__(
             policy,
             env,
@@ -129,11 +134,8 @@ class DTQN(SwitchableDQN):
         )
         self.format_version = FORMAT
         self.double_q, self.dueling, self.random_shift, self.loss = double_q, dueling, random_shift, loss
-        self.prioritized_replay, self.priority_alpha, self.priority_beta = (
-            prioritized_replay,
-            priority_alpha,
-            priority_beta,
-        )
+        self.prioritized_replay = prioritized_replay
+        self.priority_alpha, self.priority_beta = priority_alpha, priority_beta
         self.value_range, self.n_bins = value_range, n_bins
         self.bf16, self.compile = bf16, compile
         self._unread_errors: list[tuple[np.ndarray, th.Tensor]] = []
@@ -142,11 +144,17 @@ class DTQN(SwitchableDQN):
 
     def _setup_model(self) -> None:
         self._check_options()
+        if self._has_history:
+            self._check_history()
         self._configure_head()
         if self.loss == "auto" and self.loss_switch is None:
             self.loss_switch = LossSwitch()
         self._takes_images = is_image_space(self.observation_space)
         super()._setup_model()
+
+    @property
+    def _has_history(self) -> bool:
+        return issubclass(self.policy_class, HistoryPolicy)
 
     def _configure_head(self) -> None:
         head: dict[str, Any] = {"dueling": self.dueling, "histogram": None}
@@ -179,7 +187,8 @@ class DTQN(SwitchableDQN):
         if self.value_range is not None and self.loss != "hl_gauss":
             raise ValueError(f"only loss='hl_gauss' uses value_range: with loss={self.loss!r}, pass value_range=None")
         if self.random_shift and not is_image_space(self.observation_space):
-            raise ValueError(f"random_shift needs uint8 images, not {self.observation_space}: pass random_shift=0")
+            given = "HistoryPolicy's windows" if self._has_history else self.observation_space
+            raise ValueError(f"random_shift needs uint8 images, not {given}: pass random_shift=0")
         assert self.replay_buffer_class is not None
         if not issubclass(self.replay_buffer_class, SequentialReplayBuffer) and (
             self.prioritized_replay or self.n_steps > 1
@@ -189,16 +198,40 @@ class DTQN(SwitchableDQN):
                 "leave replay_buffer_class out, or pass n_steps=1 and prioritized_replay=False"
             )
 
+    def _check_history(self) -> None:
+        check_window(self.observation_space)
+        assert self.replay_buffer_class is not None
+        if not issubclass(self.replay_buffer_class, SequentialReplayBuffer):
+            raise ValueError(
+                "HistoryPolicy learns from SequentialReplayBuffer's windows: leave replay_buffer_class out"
+            )
+        if self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs:
+            raise ValueError("HistoryPolicy scales its own inputs: give VecNormalize norm_obs=False")
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        if not self._n_updates:
+            self._calibrate()
+        super().train(gradient_steps, batch_size)
+
+    def _calibrate(self) -> None:
+        """Scales a fresh HistoryPolicy's inputs to what the warm-up saw."""
+        online, target = self.q_net.features_extractor, self.q_net_target.features_extractor
+        if isinstance(online, HistoryExtractor) and isinstance(target, HistoryExtractor) and not online.calibrated:
+            windows: Any = self.replay_buffer.sample(_CALIBRATION_WINDOWS).observations
+            online.calibrate(windows)
+            target.calibrate(windows)
+
     def _gradient_step(self, batch_size: int) -> th.Tensor:
         # Batches are shifted on the host, and cross to a GPU as uint8.
         self.replay_buffer.device = th.device("cpu")
         weights = indices = None
+        how = {"env": self._vec_normalize_env, **({"every_step": True} if self._has_history else {})}
+        buffer: Any = self.replay_buffer
         if self.prioritized_replay:
-            assert isinstance(self.replay_buffer, SequentialReplayBuffer)
             beta = 1 - (1 - self.priority_beta) * max(self._current_progress_remaining, 0)
-            batch, weights, indices = self.replay_buffer.sample_prioritized(batch_size, beta, self._vec_normalize_env)
+            batch, weights, indices = buffer.sample_prioritized(batch_size, beta, **how)
         else:
-            batch = self.replay_buffer.sample(batch_size, self._vec_normalize_env)
+            batch = buffer.sample(batch_size, **how)
 
         cuda_graphs = self.compile and self.device.type == "cuda"
         if cuda_graphs:

@@ -45,9 +45,10 @@ class SwitchableDQN(DQN):
     def _gradient_step(self, batch_size: int) -> th.Tensor:
         assert self.replay_buffer is not None
         batch = self.replay_buffer.sample(batch_size, env=self._vec_normalize_env)
-        return td_update(self.policy, batch, gamma=self.gamma, loss=self.loss_in_use, max_grad_norm=self.max_grad_norm)[
-            0
-        ]
+        loss, _ = td_update(
+            self.policy, batch, gamma=self.gamma, loss=self.loss_in_use, max_grad_norm=self.max_grad_norm
+        )
+        return loss
 
     def _read_results(self) -> list[float]:
         """Fetches the waiting losses and shows them to the rule. Returns the finite ones."""

@@ -38,5 +38,5 @@ def hl_gauss(logits: th.Tensor, targets: th.Tensor, bin_edges: th.Tensor) -> th.
     """
     sigma = 0.75 * (bin_edges[1] - bin_edges[0])
     below = th.special.ndtr((bin_edges - targets.clamp(bin_edges[0], bin_edges[-1])) / sigma)
-    probabilities = below.diff() / (below[:, -1:] - below[:, :1])
+    probabilities = below.diff() / (below[..., -1:] - below[..., :1])
     return -(probabilities * logits.log_softmax(dim=-1)).sum(dim=-1)

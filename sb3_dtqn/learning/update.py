@@ -1,37 +1,58 @@
 """The one TD update, for stock DQN under the loss callback and for DTQN, plain or compiled."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch as th
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.learning.td import LOSSES, hl_gauss, td_targets
-from sb3_dtqn.nets.q_network import QHeadNetwork
+from sb3_dtqn.nets.history import MASK
+from sb3_dtqn.replay.windows import WindowSamples
+
+Batch = ReplayBufferSamples | WindowSamples
 
 
 def td_losses(
-    policy: DQNPolicy, batch: ReplayBufferSamples, gamma: float, loss: str, double_q: bool, bf16: bool
+    policy: DQNPolicy, batch: Batch, gamma: float, loss: str, double_q: bool, bf16: bool
 ) -> tuple[th.Tensor, th.Tensor]:
-    """Each transition's loss and TD error, both (batch,). It holds every forward pass, so it is what gets compiled."""
-    q_net, actions = policy.q_net, batch.actions.long()
-    with th.autocast(actions.device.type, th.bfloat16, enabled=bf16, cache_enabled=False):
+    """Each sample's loss and absolute TD error, both (batch,). It holds every forward pass, so it gets compiled."""
+    q_net: Any = policy.q_net
+    with th.autocast(batch.actions.device.type, th.bfloat16, enabled=bf16, cache_enabled=False):
         with th.no_grad():
-            next_q = policy.q_net_target(batch.next_observations).float()
-            selector_q = q_net(batch.next_observations) if double_q else None
+            next_q = _next_values(policy.q_net_target, batch)
+            selector_q = _next_values(q_net, batch) if double_q else None
             discounts = gamma if batch.discounts is None else batch.discounts
             targets = td_targets(batch.rewards, batch.dones, discounts, next_q, selector_q)
-        if loss == "hl_gauss":
-            assert isinstance(q_net, QHeadNetwork)
-            logits = q_net.outputs(batch.observations).take_along_dim(actions[..., None], dim=1).squeeze(1)
-            return hl_gauss(logits, targets, q_net.bin_edges), q_net.values(logits.detach()) - targets.squeeze(1)
-        errors = (q_net(batch.observations).float().gather(1, actions) - targets).squeeze(1)
-        return LOSSES[loss](errors), errors
+        # Only a window's samples have a steps axis, and only a histogram has more than one bin.
+        whole = loss == "hl_gauss" or isinstance(batch, WindowSamples)
+        outputs = q_net.outputs(batch.observations) if whole else q_net(batch.observations).float()[..., None]
+        taken = outputs.take_along_dim(batch.actions.long()[..., None], dim=-2).squeeze(-2)  # (batch, [steps,] bins)
+    if loss == "hl_gauss":
+        losses, errors = hl_gauss(taken, targets, q_net.bin_edges), q_net.values(taken.detach()) - targets.squeeze(-1)
+    else:
+        errors = (taken - targets).squeeze(-1)
+        losses = LOSSES[loss](errors)
+    errors = errors.detach().abs()
+    if isinstance(batch, WindowSamples):
+        valid = batch.observations[MASK] > 0
+        losses, errors = (th.where(valid, values, 0).sum(dim=1) / valid.sum(dim=1) for values in (losses, errors))
+    return losses, errors
+
+
+def _next_values(network: Any, batch: Batch) -> th.Tensor:
+    """The Q-values of each transition's next state: (batch, [steps,] actions)."""
+    if not isinstance(batch, WindowSamples):
+        return network(batch.next_observations).float()
+    both = {key: th.cat([rows, batch.next_observations[key]]) for key, rows in batch.observations.items()}
+    end_to_end = th.cat(network.values(network.outputs(both)).chunk(2), dim=1)  # (batch, 2 * steps, actions)
+    return end_to_end.take_along_dim(batch.next_positions, dim=1)
 
 
 def td_update(
     policy: DQNPolicy,
-    batch: ReplayBufferSamples,
+    batch: Batch,
     *,
     gamma: float,
     loss: str,
@@ -50,7 +71,7 @@ def td_update(
     policy.optimizer.zero_grad()
     mean.backward()
     finite = _step_if_finite(policy.optimizer, mean.detach(), max_grad_norm)
-    return th.where(finite, mean.detach(), th.nan), errors.detach().abs()
+    return th.where(finite, mean.detach(), th.nan), errors
 
 
 def _step_if_finite(optimizer: th.optim.Optimizer, loss: th.Tensor, max_grad_norm: float) -> th.Tensor:

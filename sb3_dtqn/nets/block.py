@@ -57,10 +57,13 @@ class SelfAttention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
 
-    def forward(self, x: th.Tensor) -> th.Tensor:
-        # (batch, tokens, width) -> 3 x (batch, heads, tokens, width / heads)
-        query, key, value = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
-        return self.out(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+    def project(self, x: th.Tensor) -> list[th.Tensor]:
+        """(batch, tokens, width) -> queries, keys and values, each (batch, heads, tokens, width / heads)"""
+        return [part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)]
+
+    def forward(self, x: th.Tensor, bias: th.Tensor | None = None) -> th.Tensor:
+        query, key, value = self.project(x)
+        return self.out(F.scaled_dot_product_attention(query, key, value, bias).transpose(1, 2).flatten(2))
 
 
 class GatedBlock(nn.Module):
@@ -76,7 +79,8 @@ class GatedBlock(nn.Module):
         self.ff_gate = GATES[gate](width, dropout)
         self.out_norm = nn.LayerNorm(width)
 
-    def forward(self, x: th.Tensor) -> th.Tensor:
-        x = self.attention_gate(x, self.attention(self.attention_norm(x)))
+    def forward(self, x: th.Tensor, bias: th.Tensor | None = None) -> th.Tensor:
+        """``bias`` (batch, heads, queries, keys) is added to the attention's logits."""
+        x = self.attention_gate(x, self.attention(self.attention_norm(x), bias))
         x = self.ff_gate(x, self.ff(self.ff_norm(x)))
         return self.out_norm(x)

@@ -14,7 +14,6 @@ from sb3_dtqn.nets.tokenizers import ConvSpec
 class NetConfig:
     dense: Sequence[int] = (256,)
     layer_norm: bool = True
-    centre_pixels: bool = False
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
@@ -26,7 +25,12 @@ class NetConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StemConfig(NetConfig):
+class PixelConfig(NetConfig):
+    centre_pixels: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StemConfig(PixelConfig):
     stem: Sequence[ConvSpec] = ()
     motion_gain: float = 1.0
 
@@ -47,13 +51,12 @@ class DCQNConfig(StemConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransformerConfig(NetConfig):
+class BlockConfig(NetConfig):
     width: int = 64
     depth: int = 1
     heads: int = 2
     ff_ratio: int = 2
     gate: str = "sigmoid"
-    readout: str = "flatten"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,6 +65,14 @@ class TransformerConfig(NetConfig):
         if self.width % self.heads:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
         check_choice("gate", self.gate, GATES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig(BlockConfig, PixelConfig):
+    readout: str = "flatten"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         check_choice("readout", self.readout, READOUTS)
 
 

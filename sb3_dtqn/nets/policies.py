@@ -13,7 +13,8 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
-from sb3_dtqn.nets.q_network import Histogram, QHeadNetwork
+from sb3_dtqn.nets.history import HistoryExtractor
+from sb3_dtqn.nets.q_network import Histogram, HistoryQNetwork, QHeadNetwork
 
 
 class QPolicy(DQNPolicy):
@@ -26,6 +27,7 @@ class QPolicy(DQNPolicy):
 
     extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
     extractor_kwargs: ClassVar[dict[str, Any]] = {}
+    network: ClassVar[type[QHeadNetwork]] = QHeadNetwork
     adam_eps: ClassVar[float] = 1.5e-4  # Rainbow's; steadier than PyTorch's 1e-8 on batches of 32
 
     def __init__(
@@ -62,7 +64,7 @@ class QPolicy(DQNPolicy):
 
     def make_q_net(self) -> QNetwork:
         arguments = self._update_features_extractor(self.net_args, features_extractor=None)
-        return QHeadNetwork(**arguments, dueling=self.dueling, histogram=self.histogram).to(self.device)
+        return self.network(**arguments, dueling=self.dueling, histogram=self.histogram).to(self.device)
 
     def set_training_mode(self, mode: bool) -> None:
         # SB3 asks at every step, and visiting each module costs a good part of a small net's forward pass.
@@ -76,6 +78,12 @@ class QPolicy(DQNPolicy):
 
 class MultiInputPolicy(QPolicy):
     extractor = CombinedExtractor
+
+
+class HistoryPolicy(QPolicy):
+    extractor = HistoryExtractor
+    network = HistoryQNetwork
+    adam_eps = 1e-8  # its tasks' rewards aren't clipped to 1, and may give gradients far below Rainbow's eps
 
 
 class ViTPolicy(QPolicy):

@@ -63,3 +63,16 @@ class QHeadNetwork(QNetwork):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), "dueling": self.dueling, "histogram": self.histogram}
+
+
+class HistoryQNetwork(QHeadNetwork):
+    """``outputs`` covers every step of the window, (batch, steps, actions, bins); Q-values are the newest step's."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Starting near zero keeps the noise of a fresh head from drowning small rewards.
+        for parameter in self.q_net[-1].parameters():
+            parameter.data *= 0.01
+
+    def forward(self, obs: PyTorchObs) -> th.Tensor:
+        return self.values(self.outputs(obs)[:, -1])

@@ -15,8 +15,10 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.checks import check_count, check_format, check_fraction
+from sb3_dtqn.nets.history import window_length
 from sb3_dtqn.replay.priorities import Priorities
 from sb3_dtqn.replay.store import Chunk, Observations, StepStore
+from sb3_dtqn.replay.windows import WindowSamples, WindowStore, padded, window_returns
 
 FORMAT = 1
 
@@ -81,9 +83,10 @@ class SequentialReplayBuffer(ReplayBuffer):
     def reset(self) -> None:
         super().reset()
         space = self.observation_space
-        keys = dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
         action = np.dtype(self._maybe_cast_dtype(self.action_space.dtype)), (self.action_dim,)
-        self.store = StepStore(self.buffer_size, self.n_envs, keys, action, self.folder)
+        keys = dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
+        store = WindowStore if window_length(space) else StepStore
+        self.store = store(self.buffer_size, self.n_envs, keys, action, self.folder)
         self.priorities: Priorities | None = None  # made by the first prioritized draw
 
     @property
@@ -119,9 +122,12 @@ class SequentialReplayBuffer(ReplayBuffer):
     def _follow_store(self) -> None:
         self.pos, self.full = self.store.end % self.buffer_size, self.store.end >= self.buffer_size
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
-        """Transitions drawn uniformly; with ``n_steps`` above 1, returns that stop at an episode's end."""
-        return self._get_samples(self._draw_slots(batch_size), env)
+    def sample(self, batch_size: int, env: VecNormalize | None = None, every_step: bool = False) -> ReplayBufferSamples:
+        """Transitions drawn uniformly; with ``n_steps`` above 1, returns that stop at an episode's end.
+
+        :param every_step: under ``HistoryWrapper``, a transition for each step of the window, not only the newest
+        """
+        return self._transitions(*self._draw(batch_size), env, every_step)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> ReplayBufferSamples:
         return self._transitions(batch_inds, np.random.randint(0, self.n_envs, len(batch_inds)), env)
@@ -132,29 +138,26 @@ class SequentialReplayBuffer(ReplayBuffer):
         :param env: normalises observations and rewards, as in ``sample``
         """
         check_count("length", length)
-        slots = self._draw_slots(batch_size)
-        envs = np.random.randint(0, self.n_envs, batch_size)
+        slots, envs = self._draw(batch_size)
         steps, mask = self._runs(slots, envs, length)
         steps, envs = steps[mask], np.broadcast_to(envs[:, None], mask.shape)[mask]
 
-        def padded(values: Any) -> Any:
+        def field(values: Any) -> Any:
             if isinstance(values, dict):
-                return {key: padded(value) for key, value in values.items()}
-            result = np.zeros(mask.shape + values.shape[1:], values.dtype)
-            result[mask] = values
-            return result
+                return {key: field(value) for key, value in values.items()}
+            return self._tensors(padded(values, mask))
 
         return SequenceSamples(
-            observations=self._tensors(padded(self._observations("obs", steps, envs, env))),
-            actions=self._tensors(padded(self.store.get("action", steps, envs))),
-            rewards=self._tensors(padded(self._normalize_reward(self.store.get("reward", steps, envs), env)[:, None])),
-            next_observations=self._tensors(padded(self._observations("next", steps, envs, env))),
-            dones=self._tensors(padded(self.store.get("terminal", steps, envs)[:, None].astype(np.float32))),
+            observations=field(self._observations("obs", steps, envs, env)),
+            actions=field(self.store.get("action", steps, envs)),
+            rewards=field(self._normalize_reward(self.store.get("reward", steps, envs), env)[:, None]),
+            next_observations=field(self._observations("next", steps, envs, env)),
+            dones=field(self.store.get("terminal", steps, envs)[:, None].astype(np.float32)),
             mask=self._tensors(mask),
         )
 
     def sample_prioritized(
-        self, batch_size: int, beta: float, env: VecNormalize | None = None
+        self, batch_size: int, beta: float, env: VecNormalize | None = None, every_step: bool = False
     ) -> tuple[ReplayBufferSamples, th.Tensor, np.ndarray]:
         """Transitions drawn in proportion to their priority. A new one has the largest priority seen so far.
 
@@ -166,7 +169,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         indices, probabilities = self._get_priorities().draw(batch_size)
         weights = (probabilities.min() / probabilities) ** beta
         return (
-            self._transitions(*np.divmod(indices, self.n_envs), env),
+            self._transitions(*np.divmod(indices, self.n_envs), env, every_step),
             self._tensors(weights.astype(np.float32)),
             indices,
         )
@@ -186,22 +189,28 @@ class SequentialReplayBuffer(ReplayBuffer):
         if not self.size():
             raise ValueError("The replay buffer is empty: add a transition before sampling")
 
-    def _draw_slots(self, n: int) -> np.ndarray:
+    def _draw(self, n: int) -> tuple[np.ndarray, np.ndarray]:
+        """Slots and environments, drawn as SB3 draws them."""
         self._check_filled()
-        return np.random.randint(0, self.size(), n)
+        return np.random.randint(0, self.size(), n), np.random.randint(0, self.n_envs, n)
 
     def _runs(self, slots: np.ndarray, envs: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """The step numbers (batch, length) onward from each slot, and which of them stay in its episode."""
-        first = self.store.start + (slots - self.store.start) % self.buffer_size
+        oldest = self.store.end - self.size()
+        first = oldest + (slots - oldest) % self.buffer_size
         steps = first[:, None] + np.arange(length)
         valid = self.store.get("follows", steps, envs[:, None]) & (steps < self.store.end)
         valid[:, 0] = True
         return steps, np.logical_and.accumulate(valid, axis=1)
 
-    def _transitions(self, slots: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Any:
+    def _transitions(
+        self, slots: np.ndarray, envs: np.ndarray, env: VecNormalize | None, every_step: bool = False
+    ) -> Any:
         steps, mask = self._runs(slots, envs, self.n_steps)
         lengths = mask.sum(axis=1, keepdims=True)
         first, last = steps[:, 0], steps[:, 0] + lengths[:, 0] - 1
+        if every_step:
+            return self._windows(first, last, envs, env)
         rewards = np.where(mask, self._normalize_reward(self.store.get("reward", steps, envs[:, None]), env), 0)
         rewards = rewards * self.gamma ** np.arange(self.n_steps, dtype=np.float32)
         samples = DictReplayBufferSamples if isinstance(self.observation_space, spaces.Dict) else ReplayBufferSamples
@@ -212,6 +221,22 @@ class SequentialReplayBuffer(ReplayBuffer):
             dones=self._tensors(self.store.get("terminal", last, envs)[:, None].astype(np.float32)),
             rewards=self._tensors(rewards.sum(axis=1, keepdims=True)),
             discounts=self._tensors(self.gamma ** lengths.astype(np.float32)) if self.n_steps > 1 else None,
+        )
+
+    def _windows(
+        self, first: np.ndarray, last: np.ndarray, envs: np.ndarray, env: VecNormalize | None
+    ) -> WindowSamples:
+        if not isinstance(self.store, WindowStore):
+            raise ValueError("every_step needs an environment under HistoryWrapper")
+        steps = first[:, None] + np.arange(1 - self.store.length, self.n_steps)
+        rewards = self._normalize_reward(self.store.get("reward", steps, envs[:, None]), env)
+        ahead, terminal = last + 1 - first, self.store.get("terminal", last, envs)
+        returns = window_returns(rewards, ahead[:, None], terminal[:, None], self.n_steps, self.gamma)
+        return WindowSamples(
+            observations=self._tensors(self._observations("obs", first, envs, env)),
+            actions=self._tensors(self.store.get("action", steps[:, : self.store.length], envs[:, None])),
+            next_observations=self._tensors(self._observations("next", last, envs, env)),
+            **self._tensors({name: values[..., None] for name, values in returns.items()}),
         )
 
     def _observations(self, side: str, steps: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Any:

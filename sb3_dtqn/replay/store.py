@@ -30,7 +30,8 @@ class Layout:
         self.inline = self.nbytes <= _INLINE_BYTES
         # The axis along which frames would be stacked. A wrong guess costs space, never correctness.
         self.axis = len(shape) - 1 if len(shape) in (2, 3) and shape[-1] < shape[0] else 0
-        self.n_frames = shape[self.axis] if self.nbytes // shape[self.axis] >= _INLINE_BYTES // 2 else 1
+        splits = not self.inline and self.nbytes // shape[self.axis] >= _INLINE_BYTES // 2
+        self.n_frames = shape[self.axis] if splits else 1
 
     @property
     def column(self) -> tuple[np.dtype, tuple[int, ...]]:
@@ -139,9 +140,7 @@ class StepStore:
         if not self.end:
             return np.zeros(self.n_envs, bool)
         follows = ~self.columns["done"][(self.end - 1) % self.capacity]
-        last_next = self.last_next or self.observations(
-            "next", np.full(self.n_envs, self.end - 1), np.arange(self.n_envs)
-        )
+        last_next = self.last_next or self.read("next", np.full(self.n_envs, self.end - 1), np.arange(self.n_envs))
         for key, array in obs.items():
             follows &= (array == last_next[key]).reshape(self.n_envs, -1).all(axis=1)
         return follows
@@ -175,6 +174,10 @@ class StepStore:
 
     def observations(self, side: str, steps: np.ndarray, envs: np.ndarray) -> Observations:
         """The ``"obs"`` or ``"next"`` observations of those transitions, each of shape (len(steps), ...)."""
+        return self.read(side, steps, envs)
+
+    def read(self, side: str, steps: np.ndarray, envs: np.ndarray) -> Observations:
+        """What is stored of those observations."""
         result = {}
         for key, layout in self.layouts.items():
             result[key] = self.get(f"{side}/{key}", steps, envs)

@@ -71,8 +71,8 @@ def test_the_papers_crop_hides_the_cannon(preprocessing, sees_cannon):
         env = make_atari(INVADERS, seed=0, preprocessing=preprocessing)
         env.reset()
         frames.append([env.step([action])[0] for _ in range(40)][-1])
-    # At most the cannon's tip reaches into the crop's last row.
-    assert (frames[0] != frames[1])[..., :-1, :].any() == sees_cannon
+    # The lowest rows, since bombs higher up follow the cannon. At most its tip reaches into the crop's last row.
+    assert (frames[0] != frames[1])[..., -11:-1, :].any() == sees_cannon
 
 
 @pytest.mark.parametrize("vec_env", ["dummy", "ale"])
@@ -110,7 +110,8 @@ def test_threaded_time_limit_and_monitor_file(tmp_path):
 
 
 def test_games_are_registered_in_fresh_processes():
-    code = "import sb3_dtqn; e = sb3_dtqn.make_atari('ALE/Pong-v5', 2, vec_env='subproc'); print(e.reset().shape); e.close()"
+    code = "import sb3_dtqn; e = sb3_dtqn.make_atari('ALE/Pong-v5', 2, vec_env='subproc')"
+    code += "; print(e.reset().shape); e.close()"
     assert "(2, 4, 84, 84)" in python("-c", code)
 
 

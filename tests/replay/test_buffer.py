@@ -117,7 +117,7 @@ def test_matches_sb3s_buffers(kind, seed):
 
 
 def numbered(size, steps, limit=5, **kwargs):
-    """Observation n leads to n + 1 with reward 1. Episodes start at 0, 100, 200... and are cut after ``limit`` steps."""
+    """Observation n leads to n + 1 with reward 1. Episodes start at 0, 100, 200... and last ``limit`` steps."""
     buffer = SequentialReplayBuffer(size, spaces.Box(0, 1e4, (4, 8, 8)), ACTIONS, "cpu", **kwargs)
     for step in range(steps):
         number, over = 100 * (step // limit) + step % limit, step % limit == limit - 1

@@ -1,0 +1,137 @@
+"""Causal attention over a window of past steps, laid out as ``HistoryWrapper`` gives it."""
+
+from math import prod
+from typing import Any, ClassVar
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import TensorDict
+from torch import nn
+from torch.nn import functional as F
+
+from sb3_dtqn.nets.block import GatedBlock
+from sb3_dtqn.nets.configs import BlockConfig, resolve
+from sb3_dtqn.nets.frames import Frames
+from sb3_dtqn.nets.readouts import make_dense
+from sb3_dtqn.nets.tokenizers import make_stem
+
+# The keys of a window. Each holds (context_length, ...), with padding first and the newest step last.
+VECTOR, IMAGE, ACTION, REWARD, MASK = "vector", "image_", "previous_action", "previous_reward", "history_mask"
+
+_DISTANCE_GAIN = 10  # Adam moves a weight by about the learning rate, and sharp attention needs logits of several units
+
+
+def window_length(space: spaces.Space) -> int:
+    """The context length of a ``HistoryWrapper``'s observation space, and 0 for any other space."""
+    return space[MASK].shape[0] if isinstance(space, spaces.Dict) and MASK in space.spaces else 0  # type: ignore[index]
+
+
+def check_window(space: spaces.Space) -> None:
+    if not window_length(space):
+        raise ValueError(
+            f"HistoryPolicy needs a window of past steps, not {space}. Wrap the environment first:\n"
+            "    env = sb3_dtqn.HistoryWrapper(env, context_length=16)\n"
+            "or, in a YAML file:\n"
+            "    env_wrapper: [{sb3_dtqn.HistoryWrapper: {context_length: 16}}]"
+        )
+
+
+def one_step(window: spaces.Space) -> spaces.Box:
+    assert isinstance(window, spaces.Box)
+    return spaces.Box(window.low[-1:][0, ...], window.high[-1:][0, ...], window.shape[1:], window.dtype.type)  # type: ignore[union-attr]
+
+
+class ImageEmbedding(nn.Module):
+    """A small CNN, applied to each step: (batch, steps, ...) -> (batch, steps, width)."""
+
+    def __init__(self, space: spaces.Box, width: int) -> None:
+        super().__init__()
+        self.space, self.frames = space, Frames(space)
+        first = (16, 8, 4) if min(self.frames.shape[1:]) >= 64 else (16, 4, 2)
+        self.stem, shape = make_stem(self.frames.shape, [first, (32, 4, 2)], motion_gain=1.0)
+        self.linear = nn.Linear(prod(shape), width)
+
+    def forward(self, images: th.Tensor) -> th.Tensor:
+        cells = self.stem(self.frames(preprocess_obs(images.flatten(0, 1), self.space)))
+        return self.linear(cells.flatten(1)).unflatten(0, images.shape[:2])
+
+
+class HistoryExtractor(BaseFeaturesExtractor):
+    """Gives features for every step of the window, (batch, steps, features), each from that step and earlier ones.
+
+    :param observation_space: that of a ``HistoryWrapper``
+    :param overrides: ``width``, ``depth``, ``heads``, ``gate`` and the other fields of :class:`BlockConfig`
+    """
+
+    presets: ClassVar = {"small": BlockConfig(width=48, depth=2, heads=4, dense=(128,))}
+    mean: th.Tensor
+    scale: th.Tensor
+    calibrated: th.Tensor
+    distances: th.Tensor
+
+    def __init__(self, observation_space: spaces.Dict, size: str = "small", **overrides: Any) -> None:
+        check_window(observation_space)
+        config = resolve(self.presets, size, overrides)
+        super().__init__(observation_space, features_dim=[config.width, *config.dense][-1])
+        self.size, self.config = size, config
+        steps = {key: one_step(space) for key, space in observation_space.items()}
+
+        n_numbers = 1 + (2 * steps[VECTOR].shape[0] if VECTOR in steps else 0)
+        self.register_buffer("mean", th.zeros(n_numbers))
+        self.register_buffer("scale", th.ones(n_numbers))
+        self.register_buffer("calibrated", th.tensor(False))
+        self.embed = nn.Linear(n_numbers + steps[ACTION].shape[0] + 1, config.width)
+        self.images = nn.ModuleDict(
+            {key: ImageEmbedding(space, config.width) for key, space in steps.items() if key.startswith(IMAGE)}
+        )
+
+        # Attention knows only how far back a step is, so what one position learns serves them all.
+        positions = th.arange(window_length(observation_space))
+        self.register_buffer("distances", positions[:, None] - positions, persistent=False)  # (query, key)
+        self.distance_bias = nn.Parameter(th.zeros(config.heads, len(positions)))
+        self.blocks = nn.ModuleList(
+            GatedBlock(config.width, config.heads, config.ff_ratio * config.width, config.gate, config.dropout)
+            for _ in range(config.depth)
+        )
+        self.dense = make_dense(config.width, config.dense, config.layer_norm)
+
+    def calibrate(self, windows: TensorDict) -> None:
+        """Fixes the mean and scale of each input number, so that observations of any units train alike."""
+        numbers = _numbers(windows)[windows[MASK] > 0]
+        deviation = numbers.std(dim=0, correction=0)
+        self.mean.copy_(numbers.mean(dim=0))
+        self.scale.copy_(th.where(deviation > 1e-6, deviation, 1.0))
+        self.calibrated.fill_(True)
+
+    def forward(self, windows: TensorDict) -> th.Tensor:
+        valid = windows[MASK] > 0  # (batch, steps)
+        # asinh tames values far beyond those seen when calibrating.
+        numbers = ((_numbers(windows) - self.mean) / self.scale).asinh()
+        tokens = self.embed(th.cat([numbers, windows[ACTION], _earlier(windows[MASK][..., None])], dim=-1))
+        for key, embed in self.images.items():
+            tokens = tokens + embed(windows[key])
+        tokens = th.where(valid[..., None], tokens, 0)
+
+        # Padding attends to itself, as a softmax over nothing is NaN.
+        visible = (valid[:, None, None] & (self.distances > 0)) | (self.distances == 0)
+        bias = _DISTANCE_GAIN * self.distance_bias[:, self.distances.clamp(min=0)]  # (heads, query, key)
+        bias = th.where(visible, bias, -th.inf)  # (batch, heads, query, key)
+        for block in self.blocks:
+            tokens = block(tokens, bias)
+        return self.dense(tokens)
+
+
+def _earlier(values: th.Tensor) -> th.Tensor:
+    """Each step's predecessor in (batch, steps, features), and zeros for the first."""
+    return F.pad(values, (0, 0, 1, -1))
+
+
+def _numbers(windows: TensorDict) -> th.Tensor:
+    """Each step's reward, vector and the vector's change, which attention alone is slow to find when it is small."""
+    parts = [windows[REWARD][..., None]]
+    if VECTOR in windows:
+        vectors = windows[VECTOR]
+        parts += [vectors, th.where(_earlier(windows[MASK][..., None]) > 0, vectors - _earlier(vectors), 0)]
+    return th.cat(parts, dim=-1)
