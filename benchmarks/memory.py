@@ -42,7 +42,7 @@ def stock_settings(agent: str, task: str, ours: dict[str, Any]) -> tuple[str, di
 
 
 def run(task: str, agent: str, seed: int, folder: Path) -> dict[str, Any]:
-    ours = read_entry(find_config("dtqn"), task, is_atari=False)
+    ours = read_entry(find_config("dtqn"), task)
     flags = ["--env", task, "--seed", str(seed), "-f", str(folder), "--gym-packages", "popgym", "--verbose", "0"]
     flags += ["--num-threads", "1", "--eval-freq", "-1", "--save-freq", "-1", "--device", "cpu"]
     start = time.perf_counter()

@@ -1,10 +1,13 @@
-"""The ``sb3-dtqn`` command: argument parsing and nothing else."""
+"""The ``sb3-dtqn`` command: argument parsing and nothing else. Commands import their own heavy modules."""
 
 import argparse
 import os
 import sys
+from pathlib import Path
+from typing import Any
 
 import torch as th
+from rl_zoo3.utils import StoreDict
 
 from sb3_dtqn import __version__
 from sb3_dtqn.envs.make import VEC_ENVS
@@ -14,14 +17,38 @@ from sb3_dtqn.zoo.configs import short_names
 from sb3_dtqn.zoo.runs import RunFolder
 from sb3_dtqn.zoo.scores import score_run
 
+Commands = argparse._SubParsersAction
+Parser = argparse.ArgumentParser
+
 DEFAULT_ENV = "SpaceInvadersNoFrameskip-v4"
+SAVE_FREQ = 25_000
+EVAL_EPISODES = 10
+COMPARE_DEFAULTS = dict(
+    env=[DEFAULT_ENV], conf_file=["dtqn"], seeds=[1, 2, 3], eval_episodes=EVAL_EPISODES, epsilon=EPSILON
+)
+PAPER_GRID = dict(
+    env=[f"{game}NoFrameskip-v4" for game in ("Centipede", "Asteroids", "SpaceInvaders")],
+    conf_file=[f"paper/{network}" for network in ("dcqn", "vit", "projection", "conv")],
+    seeds=[42],
+    eval_episodes=5,
+    epsilon=0.0,
+)
+_NOT_FOR_TUNE = (
+    "tensorboard_log trained_agent truncate_last_trajectory trial_id eval_freq save_freq save_replay_buffer uuid "
+    "optimize_hyperparameters no_optim_plots n_jobs track wandb_project_name wandb_entity wandb_group wandb_tags"
+)
 
 
-def _add_zoo_command(commands: argparse._SubParsersAction, name: str, summary: str) -> argparse.ArgumentParser:
-    """A command with all the flags of the zoo's. Adding one of them again replaces it."""
-    parser = commands.add_parser(
-        name, help=summary, description=summary, parents=[launch.zoo_parser(name)], conflict_handler="resolve"
-    )
+def _add_command(commands: Commands, name: str, summary: str, **kwargs: Any) -> Parser:
+    return commands.add_parser(name, help=summary, description=summary, **kwargs)
+
+
+def _add_zoo_command(commands: Commands, name: str, zoo_command: str, summary: str, without: str = "") -> Parser:
+    """A command with the flags of the zoo's, but for those named. Adding one of them again replaces it."""
+    parser = _add_command(commands, name, summary, conflict_handler="resolve")
+    for action in launch.zoo_parser(zoo_command)._actions:
+        if action.dest not in without.split():
+            parser._add_action(action)
     parser.add_argument("--env", default=DEFAULT_ENV, help="environment ID (default: %(default)s)")
     parser.add_argument(
         "-P", "--progress", action=argparse.BooleanOptionalAction, default=True, help="show a progress bar"
@@ -29,50 +56,107 @@ def _add_zoo_command(commands: argparse._SubParsersAction, name: str, summary: s
     return parser
 
 
-def _make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="sb3-dtqn", description="Transformer Q-networks for Stable-Baselines3.")
+def _add_training_flags(parser: Parser, **conf_file: Any) -> None:
+    add = parser.add_argument
+    add("--algo", choices=launch.ALGORITHMS, help="default: a packaged config's own, or dtqn")
+    add("-conf", "--conf-file", help=f"a config file, or one of: {', '.join(short_names())}", **conf_file)
+    add("--vec-env", choices=VEC_ENVS, default="dummy", help="'ale' runs the emulators on ale-py's threads")
+
+
+def _add_scoring_flags(parser: Parser, episodes: int | None, epsilon: float | None) -> None:
+    add = parser.add_argument
+    add(
+        "--eval-episodes", type=int, default=episodes, help=f"games for the agent and for random play ({EVAL_EPISODES})"
+    )
+    add("--held-episodes", type=int, default=3, help="games for each held action (3); 0 skips all baselines")
+    add("--epsilon", type=float, default=epsilon, help=f"the agent's chance of a random action ({EPSILON})")
+    add("--max-steps", type=int, default=MAX_STEPS, help="stop and flag a game that lasts this long (%(default)s)")
+    add("--device", default="auto", help="PyTorch device (auto)")
+
+
+def _add_model_flags(parser: Parser) -> None:
+    parser.add_argument("folder", metavar="RUN_FOLDER", help="such as logs/dtqn/BreakoutNoFrameskip-v4_1")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--load-best", action="store_true", help="use the best model, not the final one")
+    which.add_argument("--load-checkpoint", type=int, metavar="STEP", help="use the checkpoint of this step")
+
+
+def _add_run_commands(commands: Commands) -> None:
+    train = _add_zoo_command(commands, "train", "train", "train an agent, with the flags of rl_zoo3.train")
+    _add_training_flags(train)
+    add = train.add_argument
+    add("--save-freq", type=int, default=SAVE_FREQ, help="steps between checkpoints (default: %(default)s; -1: none)")
+    add("--log-interval", type=int, default=40, help="episodes or lives between logs (default: 40; -2: none)")
+    add("--resume", metavar="RUN_FOLDER", help="carry a stopped run on to its original budget")
+
+    add = _add_zoo_command(commands, "enjoy", "enjoy", "watch an agent, with the flags of rl_zoo3.enjoy").add_argument
+    add("--algo", choices=launch.ALGORITHMS, help="default: the one that the folder has runs of")
+    add("-f", "--folder", default="logs", help="log folder (default: %(default)s)")
+    add("--video", metavar="FILE", help="record to this .mp4 or .gif file, with no window")
+    add("--attention", action="store_true", help="lay the transformer's attention over the video")
+
+    score = _add_command(commands, "eval", "score a run beside random play and each held action")
+    _add_model_flags(score)
+    _add_scoring_flags(score, EVAL_EPISODES, EPSILON)
+    score.add_argument("--seed", type=int, default=0, help="seeds the games (0)")
+    score.add_argument("--num-threads", type=int, default=1, help="PyTorch threads (1)")
+    score.add_argument("--json", metavar="FILE", help="also write every game's score to this file")
+
+    export = _add_command(commands, "export", "write a run's Q-network as ONNX")
+    _add_model_flags(export)
+    export.add_argument("-o", "--out", metavar="FILE", help="default: beside the model, ending in .onnx")
+
+
+def _add_study_commands(commands: Commands) -> None:
+    tune = _add_zoo_command(commands, "tune", "train", "search for settings with Optuna", without=_NOT_FOR_TUNE)
+    _add_training_flags(tune)
+    add = tune.add_argument
+    add("--n-trials", type=int, default=50, help="trials for this worker to run (default: %(default)s)")
+    add("--n-evaluations", type=int, default=4, help="evaluations of a trial, each a chance to prune it (default: 4)")
+    add("--storage", help="a .log file or a database URL (default: LOG_FOLDER/ALGO/STUDY_NAME.log)")
+    add("--study-name", help="workers with the same name and storage share a study (default: ENV-CONFIG)")
+    add("--max-parameters", type=int, help="the largest Q-network to try (default: twice the config's own)")
+
+    compare = _add_command(commands, "compare", "run configs x games x seeds, and report on them")
+    _add_training_flags(compare, nargs="+")
+    _add_scoring_flags(compare, None, None)
+    add = compare.add_argument
+    add("--env", nargs="+", help=f"environment IDs ({DEFAULT_ENV})")
+    add("--seeds", type=int, nargs="+", help="(1 2 3)")
+    add("--paper", action="store_true", help="default to the paper's networks, games, seed and evaluation")
+    add("--out", default="study", help="the study's folder (study). The same command carries on in it")
+    add("--dry-run", action="store_true", help="list the runs with measured time and disk estimates, and stop")
+    add("-n", "--n-timesteps", type=int, default=-1, help="steps for each run (the config's)")
+    add("-params", "--hyperparams", nargs="+", action=StoreDict, help="override every config, as in gamma:0.9")
+    add("--env-kwargs", nargs="+", action=StoreDict, help="arguments for the environments")
+    add("--gym-packages", nargs="+", default=[], help="modules to import for their environments")
+    add("--eval-freq", type=int, default=-1, help="steps between evaluations during training (-1: none)")
+    add("--save-freq", type=int, default=SAVE_FREQ, help="steps between checkpoints (%(default)s)")
+    add("--n-jobs", type=int, help="local runs at once (one for each GPU, or else each core)")
+    add("--num-threads", type=int, help="cores for each run (an equal share; 1 on Ray)")
+    add("--ray-address", help="run on this Ray cluster, such as auto or HOST:6379")
+
+    report = _add_command(commands, "report", "write an HTML report, and CSV and Markdown tables")
+    report.add_argument("folder", metavar="FOLDER", help="a study's folder, or any folder with runs of the zoo in it")
+    report.add_argument("--out", metavar="FOLDER", help="where the report goes (default: that folder)")
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser(prog="sb3-dtqn", description="Transformer Q-networks for Stable-Baselines3.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-
-    train = _add_zoo_command(commands, "train", "train an agent, with the flags of rl_zoo3.train")
-    train.add_argument("--algo", choices=launch.ALGORITHMS, help="default: the packaged config's own, or dtqn")
-    train.add_argument("-conf", "--conf-file", help=f"a config file, or one of: {', '.join(short_names())}")
-    train.add_argument(
-        "--vec-env", choices=VEC_ENVS, default="dummy", help="'ale' runs the emulators on ale-py's threads"
-    )
-    train.add_argument(
-        "--save-freq", type=int, default=25_000, help="steps between checkpoints (default: 25000; -1: none)"
-    )
-    train.add_argument(
-        "--log-interval", type=int, default=40, help="episodes or lives between logs (default: 40; -2: none)"
-    )
-    train.add_argument("--resume", metavar="RUN_FOLDER", help="carry a stopped run on to its original budget")
-
-    enjoy = _add_zoo_command(commands, "enjoy", "watch a trained agent, with the flags of rl_zoo3.enjoy")
-    enjoy.add_argument("--algo", choices=launch.ALGORITHMS, help="default: the one that the folder has runs of")
-    enjoy.add_argument("-f", "--folder", default="logs", help="log folder (default: %(default)s)")
-
-    summary = "score a run beside random play and each held action"
-    score = commands.add_parser(
-        "eval", help=summary, description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    score.add_argument("folder", metavar="RUN_FOLDER", help="such as logs/dtqn/BreakoutNoFrameskip-v4_1")
-    score.add_argument("--eval-episodes", type=int, default=10, help="games for the agent, and for random play")
-    score.add_argument("--held-episodes", type=int, default=3, help="games for each held action; 0 skips all baselines")
-    score.add_argument("--epsilon", type=float, default=EPSILON, help="the agent's chance of a random action")
-    score.add_argument("--max-steps", type=int, default=MAX_STEPS, help="stop and flag a game that lasts this long")
-    which = score.add_mutually_exclusive_group()
-    which.add_argument("--load-best", action="store_true", help="score the best model, not the final one")
-    which.add_argument("--load-checkpoint", type=int, metavar="STEP", help="score the checkpoint of this step")
-    score.add_argument("--seed", type=int, default=0, help="seeds the games")
-    score.add_argument("--device", default="auto", help="PyTorch device")
-    score.add_argument("--num-threads", type=int, default=1, help="PyTorch threads")
-    score.add_argument("--json", metavar="FILE", help="also write every game's score to this file")
-    return parser
+    _add_run_commands(commands)
+    _add_study_commands(commands)
+    try:
+        return parser.parse_args(argv)
+    except (NameError, SyntaxError) as error:  # the zoo evaluates each value of a name:value list
+        raise ValueError(
+            f"Values are Python, so text needs inner quotes, as in policy:\"'CnnPolicy'\" ({error})"
+        ) from error
 
 
-def _resume_flags(argv: list[str]) -> dict[str, object]:
-    parser = argparse.ArgumentParser(prog="sb3-dtqn train", argument_default=argparse.SUPPRESS)
+def _resume_flags(argv: list[str]) -> dict[str, Any]:
+    parser = Parser(prog="sb3-dtqn train", argument_default=argparse.SUPPRESS)
     parser.add_argument("--resume", dest="path")
     parser.add_argument("--device")
     parser.add_argument("--num-threads", type=int)
@@ -84,35 +168,59 @@ def _resume_flags(argv: list[str]) -> dict[str, object]:
     return vars(flags)
 
 
+def _eval(args: argparse.Namespace) -> None:
+    if args.num_threads > 0:
+        th.set_num_threads(args.num_threads)
+    folder = RunFolder(args.folder)
+    score_run(
+        folder,
+        folder.model_path(args.load_best, args.load_checkpoint),
+        n_games=args.eval_episodes,
+        held_games=args.held_episodes,
+        epsilon=args.epsilon,
+        max_steps=args.max_steps,
+        seed=args.seed,
+        device=args.device,
+        json_path=args.json,
+    )
+
+
 def _dispatch(argv: list[str]) -> None:
-    try:
-        args = _make_parser().parse_args(argv)
-    except (NameError, SyntaxError) as error:  # the zoo evaluates each value of a name:value list
-        raise ValueError(
-            f"Values are Python, so text needs inner quotes, as in policy:\"'CnnPolicy'\" ({error})"
-        ) from error
-    command = vars(args).pop("command")
-    if command == "enjoy":
-        launch.enjoy(args)
-    elif command == "eval":
-        if args.num_threads > 0:
-            th.set_num_threads(args.num_threads)
-        folder = RunFolder(args.folder)
-        score_run(
-            folder,
-            folder.model_path(args.load_best, args.load_checkpoint),
-            n_games=args.eval_episodes,
-            held_games=args.held_episodes,
-            epsilon=args.epsilon,
-            max_steps=args.max_steps,
-            seed=args.seed,
-            device=args.device,
-            json_path=args.json,
-        )
-    elif vars(args).pop("resume") is not None:
-        launch.resume(**_resume_flags(argv[1:]))  # type: ignore[arg-type]
-    else:
-        launch.train(args)
+    args = _parse(argv)
+    flags = vars(args)
+    match flags.pop("command"):
+        case "train" if flags.pop("resume") is None:
+            launch.train(**flags)
+        case "train":
+            launch.resume(**_resume_flags(argv[1:]))
+        case "enjoy" if args.video:
+            from sb3_dtqn.viewing.video import record
+
+            record(args)
+        case "enjoy":
+            if args.attention:
+                raise ValueError("--attention is drawn on a recording: add --video out.mp4")
+            launch.enjoy(args)
+        case "eval":
+            _eval(args)
+        case "export":
+            from sb3_dtqn.viewing.export import export_run
+
+            folder = RunFolder(args.folder)
+            export_run(folder, folder.model_path(args.load_best, args.load_checkpoint), args.out)
+        case "tune":
+            from sb3_dtqn.study.tune import Tuner
+
+            Tuner(flags).run()
+        case "compare":
+            from sb3_dtqn.study.compare import compare
+
+            defaults = PAPER_GRID if args.paper else COMPARE_DEFAULTS
+            compare({**flags, **{name: value for name, value in defaults.items() if flags[name] is None}})
+        case "report":
+            from sb3_dtqn.study.report import write_report
+
+            write_report(Path(args.folder), Path(args.out or args.folder))
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -12,3 +12,8 @@ th.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def seeded():
     set_random_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

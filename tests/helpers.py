@@ -7,6 +7,8 @@ import numpy as np
 import torch as th
 from stable_baselines3 import DQN
 
+from sb3_dtqn.cli import main
+
 ROOT = Path(__file__).parents[1]
 BREAKOUT = "BreakoutNoFrameskip-v4"
 
@@ -79,3 +81,13 @@ def python(*arguments, cwd=None, **kwargs):
     result = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, **kwargs)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def cli(*arguments):
+    assert main(list(map(str, arguments))) == 0
+
+
+def refused(capsys, *arguments):
+    """The error that the command ends with."""
+    assert main(list(map(str, arguments))) == 1
+    return capsys.readouterr().err

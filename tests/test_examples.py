@@ -12,14 +12,12 @@ def run(example, steps, monkeypatch):
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
-def test_example_runs(example, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_example_runs(example, monkeypatch, capsys):
     run(example, 128, monkeypatch)
     assert "Trained for 128 steps" in capsys.readouterr().out
 
 
-def test_the_resumable_example_carries_on(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_resumable_example_carries_on(monkeypatch, capsys):
     for steps in (16, 32):
         run(ROOT / "examples/resumable_dtqn.py", steps, monkeypatch)
     assert "Starting at step 16\n" in capsys.readouterr().out

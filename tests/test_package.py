@@ -9,7 +9,7 @@ import pytest
 import sb3_dtqn
 from tests.helpers import BREAKOUT, ROOT, python
 
-LAYERS = ["checks", "files", "nets", "envs", "replay", "learning", "evaluation", "checkpoints", "callbacks", "zoo"]
+LAYERS = "checks files nets envs replay learning evaluation checkpoints callbacks zoo viewing study".split()  # noqa: SIM905
 
 # Saved models, buffers and configs name these. Moving one breaks users' files.
 STORED_NAMES = {

@@ -45,13 +45,8 @@ class EpisodeEvalCallback(GameCallback):
             check_count(name, value)
         check_fraction("epsilon", epsilon)
         super().__init__(verbose)
-        self.eval_env = eval_env
-        self.eval_freq, self.n_eval_episodes, self.epsilon, self.max_steps = (
-            eval_freq,
-            n_eval_episodes,
-            epsilon,
-            max_steps,
-        )
+        self.eval_env, self.eval_freq, self.n_eval_episodes = eval_env, eval_freq, n_eval_episodes
+        self.epsilon, self.max_steps = epsilon, max_steps
         self.best_model_save_path, self.log_path = best_model_save_path, log_path
         self.evaluations: list[dict[str, Any]] = []
 
@@ -118,7 +113,7 @@ class EpisodeEvalCallback(GameCallback):
             )
 
     def _write_results(self, path: Path) -> None:
-        # An earlier session may have played another number of games, and the file's arrays are rectangular.
+        # Before it was saved, the model may have played another number of games, and the file's arrays are rectangular.
         rows = [row for row in self.evaluations if len(row["scores"]) == self.n_eval_episodes]
         steps, scores, lengths = ([row[key] for row in rows] for key in ("step", "scores", "lengths"))
         with atomic_write(path) as file:

@@ -54,12 +54,8 @@ class LossSwitchCallback(BaseCallback):
 
         rule, saved = replace(self.rule), self.model.loss_switch
         if saved is not None and (saved.updates or self.model.loss_switches):
-            rule.loss, rule.updates, rule.blocks, rule.open_block = (
-                saved.loss,
-                saved.updates,
-                saved.blocks,
-                saved.open_block,
-            )
+            rule.loss, rule.updates = saved.loss, saved.updates
+            rule.blocks, rule.open_block = saved.blocks, saved.open_block
         self.model.loss_switch = rule
         self.updates_at_start = self.model._n_updates
         vars(self.model).pop("_unread", None)

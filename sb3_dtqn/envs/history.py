@@ -76,7 +76,7 @@ class HistoryWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             shape = image.shape if len(image.shape) > 2 else (1, *image.shape)
             low, high = min(image.low.min(), 0), image.high.max()
             window[f"{IMAGE}{number}"] = rows(*shape, low=low, high=high, dtype=image.dtype)
-        self.observation_space = spaces.Dict(**window)
+        self.observation_space = spaces.Dict(list(window.items()))
         self._window = self._empty = {key: np.zeros(space.shape, space.dtype) for key, space in window.items()}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Window, dict[str, Any]]:

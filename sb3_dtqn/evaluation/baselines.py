@@ -19,3 +19,11 @@ def play_randomly(env: VecEnv, n_games: int, max_steps: int = MAX_STEPS, seed: i
 
 def hold_action(env: VecEnv, action: int, n_games: int, max_steps: int = MAX_STEPS, seed: int = 0) -> Games:
     return play(env, lambda _: np.full(env.num_envs, action), n_games, 0.0, max_steps, seed)
+
+
+def play_baselines(env: VecEnv, n_games: int, held_games: int, max_steps: int, seed: int) -> dict[str, Games]:
+    """``"random"``, then ``"hold <action>"`` for each action, best first."""
+    random = play_randomly(env, n_games, max_steps, seed)
+    names = action_names(env)
+    held = {f"hold {name}": hold_action(env, action, held_games, max_steps, seed) for action, name in enumerate(names)}
+    return {"random": random, **dict(sorted(held.items(), key=lambda item: -item[1].mean))}

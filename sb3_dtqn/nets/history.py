@@ -40,7 +40,7 @@ def check_window(space: spaces.Space) -> None:
 
 def one_step(window: spaces.Space) -> spaces.Box:
     assert isinstance(window, spaces.Box)
-    return spaces.Box(window.low[-1:][0, ...], window.high[-1:][0, ...], window.shape[1:], window.dtype.type)  # type: ignore[union-attr]
+    return spaces.Box(window.low[-1:][0, ...], window.high[-1:][0, ...], window.shape[1:], window.dtype.type)
 
 
 class ImageEmbedding(nn.Module):
@@ -66,8 +66,8 @@ class HistoryExtractor(BaseFeaturesExtractor):
     """
 
     presets: ClassVar = {"small": BlockConfig(width=48, depth=2, heads=4, dense=(128,))}
-    mean: th.Tensor
-    scale: th.Tensor
+    running_mean: th.Tensor  # the names that PyTorch and SB3 give statistics
+    running_var: th.Tensor
     calibrated: th.Tensor
     distances: th.Tensor
 
@@ -79,8 +79,8 @@ class HistoryExtractor(BaseFeaturesExtractor):
         steps = {key: one_step(space) for key, space in observation_space.items()}
 
         n_numbers = 1 + (2 * steps[VECTOR].shape[0] if VECTOR in steps else 0)
-        self.register_buffer("mean", th.zeros(n_numbers))
-        self.register_buffer("scale", th.ones(n_numbers))
+        self.register_buffer("running_mean", th.zeros(n_numbers))
+        self.register_buffer("running_var", th.ones(n_numbers))
         self.register_buffer("calibrated", th.tensor(False))
         self.embed = nn.Linear(n_numbers + steps[ACTION].shape[0] + 1, config.width)
         self.images = nn.ModuleDict(
@@ -100,15 +100,15 @@ class HistoryExtractor(BaseFeaturesExtractor):
     def calibrate(self, windows: TensorDict) -> None:
         """Fixes the mean and scale of each input number, so that observations of any units train alike."""
         numbers = _numbers(windows)[windows[MASK] > 0]
-        deviation = numbers.std(dim=0, correction=0)
-        self.mean.copy_(numbers.mean(dim=0))
-        self.scale.copy_(th.where(deviation > 1e-6, deviation, 1.0))
+        variance, mean = th.var_mean(numbers, dim=0, correction=0)
+        self.running_mean.copy_(mean)
+        self.running_var.copy_(th.where(variance > 1e-12, variance, 1.0))
         self.calibrated.fill_(True)
 
     def forward(self, windows: TensorDict) -> th.Tensor:
         valid = windows[MASK] > 0  # (batch, steps)
         # asinh tames values far beyond those seen when calibrating.
-        numbers = ((_numbers(windows) - self.mean) / self.scale).asinh()
+        numbers = ((_numbers(windows) - self.running_mean) * self.running_var.rsqrt()).asinh()
         tokens = self.embed(th.cat([numbers, windows[ACTION], _earlier(windows[MASK][..., None])], dim=-1))
         for key, embed in self.images.items():
             tokens = tokens + embed(windows[key])

@@ -15,9 +15,11 @@ class AttentionPool(nn.Module):
         super().__init__()
         self.query = nn.Parameter(0.02 * th.randn(width, 1))
 
+    def weights(self, tokens: th.Tensor) -> th.Tensor:
+        return (tokens @ self.query).softmax(dim=1)  # (batch, tokens, 1)
+
     def forward(self, tokens: th.Tensor) -> th.Tensor:
-        weights = (tokens @ self.query).softmax(dim=1)  # (batch, tokens, 1)
-        return (weights * tokens).sum(dim=1)
+        return (self.weights(tokens) * tokens).sum(dim=1)
 
 
 class MeanPool(nn.Module):

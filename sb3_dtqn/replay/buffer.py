@@ -148,10 +148,9 @@ class SequentialReplayBuffer(ReplayBuffer):
             return self._tensors(padded(values, mask))
 
         return SequenceSamples(
-            observations=field(self._observations("obs", steps, envs, env)),
+            **field(self._states(steps, steps, envs, env)),
             actions=field(self.store.get("action", steps, envs)),
             rewards=field(self._normalize_reward(self.store.get("reward", steps, envs), env)[:, None]),
-            next_observations=field(self._observations("next", steps, envs, env)),
             dones=field(self.store.get("terminal", steps, envs)[:, None].astype(np.float32)),
             mask=self._tensors(mask),
         )
@@ -215,9 +214,8 @@ class SequentialReplayBuffer(ReplayBuffer):
         rewards = rewards * self.gamma ** np.arange(self.n_steps, dtype=np.float32)
         samples = DictReplayBufferSamples if isinstance(self.observation_space, spaces.Dict) else ReplayBufferSamples
         return samples(
-            observations=self._tensors(self._observations("obs", first, envs, env)),
+            **self._tensors(self._states(first, last, envs, env)),
             actions=self._tensors(self.store.get("action", first, envs)),
-            next_observations=self._tensors(self._observations("next", last, envs, env)),
             dones=self._tensors(self.store.get("terminal", last, envs)[:, None].astype(np.float32)),
             rewards=self._tensors(rewards.sum(axis=1, keepdims=True)),
             discounts=self._tensors(self.gamma ** lengths.astype(np.float32)) if self.n_steps > 1 else None,
@@ -233,17 +231,17 @@ class SequentialReplayBuffer(ReplayBuffer):
         ahead, terminal = last + 1 - first, self.store.get("terminal", last, envs)
         returns = window_returns(rewards, ahead[:, None], terminal[:, None], self.n_steps, self.gamma)
         return WindowSamples(
-            observations=self._tensors(self._observations("obs", first, envs, env)),
+            **self._tensors(self._states(first, last, envs, env)),
             actions=self._tensors(self.store.get("action", steps[:, : self.store.length], envs[:, None])),
-            next_observations=self._tensors(self._observations("next", last, envs, env)),
             **self._tensors({name: values[..., None] for name, values in returns.items()}),
         )
 
-    def _observations(self, side: str, steps: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Any:
-        observations = self.store.observations(side, steps, envs)
-        return self._normalize_obs(
-            observations if isinstance(self.observation_space, spaces.Dict) else observations[""], env
-        )
+    def _states(
+        self, first: np.ndarray, last: np.ndarray, envs: np.ndarray, env: VecNormalize | None
+    ) -> dict[str, Any]:
+        is_dict = isinstance(self.observation_space, spaces.Dict)
+        sides = zip(("observations", "next_observations"), self.store.observations(first, last, envs), strict=True)
+        return {name: self._normalize_obs(values if is_dict else values[""], env) for name, values in sides}
 
     def _tensors(self, values: Any) -> Any:
         if isinstance(values, dict):

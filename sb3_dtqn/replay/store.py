@@ -1,6 +1,7 @@
 """Storage: the last ``capacity`` steps of several environments, each frame kept once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,9 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from sb3_dtqn.replay.segment import Segment
 
 Observations = dict[str, np.ndarray]
+FrameReader = Callable[[int, int, int], bytes]
 
+_LEVEL = -1  # of zstd: a sixth larger than level 1 on Atari, and a quarter faster to read
 _INLINE_BYTES = 512  # up to this size an observation is cheaper kept whole in its row than compressed
 _SEGMENTS = 32  # a full store holds at most one segment's worth of evicted steps
 
@@ -91,7 +94,7 @@ class StepStore:
         self.segment_steps = max(min(-(-capacity // _SEGMENTS), 2**32 // worst_step), 1)
         self.on_disk = not all(layout.inline for layout in self.layouts.values())
         self.segments: dict[int, Segment] = {}
-        self.compressor, self.decompressor = zstandard.ZstdCompressor(level=1), zstandard.ZstdDecompressor()
+        self.compressor, self.decompressor = zstandard.ZstdCompressor(level=_LEVEL), zstandard.ZstdDecompressor()
 
         self.end = 0  # the number of the next step
         self.written = np.zeros(capacity, "<u4")  # the size of its segment after each step
@@ -140,7 +143,8 @@ class StepStore:
         if not self.end:
             return np.zeros(self.n_envs, bool)
         follows = ~self.columns["done"][(self.end - 1) % self.capacity]
-        last_next = self.last_next or self.read("next", np.full(self.n_envs, self.end - 1), np.arange(self.n_envs))
+        steps, envs = np.full(self.n_envs, self.end - 1), np.arange(self.n_envs)
+        last_next = self.last_next or self.read("next", steps, envs, self._frame)
         for key, array in obs.items():
             follows &= (array == last_next[key]).reshape(self.n_envs, -1).all(axis=1)
         return follows
@@ -172,21 +176,23 @@ class StepStore:
     def get(self, column: str, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
         return self.columns[column][steps % self.capacity, envs]
 
-    def observations(self, side: str, steps: np.ndarray, envs: np.ndarray) -> Observations:
-        """The ``"obs"`` or ``"next"`` observations of those transitions, each of shape (len(steps), ...)."""
-        return self.read(side, steps, envs)
+    def observations(self, first: np.ndarray, last: np.ndarray, envs: np.ndarray) -> tuple[Observations, Observations]:
+        """The observations of the ``first`` steps and the next observations of the ``last``, each (len(envs), ...)."""
+        frame = cache(self._frame)  # the two stacks of a transition share most of their frames
+        return self.read("obs", first, envs, frame), self.read("next", last, envs, frame)
 
-    def read(self, side: str, steps: np.ndarray, envs: np.ndarray) -> Observations:
-        """What is stored of those observations."""
+    def read(self, side: str, steps: np.ndarray, envs: np.ndarray, frame: FrameReader) -> Observations:
+        """What is stored as the ``"obs"`` or ``"next"`` of those steps."""
         result = {}
         for key, layout in self.layouts.items():
             result[key] = self.get(f"{side}/{key}", steps, envs)
             if not layout.inline:
-                decompress = self.decompressor.decompress
-                files = [self.segments[number].data for number in (steps // self.segment_steps).tolist()]
-                stacks = zip(files, result[key].tolist(), strict=True)
-                result[key] = layout.join([decompress(file[a:b]) for file, spans in stacks for a, b in spans])
+                stacks = zip((steps // self.segment_steps).tolist(), result[key].tolist(), strict=True)
+                result[key] = layout.join([frame(segment, a, b) for segment, spans in stacks for a, b in spans])
         return result
+
+    def _frame(self, segment: int, start: int, end: int) -> bytes:
+        return self.decompressor.decompress(self.segments[segment].data[start:end])
 
     def chunks(self, since: int = 0) -> Iterator[Chunk]:
         """Views of all that a copy lacks, oldest first. ``since`` is 0, or was ``end`` when the copy was made."""

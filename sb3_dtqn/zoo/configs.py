@@ -1,10 +1,16 @@
 """Finding and reading the YAML files."""
 
+import difflib
+import json
 import re
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import yaml
+from rl_zoo3.exp_manager import ExperimentManager
+
+from sb3_dtqn.files import atomic_write
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the files inside the package; a checkout holds them beside it.
@@ -26,12 +32,20 @@ def find_config(name: str) -> Path:
     return PACKAGED / f"{short}.yml"
 
 
-def algo_for(config: Path) -> str:
-    """The algorithm that a config is for, going by the packaged layout."""
-    if config.stem == "dtqn":
-        return "dtqn"
+def choose_config(algo: str | None, name: str | None) -> tuple[str, Path]:
+    """The algorithm and config file to use. Either one gives the other, going by the packaged layout."""
+    if name is None:
+        algo = algo or "dtqn"
+        if algo not in DEFAULTS:
+            raise ValueError(f"No config is packaged for --algo {algo}: give one with --conf-file")
+        name = DEFAULTS[algo]
+    config = find_config(name)
+    if algo is not None:
+        return algo, config
     if config.parent.name in ("dqn", "paper"):
-        return "dqn"
+        return "dqn", config
+    if "dtqn" in (config.stem, config.parent.name):
+        return "dtqn", config
     raise ValueError(f"Say which algorithm {config} is for: --algo dqn or --algo dtqn")
 
 
@@ -44,14 +58,43 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_entry(config: Path, env_id: str, is_atari: bool) -> dict[str, Any]:
+def read_entry(config: Path, env_id: str) -> dict[str, Any]:
     """The hyperparameters for one environment, chosen as the zoo chooses them."""
+    if env_id not in gym.registry:
+        closest = difflib.get_close_matches(env_id, gym.registry, n=1)
+        raise ValueError(f"There is no environment {env_id}. Try {closest[0] if closest else '--gym-packages'}")
     try:
         entries = yaml.load(config.read_bytes(), _Loader)
     except yaml.YAMLError as error:
         raise ValueError(f"{config} isn't valid YAML: {error}") from error
-    fallback = "atari" if is_atari else "default"
+    fallback = "atari" if ExperimentManager.is_atari(env_id) else "default"
     entry = entries.get(env_id, entries.get(fallback)) if isinstance(entries, dict) else None
     if not isinstance(entry, dict):
         raise ValueError(f"{config} has no settings for {env_id}: add an entry named {env_id} or {fallback}")
     return dict(entry)
+
+
+def apply_flags(entry: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """The entry with ``--hyperparams``, ``--env-kwargs`` and ``-n`` folded in."""
+    entry = {**entry, **(flags.get("hyperparams") or {})}
+    if flags.get("env_kwargs"):
+        entry["env_kwargs"] = {**entry.get("env_kwargs", {}), **flags["env_kwargs"]}
+    if flags.get("n_timesteps", -1) > 0:
+        entry["n_timesteps"] = flags["n_timesteps"]
+    if missing := {"policy", "n_timesteps"} - entry.keys():
+        raise ValueError(f"The config's entry for this environment lacks {' and '.join(sorted(missing))}")
+    return entry
+
+
+def plain(settings: Any) -> Any:
+    """The settings as they come back from a file, so that they can be stored and compared."""
+    try:
+        return json.loads(json.dumps(settings))
+    except TypeError as error:
+        raise ValueError(f"Settings that get stored must be numbers, text, lists or dicts: {error}") from error
+
+
+def write_config(path: Path, entries: dict[str, dict[str, Any]], comment: str = "") -> None:
+    with atomic_write(path) as file:
+        heading = "".join(f"# {line}\n" for line in comment.splitlines())
+        file.write((heading + yaml.safe_dump(plain(entries), sort_keys=False, width=120)).encode())

@@ -5,7 +5,10 @@ The zoo builds its parsers inside those functions and has no plugin hook, so the
 
 import argparse
 import importlib
-from collections.abc import Callable
+import io
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,11 +18,13 @@ from unittest.mock import patch
 from huggingface_sb3 import EnvironmentName
 from rl_zoo3 import ALGOS, get_latest_run_id
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+from rl_zoo3.utils import get_model_path
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_dtqn.checks import check_format
 from sb3_dtqn.learning.dtqn import DTQN
-from sb3_dtqn.zoo.configs import DEFAULTS, algo_for, find_config
+from sb3_dtqn.zoo.configs import choose_config
 from sb3_dtqn.zoo.manager import ResumedRun, Run
 from sb3_dtqn.zoo.runs import RunFolder, describe
 
@@ -29,10 +34,8 @@ ALGORITHMS = ("dtqn", "dqn", "qrdqn")
 
 def register() -> None:
     ALGOS["dtqn"] = DTQN
-    HYPERPARAMS_SAMPLER["dtqn"], HYPERPARAMS_CONVERTER["dtqn"] = (
-        HYPERPARAMS_SAMPLER["dqn"],
-        HYPERPARAMS_CONVERTER["dqn"],
-    )
+    HYPERPARAMS_SAMPLER["dtqn"] = HYPERPARAMS_SAMPLER["dqn"]
+    HYPERPARAMS_CONVERTER["dtqn"] = HYPERPARAMS_CONVERTER["dqn"]
 
 
 class _ParserBuilt(Exception):
@@ -63,21 +66,43 @@ def zoo_parser(command: str) -> argparse.ArgumentParser:
     raise RuntimeError(f"rl_zoo3.{command} parsed no arguments: this version of the zoo isn't supported")
 
 
-def train(args: argparse.Namespace) -> None:
-    """Starts a run, given the flags of the zoo's ``train``."""
-    if args.conf_file is None:
-        args.algo = args.algo or "dtqn"
-        if args.algo not in DEFAULTS:
-            raise ValueError(f"No config is packaged for --algo {args.algo}: give one with --conf-file")
-    config = find_config(args.conf_file or DEFAULTS[args.algo])
-    args.algo, args.conf_file, args.sb3_dtqn_format = args.algo or algo_for(config), str(config), FORMAT
+def _run(manager: Callable[..., Run], flags: dict[str, Any]) -> None:
+    """The zoo's ``train`` with that manager. Flags that aren't given have the zoo's defaults."""
+    with patch("rl_zoo3.train.ExperimentManager", manager):
+        _call_zoo("train", lambda parser: argparse.Namespace(**{**vars(parser.parse_known_args([])[0]), **flags}))
+
+
+def _for_new_run(flags: dict[str, Any]) -> dict[str, Any]:
+    algo, config = choose_config(flags.get("algo"), flags.get("conf_file"))
+    flags = {**flags, "algo": algo, "conf_file": str(config), "sb3_dtqn_format": FORMAT}
     for name in ("tensorboard_log", "trained_agent"):  # a resume may start from another directory
-        vars(args)[name] = vars(args)[name] and str(Path(vars(args)[name]).resolve())
-    with patch("rl_zoo3.train.ExperimentManager", Run):
-        _call_zoo("train", lambda _: args)
+        if flags.get(name):
+            flags[name] = str(Path(flags[name]).resolve())
+    return flags
 
 
-def resume(path: str, **overrides: Any) -> None:
+def train(callbacks: Sequence[BaseCallback] = (), **flags: Any) -> None:
+    """Runs one configuration in one folder, given the flags of the zoo's ``train`` under their argparse names."""
+    _run(partial(Run, callbacks=callbacks), _for_new_run(flags))
+
+
+def build(**flags: Any) -> Any:
+    """The untrained model that ``train`` would make of these flags. It prints nothing and leaves no folder."""
+    models = []
+
+    class Untrained(Run):
+        def learn(self, model: BaseAlgorithm) -> None:
+            models.append(model)
+
+        def save_trained_model(self, model: BaseAlgorithm) -> None:
+            self.lock.release()
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, redirect_stdout(io.StringIO()):
+        _run(Untrained, _for_new_run({**flags, "log_folder": scratch, "eval_freq": -1, "save_freq": -1, "verbose": 0}))
+    return models[0]
+
+
+def resume(path: str | Path, callbacks: Sequence[BaseCallback] = (), **overrides: Any) -> None:
     """Carries a run on to its original budget. ``overrides`` are flags that concern the machine, such as ``device``."""
     folder = RunFolder(path)
     check_format(f"The run in {path}", folder.args.get("sb3_dtqn_format", 0), FORMAT)
@@ -88,23 +113,30 @@ def resume(path: str, **overrides: Any) -> None:
     if folder.final_model.exists():
         print(f"The run in {path} has finished already")
         return
-    args = {**folder.args, **overrides}
-    with patch("rl_zoo3.train.ExperimentManager", partial(ResumedRun, folder)):
-        _call_zoo("train", lambda parser: argparse.Namespace(**{**vars(parser.parse_known_args([])[0]), **args}))
+    _run(partial(ResumedRun, folder, callbacks=callbacks), {**folder.args, **overrides})
+
+
+def find_model(args: argparse.Namespace) -> tuple[RunFolder, Path]:
+    """The run and the model that the flags of ``enjoy`` name. Fills in ``args.algo``."""
+    register()
+    env = EnvironmentName(args.env)
+    if args.algo is None:
+        trained = [algo for algo in ALGORITHMS if get_latest_run_id(str(Path(args.folder, algo)), env)]
+        if not trained:
+            raise ValueError(f"There is no run of {args.env} in {args.folder}: check --env and --folder")
+        if len(trained) > 1:
+            raise ValueError(f"{args.folder} has runs of {' and '.join(trained)} on {args.env}: choose with --algo")
+        args.algo = trained[0]
+    which = args.load_best, args.load_checkpoint, args.load_last_checkpoint
+    with redirect_stdout(io.StringIO()):
+        _, model, run = get_model_path(args.exp_id, args.folder, args.algo, env, *which)
+    return RunFolder(run), Path(model)
 
 
 def enjoy(args: argparse.Namespace) -> None:
     """Plays a trained agent, given the flags of the zoo's ``enjoy``."""
+    find_model(args)[0].import_packages()
     args.env = EnvironmentName(args.env)
-    if args.algo is None:
-        trained = [algo for algo in ALGORITHMS if get_latest_run_id(str(Path(args.folder, algo)), args.env)]
-        if not trained:
-            raise ValueError(f"There is no run of {args.env.gym_id} in {args.folder}: check --env and --folder")
-        if len(trained) > 1:
-            raise ValueError(
-                f"{args.folder} has runs of {' and '.join(trained)} on {args.env.gym_id}: choose with --algo"
-            )
-        args.algo = trained[0]
 
     def load(*positional: Any, **keywords: Any) -> BaseAlgorithm:
         model = ALGOS[args.algo].load(*positional, **keywords)

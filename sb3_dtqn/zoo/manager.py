@@ -6,6 +6,7 @@ import shutil
 import signal
 import tempfile
 from collections import OrderedDict
+from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from unittest.mock import patch
 from rl_zoo3 import ALGOS, get_latest_run_id
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import ProgressBarCallback
+from stable_baselines3.common.callbacks import BaseCallback, ProgressBarCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -22,7 +23,7 @@ from sb3_dtqn.callbacks.evaluation import EpisodeEvalCallback, StepEvalCallback
 from sb3_dtqn.checkpoints.folder import CheckpointFolder, Manifest
 from sb3_dtqn.checkpoints.state import newest_sound, restore
 from sb3_dtqn.files import atomic_write
-from sb3_dtqn.zoo.configs import read_entry
+from sb3_dtqn.zoo.configs import apply_flags, read_entry
 from sb3_dtqn.zoo.logs import RunCheckpointCallback, continue_logs, save_normalization
 from sb3_dtqn.zoo.runs import RunFolder, describe
 from sb3_dtqn.zoo.threaded import threaded_factory
@@ -30,10 +31,12 @@ from sb3_dtqn.zoo.tuning import keep_network, trial_hyperparams
 
 
 class Run(ExperimentManager):
-    """A new run. Takes the arguments that the zoo's ``train`` gives its own manager."""
+    """A new run. Takes the arguments that the zoo's ``train`` gives its own manager, and callbacks to add."""
 
-    def __init__(self, *args: Any, vec_env_type: str = "dummy", **kwargs: Any) -> None:
-        self.vec_env_type = vec_env_type
+    def __init__(
+        self, *args: Any, vec_env_type: str = "dummy", callbacks: Sequence[BaseCallback] = (), **kwargs: Any
+    ) -> None:
+        self.vec_env_type, self.added_callbacks = vec_env_type, callbacks
         super().__init__(*args, vec_env_type=vec_env_type.replace("ale", "dummy"), **kwargs)  # type: ignore[misc]
         self.uuid_str = kwargs["uuid_str"]
         self.made_folder = False
@@ -43,18 +46,10 @@ class Run(ExperimentManager):
         if not self.config.endswith((".yml", ".yaml")):
             return super().read_hyperparameters()
         print(f"Config: {self.config}")
-        hyperparams = read_entry(Path(self.config), self.env_name.gym_id, self._is_atari)
+        hyperparams = read_entry(Path(self.config), self.env_name.gym_id)
         if self.trial_id is not None:
             hyperparams.update(trial_hyperparams(self, hyperparams))
-        hyperparams.update(self.custom_hyperparams or {})
-        if self.env_kwargs:
-            hyperparams["env_kwargs"] = {**hyperparams.get("env_kwargs", {}), **self.env_kwargs}
-        if self.n_timesteps > 0:
-            hyperparams["n_timesteps"] = self.n_timesteps
-        if missing := {"policy", "n_timesteps"} - hyperparams.keys():
-            raise ValueError(
-                f"The entry for {self.env_name.gym_id} in {self.config} lacks {' and '.join(sorted(missing))}"
-            )
+        hyperparams = apply_flags(hyperparams, vars(self.args))
         return hyperparams, OrderedDict(sorted(hyperparams.items()))
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
@@ -91,6 +86,7 @@ class Run(ExperimentManager):
         self.eval_env_kwargs = {**self.env_kwargs, **(self._eval_env_kwargs_args or {})}  # the same game, unless asked
         if self.optimize_hyperparameters:
             return
+        self.callbacks[:0] = self.added_callbacks
         evaluations = [callback for callback in self.callbacks if isinstance(callback, EpisodeEvalCallback)]
         if not evaluations and self.eval_freq > 0:
             evaluations = [StepEvalCallback(eval_freq=self.eval_freq, n_eval_episodes=self.n_eval_episodes)]

@@ -9,6 +9,7 @@ import yaml
 from rl_zoo3 import ALGOS, create_test_env, get_saved_hyperparams
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
+from torch import nn
 
 from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.checkpoints.state import newest_sound
@@ -64,21 +65,31 @@ class RunFolder:
     def load_model(self, path: Path, device: str = "auto") -> BaseAlgorithm:
         return ALGOS[self.args["algo"]].load(path, device=device, buffer_size=1)
 
-    def make_env(self) -> VecEnv:
-        """One environment like those that the run trained on."""
+    def import_packages(self) -> None:
         for package in self.args["gym_packages"]:
             importlib.import_module(package)
-        env_kwargs = self.args["env_kwargs"] or self.config.get("env_kwargs")
+
+    def make_env(self, **env_kwargs: Any) -> VecEnv:
+        """One environment like those that the run trained on."""
+        self.import_packages()
+        env_kwargs = {**self.config.get("env_kwargs", {}), **(self.args["env_kwargs"] or {}), **env_kwargs}
         hyperparams, stats_path = get_saved_hyperparams(str(self.settings_path), test_mode=True)
         return create_test_env(
             self.args["env"], stats_path=stats_path, should_render=False, hyperparams=hyperparams, env_kwargs=env_kwargs
         )
 
 
+def q_network(model: BaseAlgorithm) -> Any:
+    """The network that acts, without its target."""
+    return getattr(model, "q_net", getattr(model, "quantile_net", model.policy))
+
+
+def count_parameters(network: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in network.parameters())
+
+
 def describe(model: BaseAlgorithm) -> str:
     """Which network is in use, how large it is and where it runs."""
-    network = getattr(model, "q_net", getattr(model, "quantile_net", model.policy))
-    extractor = network.features_extractor
+    extractor, parameters = q_network(model).features_extractor, count_parameters(q_network(model))
     size = f" ({extractor.size})" if hasattr(extractor, "size") else ""
-    parameters = sum(parameter.numel() for parameter in network.parameters())
     return f"{type(model).__name__} with {type(extractor).__name__}{size}, {parameters:,} parameters, on {model.device}"

@@ -5,11 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 
 from sb3_dtqn.checks import check_count
-from sb3_dtqn.evaluation.baselines import action_names, hold_action, play_randomly
+from sb3_dtqn.evaluation.baselines import action_names, play_baselines
 from sb3_dtqn.evaluation.play import Games, greedy, play
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.zoo.runs import RunFolder, describe
@@ -36,10 +35,8 @@ def score_run(
     agent = play(env, greedy(model), n_games, epsilon, max_steps, seed)
     players = {"agent": agent}
     if held_games:
-        players["random"] = play_randomly(env, n_games, max_steps, seed)
-        actions = track(range(len(names)), "Holding each action", transient=True, console=Console(stderr=True))
-        held = {f"hold {names[action]}": hold_action(env, action, held_games, max_steps, seed) for action in actions}
-        players.update(sorted(held.items(), key=lambda item: -item[1].mean))
+        with Console(stderr=True).status("Playing at random, and holding each action"):
+            players.update(play_baselines(env, n_games, held_games, max_steps, seed))
     env.close()
 
     print(f"{folder.args['env']}: raw scores of whole games, with the agent at epsilon {epsilon:g}")

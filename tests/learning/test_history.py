@@ -98,11 +98,11 @@ def test_each_option_reaches_the_update(option):
 
 def test_inputs_are_scaled_once_and_alike_in_both_networks():
     model = with_history(windowed(lambda: Counter(5))).learn(24)
-    scale = model.q_net.features_extractor.scale.clone()
-    assert scale[0] > 10 and th.equal(scale, model.q_net_target.features_extractor.scale)
+    scale = model.q_net.features_extractor.running_var.clone()
+    assert scale[0] > 10 and th.equal(scale, model.q_net_target.features_extractor.running_var)
     fresh = with_history(model.env)
     fresh.set_parameters(model.get_parameters())
-    assert th.equal(fresh.learn(40).q_net.features_extractor.scale, scale)
+    assert th.equal(fresh.learn(40).q_net.features_extractor.running_var, scale)
 
 
 def test_resumes(tmp_path):

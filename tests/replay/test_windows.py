@@ -62,7 +62,7 @@ def test_every_valid_step_gets_its_own_transition(n_steps, truncate):
     (buffer,) = fill([Counter(7, truncate)], context_length=4, steps=45, capacity=30, n_steps=n_steps, gamma=0.5)
     batch = buffer.sample(200, every_step=True)
     end_to_end = np.concatenate([batch.observations["vector"], batch.next_observations["vector"]], axis=1)
-    newest = int(buffer.store.read("next", np.array([44]), np.array([0]))["vector"][0, 0])
+    newest = 1 + 45 + 45 // 7  # each reset counts too
     for sample, position in batch.observations["history_mask"].nonzero().tolist():
         count = int(end_to_end[sample, position, 0])
         last = min((count - 1) // 8 * 8 + 8, newest)

@@ -19,7 +19,7 @@ from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.cli import main
 from sb3_dtqn.evaluation.baselines import action_names, hold_action
 from sb3_dtqn.zoo.runs import RunFolder
-from tests.helpers import BREAKOUT, ROOT, python
+from tests.helpers import BREAKOUT, ROOT, cli, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has collapsed")
 
@@ -43,10 +43,6 @@ class PowerCut(BaseCallback):
         if str(self.num_timesteps) == os.environ.get("POWER_CUT"):
             raise SystemExit
         return True
-
-
-def cli(*arguments):
-    assert main(list(map(str, arguments))) == 0
 
 
 def train_cartpole(*flags, cut_at=None):

@@ -1,0 +1,86 @@
+"""SequentialReplayBuffer on real Atari frames: bytes, times and memory as it fills and wraps around. Linux only.
+
+Each game is played at random for 4,000 steps, and those steps are added over and over. A frame is only ever
+shared with the step before, so repeating them saves no space.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+from machine import describe_machine
+
+from sb3_dtqn import SequentialReplayBuffer, make_atari
+
+N_ENVS, RECORDED_STEPS = 8, 4_000
+
+
+def record(game: str) -> tuple[Any, list[tuple]]:
+    env, steps = make_atari(f"{game}NoFrameskip-v4", seed=0), []
+    random, observation = np.random.default_rng(0), env.reset()
+    for _ in range(RECORDED_STEPS):
+        action = random.integers(env.action_space.n, size=1)  # type: ignore[attr-defined]
+        following, reward, done, infos = env.step(action)
+        reached = infos[0]["terminal_observation"][None] if done[0] else following
+        steps.append((observation, reached, action, reward, done))
+        observation = following
+    return env, steps
+
+
+def side_by_side(steps: list[tuple]) -> Iterator[list[np.ndarray]]:
+    """The recording for several environments at once, each at its own place in it."""
+    for start in cycle(range(len(steps))):
+        rows = [steps[(start + lane * len(steps) // N_ENVS) % len(steps)] for lane in range(N_ENVS)]
+        yield [np.concatenate(column) for column in zip(*rows, strict=True)]
+
+
+def milliseconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return 1000 * (time.perf_counter() - start)
+
+
+def anonymous_megabytes() -> float:
+    """Memory that isn't the page cache."""
+    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("RssAnon"))
+    return int(line.split()[1]) * 1024 / 1e6
+
+
+def measure(game: str, capacity: int, marks: list[int]) -> None:
+    env, steps = record(game)
+    stream, infos, memory = side_by_side(steps), [{}] * N_ENVS, anonymous_megabytes()  # type: ignore[var-annotated]
+    buffer = SequentialReplayBuffer(capacity, env.observation_space, env.action_space, "cpu", N_ENVS)
+    for mark in marks:
+        adds = []
+        while buffer.store.end * N_ENVS < mark:
+            adds.append(milliseconds(partial(buffer.add, *next(stream), infos)))
+        samples = []
+        for buffer.n_steps in (1, 10):
+            samples.append(median(milliseconds(partial(buffer.sample, 32)) for _ in range(300)))
+        disk = sum(len(segment.data) for segment in buffer.store.segments.values())
+        # The rows of a buffer that isn't full yet are allocated but untouched.
+        size = f"{buffer.nbytes / capacity:,.0f}" if buffer.full else ""
+        print(
+            f"| {game} | {capacity:,} | {mark:,} | {size} | {disk / 1e6:,.0f} | {anonymous_megabytes() - memory:.0f} "
+            f"| {1000 * median(adds[-1000:]) / N_ENVS:.0f} | {samples[0]:.2f} | {samples[1]:.2f} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print(describe_machine())
+    print("| Game | Capacity | Added | Bytes each | Disk MB | Memory MB | Add, µs | Sample 32, ms | 10-step, ms |")
+    measure("SpaceInvaders", 1_000_000, [100_000, 500_000, 1_000_000, 1_250_000])
+    for game in ("Centipede", "Asteroids"):
+        measure(game, 100_000, [125_000])
+
+
+if __name__ == "__main__":
+    main()

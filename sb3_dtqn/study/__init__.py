@@ -1,0 +1,1 @@
+"""Many runs: tuning, comparing and reporting."""

@@ -1,0 +1,85 @@
+"""``sb3-dtqn compare``: runs what a study's folder still lacks, then reports on it."""
+
+import signal
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+
+from sb3_dtqn.checks import check_count
+from sb3_dtqn.study.estimate import print_estimates
+from sb3_dtqn.study.grid import Grid, Job
+from sb3_dtqn.study.report import write_report
+from sb3_dtqn.study.workers import LocalWorkers, RayWorkers, share_out
+
+
+def compare(flags: dict[str, Any]) -> None:
+    for name in ("save_freq", "n_jobs", "num_threads"):
+        if flags[name] is not None:
+            check_count(f"--{name.replace('_', '-')}", flags[name])
+    if flags["ray_address"] and flags["n_jobs"]:
+        raise ValueError("On Ray, the cluster's cores and --num-threads decide how many runs go at once: drop --n-jobs")
+    grid, root = Grid.from_flags(flags), Path(flags["out"]).resolve()
+    grid.check_folder(root)
+    jobs = grid.jobs(root)
+    waiting = [job for job in jobs if not job.scores.exists()]
+    n_jobs, num_threads = share_out(len(waiting), flags["n_jobs"], flags["num_threads"], flags["device"])
+    if flags["dry_run"]:
+        return print_estimates(grid, jobs, n_jobs, num_threads=num_threads, device=flags["device"])
+
+    try:
+        lock = FileLock(root / "study.lock").acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"Another process is running the study in {root}: stop it first, or wait for it") from None
+    with lock:
+        grid.check_folder(root)
+        grid.write(root)
+        print(f"{len(jobs)} runs, of which {len(jobs) - len(waiting)} are finished", flush=True)
+        for job in waiting:
+            job.error.unlink(missing_ok=True)
+            job.progress.unlink(missing_ok=True)
+        options = {"save_freq": flags["save_freq"], "num_threads": num_threads, "device": flags["device"]}
+        if waiting and flags["ray_address"]:
+            options["num_threads"] = flags["num_threads"] or 1
+            _watch(grid, waiting, RayWorkers(waiting, flags["ray_address"], options))
+        elif waiting:
+            _watch(grid, waiting, LocalWorkers(waiting, n_jobs, options))
+        write_report(root, root)
+    if failed := sum(job.error.exists() for job in jobs):
+        raise ValueError(f"{failed} of {len(jobs)} runs failed: see the report. The same command tries them again")
+
+
+def _watch(grid: Grid, jobs: list[Job], workers: LocalWorkers | RayWorkers) -> None:
+    """Shows the jobs' progress until all have ended. Ctrl-C and SIGTERM stop them."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    left: dict[Job, TaskID | None] = dict.fromkeys(jobs)
+    theirs = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with closing(workers), Progress(*columns) as progress:
+            overall = progress.add_task("Runs", total=len(jobs))
+            while left:
+                for job, ending in workers.poll().items():
+                    if not job.scores.exists() and not job.error.exists():
+                        job.folder.mkdir(parents=True, exist_ok=True)
+                        job.error.write_text(ending, encoding="utf-8")
+                    outcome = "finished" if job.scores.exists() else f"FAILED. {job.error.read_text('utf-8')}"
+                    progress.console.out(f"{job}: {outcome}", highlight=False)
+                    progress.advance(overall)
+                    if (bar := left.pop(job)) is not None:
+                        progress.remove_task(bar)
+                for job, bar in left.items():
+                    with suppress(FileNotFoundError, ValueError):  # not started, or caught half written
+                        step = int(job.progress.read_text())
+                        if bar is None:
+                            total = int(grid.configs[job.config]["entries"][job.env]["n_timesteps"])
+                            bar = left[job] = progress.add_task(str(job), total=total, completed=step)
+                        progress.update(bar, completed=step)
+                time.sleep(0.25)
+    except KeyboardInterrupt:
+        print("Stopped. The same command carries on from the last checkpoints")
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, theirs)

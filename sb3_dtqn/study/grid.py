@@ -1,0 +1,132 @@
+"""A study's folder: its settings, and a subfolder for each run of configs x games x seeds."""
+
+import importlib
+import json
+from dataclasses import asdict, dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from sb3_dtqn.checks import check_count, check_format, check_fraction
+from sb3_dtqn.files import PARTIAL_SUFFIX, atomic_write
+from sb3_dtqn.zoo.configs import PACKAGED, apply_flags, choose_config, plain, read_entry
+
+FORMAT = 1
+SETTINGS_FILE = "study.json"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """All that decides a study's results. How many cores or machines run it is no part of this."""
+
+    configs: dict[str, dict[str, Any]]  # by name: its "algo", and its "entries" by environment
+    envs: list[str]
+    seeds: list[int]
+    gym_packages: list[str]
+    vec_env: str
+    eval_freq: int
+    eval_episodes: int
+    held_episodes: int
+    epsilon: float
+    max_steps: int
+
+    @classmethod
+    def from_flags(cls, flags: dict[str, Any]) -> "Grid":
+        for package in flags["gym_packages"]:
+            importlib.import_module(package)
+        for name, minimum in dict(eval_episodes=1, held_episodes=0, max_steps=1).items():
+            check_count(f"--{name.replace('_', '-')}", flags[name], minimum)
+        check_fraction("--epsilon", flags["epsilon"])
+        for seed in flags["seeds"]:
+            check_count("each of --seeds", seed, minimum=0)
+
+        names, configs = [], {}
+        for given in flags["conf_file"]:
+            algo, path = choose_config(None if _is_packaged(given) else flags["algo"], given)
+            names.append((path.relative_to(PACKAGED) if _is_packaged(given) else Path(path.name)).with_suffix(""))
+            entries = {env: apply_flags(read_entry(path, env), flags) for env in flags["env"]}
+            configs[names[-1].as_posix()] = {"algo": algo, "entries": entries}
+        for flag, values in {"--conf-file": names, "--env": flags["env"], "--seeds": flags["seeds"]}.items():
+            if len({_slug(value).lower() for value in values}) < len(values):
+                raise ValueError(f"{flag} names one thing twice, or two files alike: {' '.join(map(str, values))}")
+        others = {name: flags[name] for name in cls.__annotations__ if name not in ("configs", "envs")}
+        return cls(plain(configs), flags["env"], **others)
+
+    @classmethod
+    def read(cls, root: Path) -> "Grid":
+        path = root / SETTINGS_FILE
+        try:
+            settings = json.loads(path.read_bytes())
+            check_format(f"The study in {root}", settings.pop("format"), FORMAT)
+            return cls(**settings)
+        except (json.JSONDecodeError, UnicodeError, AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged ({error}): restore it, or use another folder") from error
+
+    def check_folder(self, root: Path) -> None:
+        """Refuses a folder that holds anything but this very study."""
+        if (root / SETTINGS_FILE).exists():
+            if changed := _differences(asdict(Grid.read(root)), asdict(self)):
+                raise ValueError(
+                    f"{root} holds a study with other settings ({'; '.join(changed[:4])}): "
+                    "repeat its command to carry on, or choose another --out"
+                )
+        elif root.exists() and any(path.suffix not in (".lock", PARTIAL_SUFFIX) for path in root.iterdir()):
+            raise ValueError(f"{root} isn't empty and holds no study: choose another --out")
+
+    def write(self, root: Path) -> None:
+        with atomic_write(root / SETTINGS_FILE) as file:
+            file.write(json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode())
+
+    def jobs(self, root: Path) -> list["Job"]:
+        """Seed by seed, so that a study stopped early still compares everything."""
+        return [Job(root, config, env, seed) for seed, env, config in product(self.seeds, self.envs, self.configs)]
+
+
+@dataclass(frozen=True)
+class Job:
+    root: Path
+    config: str
+    env: str
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.config} on {self.env}, seed {self.seed}"
+
+    @property
+    def folder(self) -> Path:
+        """The zoo's log folder for this one run."""
+        return self.root / "runs" / _slug(self.config) / _slug(self.env) / f"seed_{self.seed}"
+
+    @property
+    def run(self) -> Path | None:
+        return max((args.parents[1] for args in self.folder.glob("*/*/*/args.yml")), default=None)
+
+    @property
+    def scores(self) -> Path:
+        """Written last, so it marks the job as finished."""
+        return self.folder / "scores.json"
+
+    @property
+    def error(self) -> Path:
+        return self.folder / "error.txt"
+
+    @property
+    def progress(self) -> Path:
+        return self.folder / "progress.txt"
+
+
+def _is_packaged(name: str) -> bool:
+    return choose_config("dqn", name)[1].is_relative_to(PACKAGED)
+
+
+def _slug(name: object) -> str:
+    return str(name).replace("/", "-").replace("\\", "-")
+
+
+def _differences(old: Any, new: Any, name: str = "") -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict) and (old.keys() == new.keys() or name != "configs"):
+        found = (text for key in {**old, **new} for text in _differences(old.get(key), new.get(key), key))
+        return list(dict.fromkeys(found))
+    if name in ("configs", "envs", "seeds"):  # their order changes no result
+        old, new = sorted(old), sorted(new)
+    return [] if old == new else [f"{name} was {old}, not {new}"]

@@ -1,0 +1,114 @@
+"""One run of a study, from wherever it stands to its scores. Local processes and Ray tasks both call this."""
+
+import hashlib
+import json
+import signal
+import sys
+import time
+import traceback
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch as th
+from filelock import FileLock, Timeout
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_dtqn.evaluation.baselines import play_baselines
+from sb3_dtqn.files import atomic_write
+from sb3_dtqn.study.grid import Grid, Job
+from sb3_dtqn.zoo import launch
+from sb3_dtqn.zoo.configs import write_config
+from sb3_dtqn.zoo.runs import RunFolder
+from sb3_dtqn.zoo.scores import FORMAT, score_run
+
+EVALUATION_SEED = 1000
+_GAME_SETTINGS = ("env_wrapper", "vec_env_wrapper", "env_kwargs")
+
+
+class _Progress(BaseCallback):
+    """Notes the step in a file, where the study's progress bars read it, whichever machine this is."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path, self.written = path, 0.0
+
+    def _on_step(self) -> bool:
+        if time.monotonic() > self.written + 1:
+            self.written = time.monotonic()
+            self.path.write_text(str(self.num_timesteps))
+        return True
+
+
+def train_flags(grid: Grid, job: Job, config_file: Path) -> dict[str, Any]:
+    """Writes the job's config file, and returns the flags that run it."""
+    config = grid.configs[job.config]
+    write_config(config_file, {job.env: config["entries"][job.env]})
+    flags = {name: getattr(grid, name) for name in ("gym_packages", "vec_env", "eval_freq", "eval_episodes")}
+    return {**flags, "algo": config["algo"], "conf_file": str(config_file), "env": job.env, "seed": job.seed}
+
+
+def baselines_path(grid: Grid, job: Job) -> Path:
+    """Shared by all the jobs that play the same game under the same wrappers."""
+    entry = grid.configs[job.config]["entries"][job.env]
+    game = json.dumps([job.env, *map(entry.get, _GAME_SETTINGS)], sort_keys=True)
+    return job.root / "baselines" / f"{job.folder.parent.name}-{hashlib.sha256(game.encode()).hexdigest()[:8]}.json"
+
+
+def run_job(job: Job, save_freq: int, num_threads: int, device: str) -> None:
+    """Leaves ``job.scores``, or else ``job.error``."""
+    grid = Grid.read(job.root)
+    job.folder.mkdir(parents=True, exist_ok=True)
+    # Waits for any process that still has this job: one on a dying node, or one that outlived its study.
+    with FileLock(job.folder / "lock"), open(job.folder / "log.txt", "a", buffering=1, encoding="utf-8") as log:
+        if job.scores.exists():
+            return
+        try:
+            with redirect_stdout(log), redirect_stderr(log):
+                _train(grid, job, save_freq, num_threads=num_threads, device=device)
+                th.set_num_threads(1)  # a game is played one frame at a time
+                _score(grid, job, device)
+        except Exception as error:
+            traceback.print_exc(file=log)
+            job.error.write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
+
+
+def _train(grid: Grid, job: Job, save_freq: int, **machine: Any) -> None:
+    callbacks = [_Progress(job.progress)]
+    if job.run is not None:
+        launch.resume(job.run, callbacks, **machine)
+    else:
+        flags = train_flags(grid, job, job.folder / "config.yml")
+        launch.train(callbacks, **flags, **machine, log_folder=str(job.folder), save_freq=save_freq, log_interval=100)
+
+
+def _score(grid: Grid, job: Job, device: str) -> None:
+    assert job.run is not None
+    launch.register()
+    run, path = RunFolder(job.run), baselines_path(grid, job)
+    if grid.held_episodes:
+        with suppress(Timeout), FileLock(path.with_suffix(".lock"), blocking=False):  # or another job is at it
+            if not path.exists():
+                env = run.make_env()
+                players = play_baselines(env, grid.eval_episodes, grid.held_episodes, grid.max_steps, EVALUATION_SEED)
+                record = {"format": FORMAT, "players": {name: asdict(games) for name, games in players.items()}}
+                with atomic_write(path) as file:
+                    file.write(json.dumps(record).encode())
+    score_run(
+        run,
+        run.final_model,
+        n_games=grid.eval_episodes,
+        held_games=0,
+        epsilon=grid.epsilon,
+        max_steps=grid.max_steps,
+        seed=EVALUATION_SEED,
+        device=device,
+        json_path=str(job.scores),
+    )
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study passes a Ctrl-C on as SIGTERM, and one signal is enough
+    root, config, env, seed, options = json.loads(sys.argv[1])
+    run_job(Job(Path(root), config, env, seed), **options)

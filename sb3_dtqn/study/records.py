@@ -1,0 +1,203 @@
+"""Reading runs for a report: a study's, or any of the zoo's. Nothing here unpickles or evaluates what it reads."""
+
+import csv
+import io
+import json
+import warnings
+import zipfile
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch as th
+import yaml
+
+from sb3_dtqn.checks import NewerFormatError, check_format
+from sb3_dtqn.envs.atari import FRAME_SKIP
+from sb3_dtqn.evaluation.play import Games
+from sb3_dtqn.study.grid import SETTINGS_FILE, Grid
+from sb3_dtqn.study.job import baselines_path
+from sb3_dtqn.zoo.scores import FORMAT
+
+FINAL, DURING, TRAINING = SOURCES = ("final model", "last evaluation", "last training games")  # best first
+_TRAINING_GAMES = 20
+
+
+@dataclass
+class Record:
+    config: str
+    env: str
+    seed: int | None
+    folder: str
+    status: str = "not started"  # or "unfinished", "finished" or "failed"
+    note: str = ""
+    settings: Any = None  # what two runs must share to count as seeds of one config
+    curve: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))  # the step, second and score of each game
+    scores: dict[str, list[float]] = field(default_factory=dict)  # by source
+    top_action_share: float | None = None
+    capped: int = 0
+    steps: int = 0
+    parameters: int | None = None
+    switches: list[dict[str, Any]] = field(default_factory=list)
+    baselines: dict[str, Games] = field(default_factory=dict)
+
+    @property
+    def steps_per_second(self) -> float | None:
+        return self.curve[-1, 0] / self.curve[-1, 1] if len(self.curve) and self.curve[-1, 1] > 0 else None
+
+
+def read_records(root: Path) -> list[Record]:
+    """Every run under the folder, and every one that a study there has yet to start."""
+    if not root.is_dir():
+        raise ValueError(f"{root} isn't a folder: give a study's folder, or a log folder such as logs")
+    records, studies = [], sorted(path.parent for path in root.rglob(SETTINGS_FILE))
+    for study in studies:
+        grid = Grid.read(study)
+        for job in grid.jobs(study):
+            record = Record(job.config, job.env, job.seed, job.folder.relative_to(root).as_posix())
+            if job.run is not None:
+                _read_run(record, job.run, job.scores, baselines_path(grid, job))
+            record.settings = [grid.configs[job.config]["entries"][job.env], grid.epsilon, grid.max_steps]
+            if job.error.exists():
+                record.status, record.note = "failed", job.error.read_text("utf-8", "replace")
+            elif record.status == "finished" and FINAL not in record.scores:
+                record.status = "unfinished"
+            records.append(record)
+    for args in sorted(root.glob("**/*/args.yml")):
+        run = args.parents[1]
+        if not any(run.is_relative_to(study / "runs") for study in studies):
+            records.append(Record("", "", None, run.relative_to(root).as_posix()))
+            _read_run(records[-1], run, run / "scores.json")
+    if not records:
+        raise ValueError(f"There is no run under {root}: give a study's folder, or a log folder such as logs")
+    _tell_settings_apart(records)
+    return records
+
+
+def _read_run(record: Record, run: Path, *score_files: Path) -> None:
+    """Fills the record in with whatever can be read. A damaged file costs its own part and leaves a note."""
+    settings_folder = next(run.glob("*/args.yml")).parent
+    model = run / f"{settings_folder.name}.zip"
+    record.status = "finished" if model.exists() else "unfinished"
+    record.env, record.config = record.env or settings_folder.name, record.config or run.resolve().parent.name
+    if not model.exists():
+        model = max(run.glob("rl_model_*_steps.zip"), key=lambda path: (len(path.name), path.name), default=model)
+    parts = [(_read_settings, settings_folder), (_read_curve, run), (_read_model, model)]
+    parts += [(_read_evaluations, run / "evaluations.npz"), *((_read_scores, path) for path in score_files)]
+    for read, path in parts:
+        try:
+            if path.exists():
+                read(record, path)
+        except NewerFormatError:
+            raise
+        except Exception as error:  # each library has its own ways of meeting a truncated file
+            record.note += f"Couldn't read {path.name} ({type(error).__name__}: {error}). "
+            warnings.warn(f"Leaving {path} out of the report: {error}", stacklevel=2)
+
+
+class _InertLoader(yaml.SafeLoader):
+    """Reads the zoo's Python-tagged YAML as plain data."""
+
+    def construct_python(self, suffix: str, node: Any) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return f"{suffix} {node.value}"
+        if isinstance(node, yaml.MappingNode):
+            return self.construct_mapping(node, deep=True)
+        values = self.construct_sequence(node, deep=True)
+        return dict(values[0]) if suffix.endswith("OrderedDict") else values
+
+
+_InertLoader.add_multi_constructor("tag:yaml.org,2002:python/", _InertLoader.construct_python)
+
+
+def _read_settings(record: Record, folder: Path) -> None:
+    args, config = (yaml.load((folder / name).read_bytes(), _InertLoader) for name in ("args.yml", "config.yml"))
+    steps = args["n_timesteps"] if args.get("n_timesteps", -1) > 0 else config.get("n_timesteps")
+    record.settings = {**config, "n_timesteps": steps, "env_kwargs": args.get("env_kwargs") or config.get("env_kwargs")}
+    if record.seed is None:  # a study names its runs itself
+        file = Path(args.get("conf_file") or args["algo"])
+        group = "paper" if file.parent.name == "paper" else args["algo"]
+        record.config = group if file.stem == group else f"{group}/{file.stem}"
+        record.env, record.seed = args["env"], args["seed"]
+
+
+def _read_curve(record: Record, run: Path) -> None:
+    monitors = [monitor for path in sorted(run.glob("*monitor.csv")) if (monitor := _read_monitor(path))]
+    first = min((start for start, _ in monitors), default=0)
+    games = sorted(
+        (start - first + second, length, score) for start, rows in monitors for second, length, score in rows
+    )
+    if games:
+        seconds, lengths, scores = np.array(games).T
+        in_frames = "Atari" in str((record.settings or {}).get("env_wrapper"))  # the monitor is under the frame skip
+        record.curve = np.column_stack([lengths.cumsum() // (FRAME_SKIP if in_frames else 1), seconds, scores])
+        record.steps, record.scores[TRAINING] = int(record.curve[-1, 0]), scores[-_TRAINING_GAMES:].tolist()
+
+
+def _read_monitor(path: Path) -> tuple[float, list[tuple[float, ...]]] | None:
+    """When it started, and each game's second, length and score. A line that a crash cut short is left out."""
+    text = path.read_text("utf-8-sig", "replace").replace("\0", "")
+    lines = [line for line in text.split("\n")[:-1] if line.strip()]
+    if len(lines) < 2:
+        return None
+    start, rows = json.loads(lines[0].removeprefix("#"))["t_start"], csv.DictReader(lines[1:])
+    if not {"r", "l", "t"} <= set(rows.fieldnames or ()):
+        raise ValueError(f"the second line of {path.name} should be r,l,t, as SB3's Monitor writes it")
+    games = []
+    for row in rows:
+        with suppress(TypeError, ValueError):
+            if all(map(isfinite, game := tuple(float(row[column]) for column in "tlr"))):
+                games.append(game)
+    if skipped := len(lines) - 2 - len(games):
+        warnings.warn(f"Leaving {skipped} unreadable lines of {path} out of the report", stacklevel=2)
+    return start, games
+
+
+def _read_model(record: Record, path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        data = json.loads(archive.read("data"))  # plain values stand in it as they are
+        weights = th.load(io.BytesIO(archive.read("policy.pth")), map_location="cpu", weights_only=True)
+    # A shared tensor counts once, and neither a target network nor running statistics count.
+    learned = {name: value for name, value in weights.items() if "_target." not in name and value.is_floating_point()}
+    statistics = (".running_mean", ".running_var")
+    sizes = {value.data_ptr(): value.numel() for name, value in learned.items() if not name.endswith(statistics)}
+    record.parameters, record.steps = sum(sizes.values()), max(record.steps, data["num_timesteps"])
+    record.switches = data.get("loss_switches", [])
+    if data.get("evaluations"):
+        _take_games(record, DURING, data["evaluations"][-1])
+
+
+def _read_evaluations(record: Record, path: Path) -> None:
+    with np.load(path) as evaluations:
+        record.scores.setdefault(DURING, evaluations["results"][-1].tolist())
+
+
+def _read_scores(record: Record, path: Path) -> None:
+    content = json.loads(path.read_bytes())
+    check_format(str(path), content["format"], FORMAT)
+    players = dict(content["players"])
+    # `eval` can also score a checkpoint or the best model, and those aren't the final one.
+    if (agent := players.pop("agent", None)) and record.status == "finished" and content["steps"] >= record.steps:
+        _take_games(record, FINAL, agent)
+    record.baselines.update({name: Games(**games) for name, games in players.items()})
+
+
+def _take_games(record: Record, source: str, values: dict[str, Any]) -> None:
+    games = Games(*(values[name] for name in Games.__annotations__))
+    record.scores[source], record.capped = games.scores, sum(games.capped)
+    record.top_action_share = games.top_action_share
+
+
+def _tell_settings_apart(records: list[Record]) -> None:
+    """Runs of one name but other settings aren't seeds of each other, so they get a number."""
+    seen: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    for record in records:
+        known = seen[record.config, record.env]
+        if record.settings not in known:
+            known.append(record.settings)
+        if number := known.index(record.settings):
+            record.config += f" ({number + 1})"

@@ -1,0 +1,165 @@
+"""``sb3-dtqn tune``: an Optuna study whose trials are ordinary runs."""
+
+import importlib
+import io
+import shlex
+import sys
+import tempfile
+import warnings
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import optuna
+from filelock import FileLock
+from optuna.trial import TrialState
+from rl_zoo3.exp_manager import ExperimentManager
+
+from sb3_dtqn.callbacks.evaluation import StepEvalCallback
+from sb3_dtqn.checks import check_count, check_format
+from sb3_dtqn.evaluation.play import Games
+from sb3_dtqn.zoo import launch
+from sb3_dtqn.zoo.configs import apply_flags, choose_config, plain, read_entry, write_config
+from sb3_dtqn.zoo.search_space import SearchSpace
+from sb3_dtqn.zoo.tuning import open_storage
+
+FORMAT = 1
+# A killed worker's trial stays "running" for ever, so running trials don't count towards the total.
+_COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
+_PASSED_ON = "env gym_packages eval_env_kwargs n_eval_envs vec_env device num_threads verbose log_interval progress"
+
+
+class _TrialEvaluation(StepEvalCallback):
+    def __init__(self, trial: optuna.Trial, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.trial = trial
+        self.means: list[float] = []
+
+    def _log(self, games: Games) -> None:
+        self.means.append(games.mean)
+        self.trial.set_user_attr("top_action_share", games.top_action_share)
+        self.trial.report(games.mean, len(self.means))
+        if self.trial.should_prune():
+            raise optuna.TrialPruned
+
+
+class Tuner:
+    """Takes the flags of ``sb3-dtqn tune``."""
+
+    def __init__(self, flags: dict[str, Any]) -> None:
+        self.flags, self.env = flags, flags["env"]
+        for package in flags["gym_packages"]:
+            importlib.import_module(package)
+        self.algo, config = choose_config(flags["algo"], flags["conf_file"])
+        if self.algo not in ("dqn", "dtqn"):
+            raise ValueError(f"tune has search spaces for dqn and dtqn. For {self.algo}, use train -optimize")
+        self.entry = plain(apply_flags(read_entry(config, self.env), flags))
+        self.run_flags = {"algo": self.algo, **{name: flags[name] for name in _PASSED_ON.split()}}
+
+        for name in ("n_trials", "n_evaluations", "eval_episodes"):
+            check_count(f"--{name.replace('_', '-')}", flags[name])
+        self.eval_freq = int(self.entry["n_timesteps"]) // flags["n_evaluations"]
+        check_count("the number of steps between evaluations", self.eval_freq)
+        model = launch.build(**self.run_flags, conf_file=str(config), hyperparams=self.entry)
+        model.env.close()
+        self.space = SearchSpace(self.entry, self.algo, model, flags["max_parameters"])
+
+        self.name = flags["study_name"] or f"{self.env}-{config.stem}"
+        self.stem = Path(flags["log_folder"], self.algo, self.name.replace("/", "-"))
+        self.study = self._open_study()
+
+    def _open_study(self) -> optuna.Study:
+        self.stem.parent.mkdir(parents=True, exist_ok=True)
+        self.lock = FileLock(f"{self.stem}.lock")
+        storage = self.flags["storage"] or f"{self.stem}.log"
+        scoring = {name: self.flags[name] for name in ("n_evaluations", "eval_episodes", "eval_env_kwargs")}
+        settings = {"env": self.env, "algo": self.algo, "max_parameters": self.space.max_parameters}
+        settings = plain({**settings, **scoring, **self.entry})
+        with self.lock:
+            study = optuna.create_study(
+                storage=open_storage(storage),
+                study_name=self.name,
+                pruner=ExperimentManager._create_pruner(SimpleNamespace(**self.flags), self.flags["pruner"]),  # type: ignore[arg-type]
+                direction="maximize",
+                load_if_exists=True,
+            )
+            if not study.trials and "sb3_dtqn" not in study.user_attrs:
+                study.set_user_attr("sb3_dtqn", {"format": FORMAT, "settings": settings})
+        if "sb3_dtqn" not in study.user_attrs:
+            raise ValueError(f"The study {self.name} wasn't made by sb3-dtqn tune: choose another --study-name")
+        check_format(f"The study {self.name}", study.user_attrs["sb3_dtqn"]["format"], FORMAT)
+        stored = study.user_attrs["sb3_dtqn"]["settings"]
+        if changed := sorted(name for name in {*stored, *settings} if stored.get(name) != settings.get(name)):
+            raise ValueError(
+                f"The study {self.name} was started with other settings for {', '.join(changed)}, so its trials "
+                "wouldn't be comparable: repeat the first command, or choose another --study-name"
+            )
+        return study
+
+    def run(self) -> None:
+        total = self.flags["max_total_trials"]
+        optuna.logging.set_verbosity(optuna.logging.INFO if self.flags["verbose"] else optuna.logging.WARNING)
+        try:
+            if total is None or len(self.study.get_trials(states=_COUNTED)) < total:
+                stop = [] if total is None else [optuna.study.MaxTrialsCallback(total, _COUNTED)]
+                self.study.optimize(
+                    self._objective,
+                    n_trials=self.flags["n_trials"] if total is None else None,
+                    callbacks=[self._after_trial, *stop],
+                    gc_after_trial=True,
+                )
+        finally:
+            print(self._export())
+
+    def _after_trial(self, *_: Any) -> None:
+        self._export()  # so that a killed worker loses no result
+
+    def _objective(self, trial: optuna.Trial) -> float:
+        # A seed for each trial: workers given the same --seed, or one restarted, would otherwise repeat each other.
+        entropy = None if self.flags["seed"] < 0 else [self.flags["seed"], trial.number]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0]) // 2
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            options: Any = SimpleNamespace(**{**self.flags, "seed": seed})
+            trial.study.sampler = ExperimentManager._create_sampler(options, self.flags["sampler"])
+        entry = self.space.sample(trial)
+        trial.set_user_attr("config", entry)
+        trial.set_user_attr("seed", seed)
+
+        evaluation = _TrialEvaluation(trial, eval_freq=self.eval_freq, n_eval_episodes=self.flags["eval_episodes"])
+        quiet = nullcontext() if self.flags["verbose"] > 1 else redirect_stdout(io.StringIO())
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, quiet:
+            write_config(config := Path(scratch, "trial.yml"), {self.env: entry})
+            kept = self.flags["optimization_log_path"]
+            folder = str(Path(kept, f"trial_{trial.number}")) if kept else scratch
+            try:
+                launch.train([evaluation], **self.run_flags, conf_file=str(config), log_folder=folder, seed=seed)
+            except ValueError as error:
+                if "not finite" not in str(error):
+                    raise
+                print(f"Trial {trial.number} diverged: {error}", file=sys.stderr)
+                raise optuna.TrialPruned from error
+            finally:
+                if hasattr(evaluation, "env"):
+                    evaluation.env.close()
+        if not evaluation.means:
+            raise ValueError(
+                "A callback ended training before the first evaluation: lower -n, or raise --n-evaluations"
+            )
+        return evaluation.means[-1]
+
+    def _export(self) -> str:
+        """Writes the best trial so far as a config file, and says how to use it."""
+        path = Path(f"{self.stem}.yml")
+        with self.lock:
+            if not self.study.get_trials(states=[TrialState.COMPLETE]):
+                return "No trial has finished yet"
+            best = self.study.best_trial
+            summary = f"Trial {best.number} is the best of {len(self.study.get_trials(states=_COUNTED))}"
+            summary += f", scoring {best.value:.6g} with seed {best.user_attrs['seed']}."
+            write_config(path, {self.env: best.user_attrs["config"]}, summary)
+        packages = ["--gym-packages", *self.flags["gym_packages"]] if self.flags["gym_packages"] else []
+        command = ["sb3-dtqn", "train", "--algo", self.algo, "--env", self.env, "--conf-file", str(path), *packages]
+        return f"{summary} To train it: {shlex.join(command)}"

@@ -1,0 +1,99 @@
+"""Where a study's jobs run: local processes, or the tasks of a Ray cluster."""
+
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+import torch as th
+
+from sb3_dtqn.study.grid import Job
+from sb3_dtqn.study.job import run_job
+
+Outcomes = dict[Job, str]  # each job that has ended, and how, for when it left neither scores nor an error
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def local_gpus(device: str) -> list[str]:
+    """The GPUs to share out, as ``CUDA_VISIBLE_DEVICES`` names them."""
+    if device not in ("auto", "cuda"):
+        return []
+    count = th.cuda.device_count()
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+
+
+def share_out(n_runs: int, n_jobs: int | None, num_threads: int | None, device: str) -> tuple[int, int]:
+    """How many runs go at once, and the threads of each: by default one run a GPU, or else one a core."""
+    cores = count_cores()
+    n_jobs = min(n_jobs or len(local_gpus(device)) or max(cores // (num_threads or 1), 1), max(n_runs, 1))
+    return n_jobs, num_threads or max(cores // n_jobs, 1)
+
+
+class LocalWorkers:
+    def __init__(self, jobs: list[Job], n_jobs: int, options: dict[str, Any]) -> None:
+        self.waiting, self.n_jobs, self.options = list(jobs), n_jobs, options
+        self.gpus = local_gpus(options["device"])
+        self.slots: dict[int, tuple[Job, subprocess.Popen]] = {}
+
+    def poll(self) -> Outcomes:
+        ended = {}
+        for slot, (job, process) in list(self.slots.items()):
+            if process.poll() is not None:
+                ended[job] = f"Its process ended with status {process.returncode}"
+                del self.slots[slot]
+        for slot in range(self.n_jobs):
+            if slot not in self.slots and self.waiting:
+                job = self.waiting.pop(0)
+                self.slots[slot] = job, self._start(job, slot)
+        return ended
+
+    def _start(self, job: Job, slot: int) -> subprocess.Popen:
+        environment = {**os.environ, "OMP_NUM_THREADS": str(self.options["num_threads"])}
+        if self.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = self.gpus[slot % len(self.gpus)]
+        task = json.dumps([str(job.root), job.config, job.env, job.seed, self.options])
+        job.folder.mkdir(parents=True, exist_ok=True)
+        with open(job.folder / "log.txt", "a") as log:
+            command = [sys.executable, "-m", "sb3_dtqn.study.job", task]
+            return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+    def close(self) -> None:
+        for _, process in self.slots.values():
+            process.terminate()  # it checkpoints first
+        for _, process in self.slots.values():
+            process.wait()
+
+
+class RayWorkers:
+    """Ray starts a task again when its node dies, and the job then carries on from its checkpoint."""
+
+    def __init__(self, jobs: list[Job], address: str, options: dict[str, Any]) -> None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        try:
+            import ray
+        except ImportError as error:
+            raise ValueError("--ray-address needs Ray: install sb3-dtqn with its [ray] extra") from error
+        self.ray = ray
+        ray.init(address=address, log_to_driver=False)
+        on_gpu = options["device"] != "cpu" and "GPU" in ray.cluster_resources()
+        remote: Any = ray.remote(num_cpus=options["num_threads"], num_gpus=int(on_gpu), max_calls=1, max_retries=5)
+        task = remote(run_job)
+        self.running = {task.remote(job, **options): job for job in jobs}
+
+    def poll(self) -> Outcomes:
+        ended = {}
+        for result in self.ray.wait(list(self.running), num_returns=len(self.running), timeout=0)[0]:
+            job = self.running.pop(result)
+            try:
+                self.ray.get(result)
+                ended[job] = "Its task left nothing here: every node must see the study's folder at the same path"
+            except self.ray.exceptions.RayError as error:
+                ended[job] = f"Its task failed. Do all nodes have the package, and share the study's folder? {error}"
+        return ended
+
+    def close(self) -> None:
+        self.ray.shutdown()

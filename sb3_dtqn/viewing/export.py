@@ -1,0 +1,61 @@
+"""``sb3-dtqn export``: a Q-network as ONNX, from raw observations to Q-values, at any batch size."""
+
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from sb3_dtqn.files import atomic_write
+from sb3_dtqn.zoo.runs import RunFolder, q_network
+
+
+class _QValues(nn.Module):
+    def __init__(self, model: Any, keys: list[str] | None) -> None:
+        super().__init__()
+        self.network, self.keys, self.has_quantiles = q_network(model), keys, hasattr(model, "quantile_net")
+
+    def forward(self, inputs: list[th.Tensor]) -> th.Tensor:
+        values = self.network(dict(zip(self.keys, inputs, strict=True)) if self.keys else inputs[0])
+        return values.mean(dim=1) if self.has_quantiles else values
+
+
+def export_onnx(model: Any, path: Path) -> None:
+    """The input is ``observations``, or one for each key of a Dict; the output is ``q_values``."""
+    if not find_spec("onnxscript"):
+        raise ValueError("export needs ONNX: install sb3-dtqn with its [onnx] extra")
+    space = model.observation_space
+    inputs: dict[str, Any] = dict(space) if isinstance(space, spaces.Dict) else {"observations": space}
+    # A batch of two, since the exporter takes a size of one for a constant.
+    examples = [th.from_numpy(np.zeros((2, *part.shape), part.dtype)) for part in inputs.values()]
+    batch = th.export.Dim("batch")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the torchvision operators that it lacks
+    with warnings.catch_warnings(), th.no_grad():
+        warnings.simplefilter("ignore")  # about the exporter's own insides
+        program = th.onnx.export(
+            _QValues(model, list(inputs) if isinstance(space, spaces.Dict) else None).eval(),
+            (examples,),
+            input_names=list(inputs),
+            output_names=["q_values"],
+            dynamic_shapes=([{0: batch}] * len(examples),),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    with atomic_write(path) as file:
+        file.write(program.model_proto.SerializeToString())
+    described = (f"{name} {part.dtype} {('batch', *part.shape)}".replace("'", "") for name, part in inputs.items())
+    print(f"Saved {path}. It takes {', '.join(described)}, and gives q_values (batch, {model.action_space.n})")
+
+
+def export_run(run: RunFolder, model_path: Path, path: str | None) -> None:
+    if path is not None and Path(path).suffix != ".onnx":
+        raise ValueError(f"--out takes a file ending in .onnx, not {path}")
+    if run.config.get("normalize") and getattr(run.make_env(), "norm_obs", False):
+        raise ValueError("This run normalises observations outside its network, so raw ones would give wrong Q-values")
+    export_onnx(run.load_model(model_path, "cpu"), Path(path) if path else model_path.with_suffix(".onnx"))

@@ -1,0 +1,99 @@
+import csv
+import json
+from collections import OrderedDict
+from pathlib import Path
+
+import pytest
+import yaml
+
+from sb3_dtqn.study.records import read_records
+from tests.helpers import BREAKOUT, cli, python, refused
+
+HEADER = '#{"t_start": 100.0, "env_id": "x"}\nr,l,t\n'
+
+
+def fake_run(name="mine", env=BREAKOUT, seed=1, scores=None, actions=(5, 5), monitor="1,400,1\n", **config):
+    """A run folder as the zoo and `eval --json` leave it, but for the model."""
+    run = Path(f"logs/dqn/{env}_{len(list(Path('logs/dqn').glob('*'))) + 1}")
+    (run / env).mkdir(parents=True)
+    args = dict(algo="dqn", env=env, seed=seed, conf_file=f"{name}.yml", n_timesteps=-1)
+    (run / env / "args.yml").write_text(yaml.dump(OrderedDict(args)))
+    (run / env / "config.yml").write_text(yaml.dump(OrderedDict(env_wrapper=["AtariWrapper"], **config)))
+    (run / "0.monitor.csv").write_text(HEADER + monitor)
+    if scores:
+        (run / f"{env}.zip").touch()
+        games = dict(scores=scores, lengths=[1] * len(scores), capped=[False], action_counts=actions)
+        (run / "scores.json").write_text(json.dumps(dict(format=1, steps=100, players=dict(agent=games))))
+    return run
+
+
+def table(name):
+    with open(f"logs/report_{name}.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.filterwarnings("ignore:Leaving .*zip")
+def test_scores_flags_and_statistics():
+    for seed in (1, 2, 3):
+        for env, human in ((BREAKOUT, 30.5), ("PongNoFrameskip-v4", 14.6)):
+            fake_run("good", env, seed, [human - seed, human + seed])
+            fake_run("stuck", env, seed, [0], actions=(99, 1))
+    fake_run("lonely", scores=[3])
+    cli("report", "logs")
+    good, stuck = table("scores")[:2]
+    assert [good[name] for name in ("seeds", "lowest", "highest", "mean", "flags")] == ["3", "27.5", "33.5", "30.5", ""]
+    assert stuck["flags"] == "3 collapsed"
+    assert {"player": "human (published)", "mean": "30.5"}.items() <= table("scores")[6].items()
+    overall = {row["config"]: row for row in table("iqm") if row["game"].startswith("all")}
+    assert float(overall["dqn/good"]["iqm"]) == pytest.approx(1)
+    assert (overall["dqn/lonely"]["iqm"], overall["dqn/lonely"]["note"]) == ("", "too few seeds")
+    assert [row["probability"] for row in table("improvement")] == ["1.0", "", ""]
+    page = Path("logs/report.html").read_text()
+    assert page.count("data:image/svg+xml") == 2 and "http" not in page
+
+
+@pytest.mark.parametrize("tail", ["", "7,4", "7,400,3", "\0\0\0"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_half_written_monitor_file(tail, newline):
+    run = fake_run()
+    (run / "0.monitor.csv").write_text(HEADER + "1,400,1.5\n5,800,4\n" + tail, newline=newline)
+    (run / "1.monitor.csv").write_text(HEADER.replace("100", "101") + "3,40,1\n")
+    (run / "2.monitor.csv").write_text(HEADER[:9])
+    (record,) = read_records(Path("logs"))
+    assert record.curve.tolist() == [[100, 1.5, 1], [110, 2, 3], [310, 4, 5]]
+    assert (record.status, record.steps_per_second) == ("unfinished", 77.5)
+
+
+def test_other_settings_and_repeated_seeds_are_not_pooled():
+    for seed, gamma in ((1, 0.9), (1, 0.9), (2, 0.5)):
+        fake_run(seed=seed, gamma=gamma)
+    cli("report", "logs")
+    assert [(row["player"], row["seeds"]) for row in table("scores")[:2]] == [("dqn/mine", "1"), ("dqn/mine (2)", "1")]
+
+
+def test_users_text_stays_text():
+    fake_run("<img src=x onerror=f()>|$\\frac$", env="=SUM(1)")
+    args = next(Path().glob("logs/*/*/*/args.yml"))
+    args.with_name("config.yml").write_text("a: !!python/object/apply:os.mkdir [ran]")
+    cli("report", "logs")
+    assert "<img src=x" not in Path("logs/report.html").read_text()
+    assert "&lt;img src=x onerror=f()&gt;\\|" in Path("logs/report.md").read_text()
+    assert table("runs")[0]["game"] == "'=SUM(1)"
+    assert not Path("ran").exists()
+
+
+def test_a_real_run_of_the_stock_zoo():
+    switching = "callback:{'sb3_dtqn.LossSwitchCallback':dict(window=10,cooldown=0,flat_tolerance=99)}"
+    flags = ["-n", 300, "--eval-freq", 300, "-params", "learning_starts:0", "gradient_steps:10", switching]
+    python("-m", "rl_zoo3.train", "--algo", "dqn", "--env", "CartPole-v1", *flags)
+    cli("report", "logs", "--out", "logs")
+    (run,), (scores,) = table("runs"), table("scores")
+    assert (run["status"], run["source"], run["loss_switches"]) == ("finished", "last evaluation", "1")
+    assert int(scores["parameters"]) == 5 * 256 + 257 * 256 + 257 * 2
+
+
+def test_bad_input_is_named(capsys):
+    assert "There is no run" in refused(capsys, "report", ".")
+    assert "isn't a folder" in refused(capsys, "report", "nowhere")
+    (fake_run() / "scores.json").write_text('{"format": 99}')
+    assert "upgrade" in refused(capsys, "report", "logs")

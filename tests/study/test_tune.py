@@ -1,0 +1,102 @@
+import shlex
+from pathlib import Path
+
+import optuna
+import pytest
+import yaml
+
+from sb3_dtqn import DTQN
+from sb3_dtqn.zoo import launch
+from sb3_dtqn.zoo.configs import find_config, read_entry, write_config
+from sb3_dtqn.zoo.runs import count_parameters
+from sb3_dtqn.zoo.search_space import SearchSpace
+from sb3_dtqn.zoo.tuning import open_storage
+from tests.helpers import BREAKOUT, cli, refused
+
+MEMORY = "CartPoleNoVel-v1"
+TUNE = ["tune", "--env", MEMORY, "-n", 64, "--n-evaluations", 2, "--eval-episodes", 1, "--seed", 0, "--no-progress"]
+TUNE += ["-params", "learning_starts:48"]
+
+
+def trials(storage=f"logs/dtqn/{MEMORY}-dtqn.log", name=f"{MEMORY}-dtqn"):
+    return optuna.load_study(study_name=name, storage=open_storage(storage)).trials
+
+
+def draw(config, n, cap=None, **overrides):
+    algo = "dtqn" if config == "dtqn" else "dqn"
+    entry = {**read_entry(find_config(config), BREAKOUT), "n_envs": 1, "buffer_size": 10, **overrides}
+    space = SearchSpace(entry, algo, launch.build(env=BREAKOUT, conf_file=config, hyperparams=entry), cap)
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    for _ in range(n):
+        trial = study.ask()
+        write_config(Path("trial.yml"), {BREAKOUT: space.sample(trial)})
+        yield trial.params, launch.build(env=BREAKOUT, algo=algo, conf_file="trial.yml")
+
+
+@pytest.mark.parametrize("config", ["dtqn", "dqn/vit", "dqn/projection", "dqn/dcqn"])
+def test_every_trial_builds_under_the_cap_as_it_says(config):
+    for params, model in draw(config, 2, cap=600_000):
+        network = model.q_net.features_extractor.config
+        assert count_parameters(model.q_net) <= 600_000
+        assert f"dense={network.dense}" in params["shape"] and getattr(network, "gate", None) == params.get("gate")
+        assert model.lr_schedule(1) == pytest.approx(params["learning_rate"])
+        for name in ("target_update_interval", "exploration_fraction", "n_steps"):
+            assert getattr(model, name) == params[name]
+        assert config != "dtqn" or model.loss == params["loss"]
+
+
+def test_the_papers_callbacks_are_tuned_in_place_and_own_policy_kwargs_stay():
+    own = "dict(activation_fn=nn.Tanh, features_extractor_kwargs=dict(readout='mean'))"
+    for params, model in draw("dqn/vit", 3, callback=["sb3_dtqn.DTQNCallback"], policy_kwargs=own):
+        (callback,) = yaml.safe_load(Path("trial.yml").read_text())[BREAKOUT]["callback"]
+        settings = callback["sb3_dtqn.DTQNCallback"]
+        assert settings["decay_episodes"] == params["decay_episodes"]
+        assert settings.get("initial_loss", "auto") == params["loss"]
+        assert (model.policy.activation_fn.__name__, model.q_net.features_extractor.config.readout) == ("Tanh", "mean")
+
+
+def test_a_study_resumes_and_its_export_trains_the_best_trial(capsys):
+    cli(*TUNE, "--n-trials", 1)
+    study = optuna.load_study(study_name=None, storage=open_storage(f"logs/dtqn/{MEMORY}-dtqn.log"))
+    study.ask()  # as a killed worker leaves it
+    cli(*TUNE, "--max-total-trials", 2)
+    first, killed, second = trials()
+    assert [trial.state.name for trial in (first, killed, second)] == ["COMPLETE", "RUNNING", "COMPLETE"]
+    assert first.params != second.params and len(first.intermediate_values) == 2
+
+    cli(*shlex.split(capsys.readouterr().out.split("To train it: sb3-dtqn")[-1]))
+    flags = ["--storage", f"logs/dtqn/{MEMORY}-dtqn.log", "--study-name", study.study_name]
+    cli("train", "--env", MEMORY, *flags, "--trial-id", study.best_trial.number)
+    best = study.best_params
+    for number in (1, 2):
+        model = DTQN.load(f"logs/dtqn/{MEMORY}_{number}/{MEMORY}.zip")
+        network = model.q_net.features_extractor.config
+        assert f"width={network.width} depth={network.depth} dense={network.dense}" == best["shape"]
+        assert (network.gate, network.heads, model.loss) == (best["gate"], best["heads"], best["loss"])
+
+    assert "other settings for n_timesteps" in refused(capsys, *TUNE, "-n", 128)
+    study.set_user_attr("sb3_dtqn", {"format": 99})
+    assert "upgrade" in refused(capsys, *TUNE)
+
+
+def test_bad_trials_are_pruned_in_a_database():
+    storage = ["--storage", "sqlite:///s.db", "--study-name", "s", "--n-startup-trials", 1]
+    cli(*TUNE, *storage, "--n-trials", 1)
+    study = optuna.load_study(study_name="s", storage="sqlite:///s.db")
+    study.add_trial(optuna.create_trial(value=0, intermediate_values={1: 1e9, 2: 1e9}))
+    cli(*TUNE, *storage, "--n-trials", 1)
+    assert (study.trials[-1].state.name, len(study.trials[-1].intermediate_values)) == ("PRUNED", 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-parameters", 10], "the smallest has"),
+        (["--storage", "study.db"], "sqlite:///study.db"),
+        (["--n-evaluations", 0], "--n-evaluations"),
+        (["--algo", "qrdqn", "-conf", "dtqn"], "train -optimize"),
+        (["-params", "gama:1"], "gama"),
+    ],
+)
+def test_bad_input_is_named(flags, message, capsys):
+    assert message in refused(capsys, *TUNE, *flags)

@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch as th
+from sb3_contrib import QRDQN
+from stable_baselines3 import DQN
+
+from sb3_dtqn import DTQN, ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, HistoryWrapper, ProjectionDTQNExtractor
+from sb3_dtqn.viewing.export import export_onnx
+from tests.helpers import Toy, cli, images, refused, small
+
+
+def agrees(path, network, space):
+    session = onnxruntime.InferenceSession(path)
+    for batch in (1, 8):
+        parts = dict(space) if hasattr(space, "spaces") else {"observations": space}
+        inputs = {name: np.stack([part.sample() for _ in range(batch)]) for name, part in parts.items()}
+        tensors = {name: th.from_numpy(values) for name, values in inputs.items()}
+        expected = network(tensors.get("observations", tensors)).detach().numpy()
+        np.testing.assert_allclose(session.run(["q_values"], inputs)[0], expected, atol=2e-5)
+    return session.get_inputs()[0].type
+
+
+@pytest.mark.parametrize(
+    ("extractor", "algorithm", "settings"),
+    [
+        (DTQNExtractor, DQN, {}),
+        (ProjectionDTQNExtractor, DTQN, {}),
+        (ConvDTQNExtractor, DTQN, dict(loss="hl_gauss", value_range=(-10, 10))),
+        (DCQNExtractor, QRDQN, {}),
+    ],
+)
+def test_onnx_runtime_gives_torchs_values_for_raw_frames(extractor, algorithm, settings):
+    env = Toy(images(4, 84, 84))
+    model = small(algorithm, env, "CnnPolicy", policy_kwargs=dict(features_extractor_class=extractor), **settings)
+    export_onnx(model, Path("q.onnx"))
+    network = (lambda frames: model.quantile_net(frames).mean(dim=1)) if algorithm is QRDQN else model.q_net
+    assert agrees("q.onnx", network, env.observation_space) == "tensor(uint8)"
+
+
+def test_a_window_has_an_input_for_each_key():
+    env = HistoryWrapper(Toy(), 3)
+    model = small(DTQN, env, "HistoryPolicy", policy_kwargs=dict(features_extractor_kwargs=dict(depth=1))).learn(24)
+    export_onnx(model, Path("q.onnx"))
+    assert agrees("q.onnx", model.q_net, env.observation_space) == "tensor(float)"
+
+
+def test_the_command(capsys):
+    Path("mine.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 8}")
+    train = ["train", "--algo", "dtqn", "--env", "CartPole-v1", "-conf", "mine.yml"]
+    cli(*train)
+    cli("export", "logs/dtqn/CartPole-v1_1")
+    assert onnxruntime.InferenceSession("logs/dtqn/CartPole-v1_1/CartPole-v1.onnx").get_outputs()[0].name == "q_values"
+    assert "ending in .onnx" in refused(capsys, "export", "logs/dtqn/CartPole-v1_1", "-o", "mine.yml")
+    cli(*train, "-params", "normalize:True")
+    assert "normalises observations" in refused(capsys, "export", "logs/dtqn/CartPole-v1_2")
