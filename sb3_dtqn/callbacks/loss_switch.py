@@ -19,7 +19,7 @@ class LossSwitchCallback(BaseCallback):
     :param initial_loss: ``"huber"`` or ``"mse"``, for a model that hasn't trained under the rule yet
     :param window: how many updates are judged together, as the means of ten blocks
     :param cooldown: how many updates are ignored at the start and after each switch
-    :param flat_tolerance: Huber is flat when the block means span less than this share of their mean; 0 for never
+    :param flat_tolerance: Huber is flat when the window's halves differ by less than this share of its mean; 0: never
     :param spike_ratio: MSE is volatile when a block's mean exceeds the median block by this factor; ``inf`` for never
     """
 

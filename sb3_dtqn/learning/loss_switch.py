@@ -17,14 +17,14 @@ class LossSwitch:
     :param loss: the loss in use, ``"huber"`` or ``"mse"``
     :param window: how many updates are judged together
     :param cooldown: how many updates are ignored at the start and after a switch, before a fresh window opens
-    :param flat_tolerance: Huber is flat when its block means span less than this share of their mean
-    :param spike_ratio: MSE is volatile when a block's mean exceeds the window's median block by this factor
+    :param flat_tolerance: Huber is flat when the means of the window's halves differ by less than this share of it
+    :param spike_ratio: the loss is volatile when a block's mean exceeds the window's median block by this factor
     """
 
     loss: str = "huber"
     window: int = 5_000
     cooldown: int = 5_000
-    flat_tolerance: float = 0.15
+    flat_tolerance: float = 0.05
     spike_ratio: float = 3.0
     updates: int = field(default=0, init=False)  # since the last switch
     blocks: list[float] = field(default_factory=list, init=False)
@@ -53,10 +53,15 @@ class LossSwitch:
         return self._judge() if len(self.blocks) == BLOCKS else None
 
     def _judge(self) -> str | None:
-        low, high, middle, mean = min(self.blocks), max(self.blocks), median(self.blocks), fmean(self.blocks)
-        if self.loss == "huber" and high - low < self.flat_tolerance * mean:
-            return self._switch("mse", f"the loss is flat, between {low:.3g} and {high:.3g} for {self.window} updates")
-        if self.loss == "mse" and high > self.spike_ratio * middle:
+        # Halves are compared, not single blocks, since each sync of the target network makes the loss jump and sink.
+        early, late = fmean(self.blocks[: BLOCKS // 2]), fmean(self.blocks[BLOCKS // 2 :])
+        high, middle = max(self.blocks), median(self.blocks)
+        volatile = high > self.spike_ratio * middle
+        if self.loss == "huber" and not volatile and abs(late - early) < self.flat_tolerance * fmean(self.blocks):
+            return self._switch(
+                "mse", f"the loss is flat, going from {early:.3g} to {late:.3g} in {self.window} updates"
+            )
+        if self.loss == "mse" and volatile:
             return self._switch("huber", f"the loss is volatile, reaching {high:.3g} against a median of {middle:.3g}")
         return None
 
