@@ -1,7 +1,7 @@
 """Argument checks whose messages name the argument and what it takes."""
 
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -15,7 +15,7 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 
 
 def check_fraction(name: str, value: float) -> None:
-    if not 0 <= value <= 1:
+    if not (isinstance(value, Real) and 0 <= value <= 1):
         raise ValueError(f"{name} must lie between 0 and 1, not {value!r}")
 
 

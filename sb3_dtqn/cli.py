@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import torch as th
 from rl_zoo3.utils import StoreDict
 
@@ -23,9 +24,7 @@ Parser = argparse.ArgumentParser
 DEFAULT_ENV = "SpaceInvadersNoFrameskip-v4"
 SAVE_FREQ = 25_000
 EVAL_EPISODES = 10
-COMPARE_DEFAULTS = dict(
-    env=[DEFAULT_ENV], conf_file=["dtqn"], seeds=[1, 2, 3], eval_episodes=EVAL_EPISODES, epsilon=EPSILON
-)
+COMPARE_DEFAULTS = dict(env=[DEFAULT_ENV], seeds=[1, 2, 3], eval_episodes=EVAL_EPISODES, epsilon=EPSILON)
 PAPER_GRID = dict(
     env=[f"{game}NoFrameskip-v4" for game in ("Centipede", "Asteroids", "SpaceInvaders")],
     conf_file=[f"paper/{network}" for network in ("dcqn", "vit", "projection", "conv")],
@@ -33,6 +32,8 @@ PAPER_GRID = dict(
     eval_episodes=5,
     epsilon=0.0,
 )
+# The zoo and SB3 check their input with assert.
+_USERS_ERRORS = (ValueError, OSError, AssertionError, ModuleNotFoundError, gym.error.Error)
 _NOT_FOR_TUNE = (
     "tensorboard_log trained_agent truncate_last_trajectory trial_id eval_freq save_freq save_replay_buffer uuid "
     "optimize_hyperparameters no_optim_plots n_jobs track wandb_project_name wandb_entity wandb_group wandb_tags"
@@ -111,7 +112,7 @@ def _add_study_commands(commands: Commands) -> None:
     tune = _add_zoo_command(commands, "tune", "train", "search for settings with Optuna", without=_NOT_FOR_TUNE)
     _add_training_flags(tune)
     add = tune.add_argument
-    add("--n-trials", type=int, default=50, help="trials for this worker to run (default: %(default)s)")
+    add("--n-trials", type=int, help="trials for this worker to run (default: 50, or up to --max-total-trials)")
     add("--n-evaluations", type=int, default=4, help="evaluations of a trial, each a chance to prune it (default: 4)")
     add("--storage", help="a .log file or a database URL (default: LOG_FOLDER/ALGO/STUDY_NAME.log)")
     add("--study-name", help="workers with the same name and storage share a study (default: ENV-CONFIG)")
@@ -148,11 +149,18 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     _add_run_commands(commands)
     _add_study_commands(commands)
     try:
-        return parser.parse_args(argv)
+        args = parser.parse_args(argv)
     except (NameError, SyntaxError) as error:  # the zoo evaluates each value of a name:value list
         raise ValueError(
-            f"Values are Python, so text needs inner quotes, as in policy:\"'CnnPolicy'\" ({error})"
+            "A setting is name:value, as in gamma:0.9. Values are Python, "
+            f"so text needs inner quotes, as in policy:\"'CnnPolicy'\" ({error})"
         ) from error
+    if getattr(args, "device", "auto") != "auto":
+        try:
+            th.device(args.device)
+        except RuntimeError as error:
+            raise ValueError(f"--device takes auto, cpu, cuda or the like, not {args.device}") from error
+    return args
 
 
 def _resume_flags(argv: list[str]) -> dict[str, Any]:
@@ -228,7 +236,7 @@ def main(argv: list[str] | None = None) -> int:
         _dispatch(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         return 130
-    except (ValueError, OSError, AssertionError) as error:  # the zoo and SB3 check their input with assert
+    except _USERS_ERRORS as error:
         if os.environ.get("SB3_DTQN_TRACEBACK") or not str(error):
             raise
         print(f"sb3-dtqn: error: {error}", file=sys.stderr)

@@ -36,6 +36,7 @@ class EpisodeEpsilonCallback(GameCallback):
     def _init_callback(self) -> None:
         _check_epsilon_greedy(self, self.model)
         super()._init_callback()
+        self.own_schedule = vars(self.model)["exploration_schedule"]
         self.schedule = ConstantSchedule(self._epsilon())
         vars(self.model).update(exploration_schedule=self.schedule, exploration_rate=self.schedule.val)
 
@@ -47,6 +48,9 @@ class EpisodeEpsilonCallback(GameCallback):
         super()._on_step()
         self.schedule.val = self._epsilon()
         return True
+
+    def _on_training_end(self) -> None:
+        vars(self.model)["exploration_schedule"] = self.own_schedule
 
 
 class EvalEpsilonCallback(BaseCallback):

@@ -1,8 +1,12 @@
 """Evaluation during training."""
 
+import json
 import warnings
+import zipfile
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import gymnasium as gym
@@ -69,6 +73,19 @@ class EpisodeEvalCallback(GameCallback):
             vars(self.model).pop("evaluations", None)
         self.evaluations = vars(self.model).setdefault("evaluations", [])
         self.periods = self._clock() // self.eval_freq
+        self.best_mean = max((fmean(earlier["scores"]) for earlier in self.evaluations), default=-np.inf)
+        if self.model.num_timesteps:
+            self._carry_on()
+
+    def _carry_on(self) -> None:
+        """A resumed model has lost the evaluations after its checkpoint, but the best model may be one of those."""
+        if self.log_path is not None:
+            self._write_results(Path(self.log_path) / "evaluations.npz")
+        if self.best_model_save_path is not None:
+            path = Path(self.best_model_save_path) / "best_model.zip"
+            with suppress(FileNotFoundError, zipfile.BadZipFile, KeyError, IndexError), zipfile.ZipFile(path) as saved:
+                scores = json.loads(saved.read("data"))["evaluations"][-1]["scores"]
+                self.best_mean = max(self.best_mean, fmean(scores))
 
     def _clock(self) -> int:
         return self.count.games
@@ -87,7 +104,7 @@ class EpisodeEvalCallback(GameCallback):
         games = play(
             self.env, greedy(self.model), self.n_eval_episodes, self.epsilon, self.max_steps, self.num_timesteps
         )
-        best = all(games.mean > np.mean(earlier["scores"]) for earlier in self.evaluations)
+        best, self.best_mean = games.mean > self.best_mean, max(games.mean, self.best_mean)
         self.evaluations.append({"step": self.num_timesteps, "games": self.count.games, **asdict(games)})
         self._log(games)
         if best and self.best_model_save_path is not None:

@@ -45,5 +45,10 @@ class StopTrainingOnGames(GameCallback):
         super().__init__(verbose)
         self.max_episodes = max_episodes
 
+    def _init_callback(self) -> None:
+        super()._init_callback()
+        if self.count.games >= self.max_episodes and not self.model.num_timesteps:
+            raise ValueError(f"This model has played {self.count.games} games already: raise max_episodes to train on")
+
     def _on_step(self) -> bool:
         return super()._on_step() and self.count.games < self.max_episodes

@@ -51,6 +51,10 @@ class LossSwitchCallback(BaseCallback):
             self.model.__class__ = type(own.__name__, (own, SwitchableDQN), {})
         if self.model.loss == "hl_gauss":
             raise ValueError("LossSwitchCallback chooses between Huber and MSE: leave it out with loss='hl_gauss'")
+        if self.model.loss == "mse" != self.rule.loss:
+            raise ValueError(
+                "The model has loss='mse', but this callback would start on Huber: pass initial_loss='mse'"
+            )
 
         rule, saved = replace(self.rule), self.model.loss_switch
         if saved is not None and (saved.updates or self.model.loss_switches):

@@ -121,11 +121,13 @@ def restore(folder: CheckpointFolder, manifest: Manifest, algorithm: type[Model]
         buffer = state["buffer"]
     else:
         assert isinstance(model.replay_buffer, SequentialReplayBuffer)
-        buffer = type(model.replay_buffer).from_settings(state["buffer_settings"])
+        buffer = type(model.replay_buffer).from_settings(state["buffer_settings"], model)
         for entry in manifest["replay"]:
             for chunk in _read_chunks(folder.root / entry["name"]):
                 buffer.restore(chunk)
         store, buffer.priorities = buffer.store, state["priorities"]
+    if "buffer_size" in kwargs:
+        raise ValueError("A checkpoint's replay buffer keeps its size: leave buffer_size out")
     if buffer.n_envs != model.n_envs:
         raise ValueError(
             f"This checkpoint's replay buffer is laid out for {buffer.n_envs} environments, not {model.n_envs}"

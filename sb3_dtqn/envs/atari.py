@@ -15,6 +15,8 @@ from stable_baselines3.common.atari_wrappers import (
     NoopResetEnv,
     WarpFrame,
 )
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepReturn
 
 from sb3_dtqn.checks import check_choice
@@ -123,6 +125,8 @@ class AtariPreprocessing(gym.Wrapper):
         game._frameskip = 1
         self.game_spec, self.protocol = game.spec, protocol  # enough to make a twin for evaluation
 
+        if not is_wrapped(env, Monitor):  # or SB3 would add one outside, and report clipped rewards life by life
+            env = Monitor(env)
         env = _MaxAndSkip(NoopResetEnv(env, NOOP_MAX), skip)
         if protocol.terminal_on_life_loss:
             env = _LifeLossTerminal(env)

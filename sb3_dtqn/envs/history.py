@@ -53,7 +53,8 @@ class HistoryWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         if not isinstance(env, gym.Env):
             raise ValueError(
                 f"HistoryWrapper wraps one Gymnasium environment, not a {type(env).__name__}. Use gym.make(ID), or "
-                "make_vec_env(ID, n_envs, wrapper_class=HistoryWrapper, wrapper_kwargs=dict(context_length=16))"
+                "make_vec_env(ID, n_envs, wrapper_class=HistoryWrapper, wrapper_kwargs=dict(context_length=16)). "
+                "For Atari, wrap AtariPreprocessing(gym.make(ID))"
             )
         if window_length(env.observation_space):
             raise ValueError("This environment is under HistoryWrapper already: wrap it once")
@@ -74,8 +75,10 @@ class HistoryWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             assert isinstance(image, spaces.Box)
             # With no channel axis, SB3 would take the window itself for one image and transpose it.
             shape = image.shape if len(image.shape) > 2 else (1, *image.shape)
-            low, high = min(image.low.min(), 0), image.high.max()
-            window[f"{IMAGE}{number}"] = rows(*shape, low=low, high=high, dtype=image.dtype)
+            low, high = min(float(image.low.min()), 0), float(image.high.max())
+            window[f"{IMAGE}{number}"] = rows(
+                *shape, low=low, high=high, dtype=np.uint8 if image.dtype == bool else image.dtype
+            )
         self.observation_space = spaces.Dict(list(window.items()))
         self._window = self._empty = {key: np.zeros(space.shape, space.dtype) for key, space in window.items()}
 

@@ -18,12 +18,12 @@ from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.switchable import SwitchableDQN
 from sb3_dtqn.learning.td import LOSSES
 from sb3_dtqn.learning.update import td_losses, td_update
-from sb3_dtqn.nets.history import HistoryExtractor, check_window
+from sb3_dtqn.nets.history import HistoryExtractor, check_window, window_length
 from sb3_dtqn.nets.policies import ConvPolicy, HistoryPolicy, MultiInputPolicy, QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 
 FORMAT = 1
-_CALIBRATION_WINDOWS = 256
+_CALIBRATION_STEPS = 256
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
 
 
@@ -102,8 +102,11 @@ class DTQN(SwitchableDQN):
         bf16: bool = False,
         compile: bool = False,
     ) -> None:
-        if policy == "HistoryPolicy" and hasattr(env, "observation_space"):
-            check_window(env.observation_space)  # before SB3 turns down a nested space that the wrapper would take
+        if hasattr(env, "observation_space"):  # SB3's own advice would lead away from memory in both cases
+            if policy == "HistoryPolicy":
+                check_window(env.observation_space)
+            elif policy in ("MlpPolicy", "CnnPolicy") and window_length(env.observation_space):
+                raise ValueError(f'Under HistoryWrapper, use "HistoryPolicy", not "{policy}"')
         super().__init__(
             policy,
             env,
@@ -150,6 +153,7 @@ class DTQN(SwitchableDQN):
         if self.loss == "auto" and self.loss_switch is None:
             self.loss_switch = LossSwitch()
         self._takes_images = is_image_space(self.observation_space)
+        self._calibrating = self._has_history
         super()._setup_model()
 
     @property
@@ -160,7 +164,7 @@ class DTQN(SwitchableDQN):
         head: dict[str, Any] = {"dueling": self.dueling, "histogram": None}
         if self.loss == "hl_gauss":
             check_count("n_bins", self.n_bins, minimum=2)
-            if self.value_range is None or not self.value_range[0] < self.value_range[1]:
+            if self.value_range is None or np.shape(self.value_range) != (2,) or np.diff(self.value_range)[0] <= 0:
                 raise ValueError(
                     "loss='hl_gauss' needs value_range=(lowest, highest), wide enough for every discounted return: "
                     f"(-10, 10) suits clipped Atari rewards. It got {self.value_range}"
@@ -181,6 +185,7 @@ class DTQN(SwitchableDQN):
     def _check_options(self) -> None:
         check_format("This model", self.format_version, FORMAT)
         check_choice("loss", self.loss, [*LOSSES, "auto", "hl_gauss"])
+        check_count("batch_size", self.batch_size)
         check_count("random_shift", self.random_shift, minimum=0)
         check_fraction("priority_alpha", self.priority_alpha)
         check_fraction("priority_beta", self.priority_beta)
@@ -209,17 +214,19 @@ class DTQN(SwitchableDQN):
             raise ValueError("HistoryPolicy scales its own inputs: give VecNormalize norm_obs=False")
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        if not self._n_updates:
+        if self._calibrating:
             self._calibrate()
         super().train(gradient_steps, batch_size)
 
     def _calibrate(self) -> None:
-        """Scales a fresh HistoryPolicy's inputs to what the warm-up saw."""
+        """Scales a fresh HistoryPolicy's inputs to the steps seen so far, for good once there are enough."""
         online, target = self.q_net.features_extractor, self.q_net_target.features_extractor
-        if isinstance(online, HistoryExtractor) and isinstance(target, HistoryExtractor) and not online.calibrated:
-            windows: Any = self.replay_buffer.sample(_CALIBRATION_WINDOWS).observations
-            online.calibrate(windows)
-            target.calibrate(windows)
+        self._calibrating = isinstance(online, HistoryExtractor) and not online.calibrated
+        if self._calibrating:
+            windows: Any = self.replay_buffer.sample(_CALIBRATION_STEPS).observations
+            enough = self.replay_buffer.size() * self.n_envs >= _CALIBRATION_STEPS
+            for extractor in (online, target):
+                extractor.calibrate(windows, final=enough)  # type: ignore[operator]
 
     def _gradient_step(self, batch_size: int) -> th.Tensor:
         # Batches are shifted on the host, and cross to a GPU as uint8.
@@ -289,4 +296,4 @@ class DTQN(SwitchableDQN):
 
     def _excluded_save_params(self) -> list[str]:
         # bf16 and compile suit a machine, not a model: ask for them again with load(..., bf16=True).
-        return [*super()._excluded_save_params(), "_unread_errors", "_takes_images", "bf16", "compile"]
+        return [*super()._excluded_save_params(), "_unread_errors", "_takes_images", "_calibrating", "bf16", "compile"]

@@ -18,6 +18,9 @@ class NetConfig:
 
     def __post_init__(self) -> None:
         check_fraction("dropout", self.dropout)
+        for field in fields(self):
+            if field.type is bool and not isinstance(getattr(self, field.name), bool):
+                raise ValueError(f"{field.name} must be True or False, not {getattr(self, field.name)!r}")
         if not isinstance(self.dense, Sequence):
             raise ValueError(f"dense must be a list of layer widths, such as [256], not {self.dense!r}")
         for width in self.dense:
@@ -38,7 +41,7 @@ class StemConfig(PixelConfig):
         super().__post_init__()
         if not self.motion_gain > 0:
             raise ValueError(f"motion_gain must be positive (1 turns it off), not {self.motion_gain!r}")
-        for spec in self.stem:
+        for spec in self.stem if isinstance(self.stem, Sequence) else [self.stem]:
             if not isinstance(spec, Sequence) or len(spec) != 3 or not (spec[0] > 0 and spec[1] >= spec[2] > 0):
                 raise ValueError(
                     f"each layer of stem must be (channels, kernel, stride) with stride <= kernel, not {spec!r}"

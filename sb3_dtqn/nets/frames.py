@@ -1,5 +1,7 @@
 """Brings every accepted image layout to one form."""
 
+import warnings
+
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -39,6 +41,10 @@ class Frames(nn.Module):
 
         # SB3 itself scales only 3-D uint8 images.
         self.scale = not is_image_space(space) and bool(space.high.max() == 255)
+        if np.isinf(space.high).any():
+            warnings.warn(
+                "These images have no upper bound, so they aren't scaled: give 0-255 pixels high=255", stacklevel=2
+            )
         self.centre = centre
 
     def forward(self, observations: th.Tensor) -> th.Tensor:

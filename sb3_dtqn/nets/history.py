@@ -97,13 +97,13 @@ class HistoryExtractor(BaseFeaturesExtractor):
         )
         self.dense = make_dense(config.width, config.dense, config.layer_norm)
 
-    def calibrate(self, windows: TensorDict) -> None:
-        """Fixes the mean and scale of each input number, so that observations of any units train alike."""
+    def calibrate(self, windows: TensorDict, final: bool) -> None:
+        """Sets the mean and scale of each input number, so that observations of any units train alike."""
         numbers = _numbers(windows)[windows[MASK] > 0]
         variance, mean = th.var_mean(numbers, dim=0, correction=0)
         self.running_mean.copy_(mean)
         self.running_var.copy_(th.where(variance > 1e-12, variance, 1.0))
-        self.calibrated.fill_(True)
+        self.calibrated.fill_(final)
 
     def forward(self, windows: TensorDict) -> th.Tensor:
         valid = windows[MASK] > 0  # (batch, steps)

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
-from sb3_dtqn.nets.history import HistoryExtractor
+from sb3_dtqn.nets.history import MASK, HistoryExtractor
 from sb3_dtqn.nets.q_network import Histogram, HistoryQNetwork, QHeadNetwork
 
 
@@ -84,6 +84,18 @@ class HistoryPolicy(QPolicy):
     extractor = HistoryExtractor
     network = HistoryQNetwork
     adam_eps = 1e-8  # its tasks' rewards aren't clipped to 1, and may give gradients far below Rainbow's eps
+
+    def is_vectorized_observation(self, observation: Any) -> bool:
+        return super().is_vectorized_observation(_as_window(observation))
+
+    def obs_to_tensor(self, observation: Any) -> tuple[PyTorchObs, bool]:
+        return super().obs_to_tensor(_as_window(observation))
+
+
+def _as_window(observation: Any) -> Any:
+    if not isinstance(observation, tuple) and not (isinstance(observation, dict) and MASK in observation):
+        raise ValueError("HistoryPolicy acts on a window: step an environment under HistoryWrapper, as in training")
+    return observation  # SB3 has its own advice for the (observation, info) that reset returns
 
 
 class ViTPolicy(QPolicy):

@@ -64,9 +64,11 @@ class SequentialReplayBuffer(ReplayBuffer):
         gamma: float | None = None,
         folder: str | Path | None = None,
     ) -> None:
+        if not buffer_size >= 1:
+            raise ValueError(f"buffer_size must be at least 1, not {buffer_size}")
         # ReplayBuffer's constructor would allocate the arrays that this class is here to avoid.
         BaseBuffer.__init__(self, max(int(buffer_size) // n_envs, 1), observation_space, action_space, device, n_envs)
-        model = _model_under_construction()
+        model = _model_calling("_setup_model")
         self.n_steps = n_steps if n_steps is not None else model.n_steps if model else 1
         self.gamma = gamma if gamma is not None else model.gamma if model else 0.99
         check_count("n_steps", self.n_steps)
@@ -268,10 +270,16 @@ class SequentialReplayBuffer(ReplayBuffer):
         )
 
     @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> "SequentialReplayBuffer":
+    def from_settings(
+        cls, settings: dict[str, Any], model: OffPolicyAlgorithm | None = None
+    ) -> "SequentialReplayBuffer":
+        """An empty buffer for saved steps. How they are sampled, and where they lie, is up to the loading model."""
         settings = dict(settings)
         check_format("This replay buffer", settings.pop("format"), FORMAT)
-        if settings["folder"] and not Path(settings["folder"]).is_dir():
+        if model := model or _model_calling("load_replay_buffer"):
+            own: Any = model.replay_buffer if isinstance(model.replay_buffer, cls) else model
+            settings.update(n_steps=own.n_steps, gamma=own.gamma, folder=getattr(own, "folder", None))
+        elif settings["folder"] and not Path(settings["folder"]).is_dir():
             warnings.warn(
                 f"The buffer's folder {settings['folder']} isn't here: using the temporary folder", stacklevel=2
             )
@@ -287,17 +295,15 @@ class SequentialReplayBuffer(ReplayBuffer):
         _, self.priorities = state  # each chunk restored itself as it was read
 
 
-def _model_under_construction() -> OffPolicyAlgorithm | None:
-    """The model whose ``_setup_model`` is making this buffer.
+def _model_calling(method: str) -> OffPolicyAlgorithm | None:
+    """The model whose method of that name is making a buffer.
 
     SB3 passes a custom buffer neither ``n_steps`` nor ``gamma``. Without this, ``DQN(n_steps=5)`` would learn
     from 1-step returns, and a tuned ``gamma`` would disagree with the one inside the returns.
     """
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "_setup_model" and isinstance(
-            model := frame.f_locals.get("self"), OffPolicyAlgorithm
-        ):
+        if frame.f_code.co_name == method and isinstance(model := frame.f_locals.get("self"), OffPolicyAlgorithm):
             return model
         frame = frame.f_back
     return None

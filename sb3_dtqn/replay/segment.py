@@ -1,13 +1,18 @@
 """Bytes on disk: an append-only, memory-mapped scratch file."""
 
 import mmap
+import sys
 import tempfile
 import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+if sys.platform != "win32":  # Windows deletes a dead process's temporary files itself
+    import fcntl
+
 _MIN_GROWTH, _MAX_GROWTH = 1 << 16, 1 << 20
+_PREFIX, _SUFFIX = "sb3_dtqn-", ".frames"
 
 
 class Segment:
@@ -21,8 +26,12 @@ class Segment:
         self.folder = folder
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(folder)
         create = tempfile.TemporaryFile if folder is None else tempfile.NamedTemporaryFile
-        self.file: IO[bytes] = create(buffering=0, dir=folder, suffix=".frames")
+        self.file: IO[bytes] = create(buffering=0, dir=folder, prefix=_PREFIX, suffix=_SUFFIX)
+        if sys.platform != "win32":
+            with suppress(OSError):  # where there are no locks, nothing is taken for abandoned either
+                fcntl.flock(self.file, fcntl.LOCK_EX)
         weakref.finalize(self, _close, self.file)
         self.size = 0
         self.data = memoryview(bytearray())  # the whole file; only the first ``size`` bytes are in use
@@ -45,9 +54,18 @@ class Segment:
             raise OSError(
                 error.errno,
                 f"The replay buffer can't grow in {self.folder or tempfile.gettempdir()}: {error.strerror}. "
-                "Free some space, or choose another disk with replay_buffer_kwargs=dict(folder=...)",
+                "Free some space, or choose another disk with TMPDIR or replay_buffer_kwargs=dict(folder=...)",
             ) from error
         self.data = memoryview(mmap.mmap(self.file.fileno(), length))
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Deletes the segments of killed processes, which are those that nobody holds a lock on."""
+    if sys.platform != "win32":
+        for path in folder.glob(f"{_PREFIX}*{_SUFFIX}"):
+            with suppress(OSError), open(path, "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
 
 
 def _close(file: IO[bytes]) -> None:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numpy.lib.stride_tricks import sliding_window_view
 from stable_baselines3.common.type_aliases import TensorDict
 
-from sb3_dtqn.nets.history import one_step, window_length
+from sb3_dtqn.nets.history import MASK, one_step, window_length
 from sb3_dtqn.replay.store import FrameReader, Observations, StepStore
 
 
@@ -41,12 +41,13 @@ class WindowStore(StepStore):
         super().__init__(capacity + self.length - 1, n_envs, steps, action, folder)
 
     def append(self, obs: Observations, next_obs: Observations, **values: np.ndarray) -> None:
-        for key in obs:
-            if not np.array_equal(obs[key][:, 1:], next_obs[key][:, :-1], equal_nan=True):
-                raise ValueError(
-                    f"The window's {key!r} didn't slide by one step, so it can't be rebuilt from replay. "
-                    "Put wrappers that change observations or skip steps inside HistoryWrapper"
-                )
+        slid = all(np.array_equal(obs[key][:, 1:], next_obs[key][:, :-1], equal_nan=True) for key in obs)
+        just_reset = self.columns["done"][(self.end - 1) % self.capacity]
+        if not slid or obs[MASK][just_reset, :-1].any():
+            raise ValueError(
+                "The window didn't slide by one step, or start empty, so it can't be rebuilt from replay. "
+                "Put wrappers that change observations or take steps of their own inside HistoryWrapper"
+            )
         newest, next_newest = ({key: rows[:, -1] for key, rows in side.items()} for side in (obs, next_obs))
         super().append(newest, next_newest, **values)
 

@@ -41,11 +41,13 @@ class Grid:
             check_count("each of --seeds", seed, minimum=0)
 
         names, configs = [], {}
-        for given in flags["conf_file"]:
+        for given in flags["conf_file"] or [str(choose_config(flags["algo"], None)[1])]:
             algo, path = choose_config(None if _is_packaged(given) else flags["algo"], given)
             names.append((path.relative_to(PACKAGED) if _is_packaged(given) else Path(path.name)).with_suffix(""))
             entries = {env: apply_flags(read_entry(path, env), flags) for env in flags["env"]}
             configs[names[-1].as_posix()] = {"algo": algo, "entries": entries}
+        if flags["algo"] and all(config["algo"] != flags["algo"] for config in configs.values()):
+            raise ValueError(f"None of {', '.join(configs)} is a config for --algo {flags['algo']}: leave --algo out")
         for flag, values in {"--conf-file": names, "--env": flags["env"], "--seeds": flags["seeds"]}.items():
             if len({_slug(value).lower() for value in values}) < len(values):
                 raise ValueError(f"{flag} names one thing twice, or two files alike: {' '.join(map(str, values))}")
@@ -65,7 +67,9 @@ class Grid:
     def check_folder(self, root: Path) -> None:
         """Refuses a folder that holds anything but this very study."""
         if (root / SETTINGS_FILE).exists():
-            if changed := _differences(asdict(Grid.read(root)), asdict(self)):
+            stored = Grid.read(root)
+            begun = any(job.run for job in stored.jobs(root))  # if not, a mistyped setting can simply be corrected
+            if begun and (changed := _differences(asdict(stored), asdict(self))):
                 raise ValueError(
                     f"{root} holds a study with other settings ({'; '.join(changed[:4])}): "
                     "repeat its command to carry on, or choose another --out"

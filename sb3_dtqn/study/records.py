@@ -36,6 +36,7 @@ class Record:
     status: str = "not started"  # or "unfinished", "finished" or "failed"
     note: str = ""
     settings: Any = None  # what two runs must share to count as seeds of one config
+    ambiguous: bool = False  # on some game, its name stands for several settings
     curve: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))  # the step, second and score of each game
     scores: dict[str, list[float]] = field(default_factory=dict)  # by source
     top_action_share: float | None = None
@@ -61,7 +62,8 @@ def read_records(root: Path) -> list[Record]:
             record = Record(job.config, job.env, job.seed, job.folder.relative_to(root).as_posix())
             if job.run is not None:
                 _read_run(record, job.run, job.scores, baselines_path(grid, job))
-            record.settings = [grid.configs[job.config]["entries"][job.env], grid.epsilon, grid.max_steps]
+            config = grid.configs[job.config]
+            record.settings = [config["algo"], config["entries"][job.env], grid.vec_env, grid.epsilon, grid.max_steps]
             if job.error.exists():
                 record.status, record.note = "failed", job.error.read_text("utf-8", "replace")
             elif record.status == "finished" and FINAL not in record.scores:
@@ -117,7 +119,8 @@ _InertLoader.add_multi_constructor("tag:yaml.org,2002:python/", _InertLoader.con
 def _read_settings(record: Record, folder: Path) -> None:
     args, config = (yaml.load((folder / name).read_bytes(), _InertLoader) for name in ("args.yml", "config.yml"))
     steps = args["n_timesteps"] if args.get("n_timesteps", -1) > 0 else config.get("n_timesteps")
-    record.settings = {**config, "n_timesteps": steps, "env_kwargs": args.get("env_kwargs") or config.get("env_kwargs")}
+    flags = {name: args.get(name) for name in ("algo", "env_kwargs", "vec_env", "trained_agent")}
+    record.settings = {**config, "n_timesteps": steps, "flags": flags}
     if record.seed is None:  # a study names its runs itself
         file = Path(args.get("conf_file") or args["algo"])
         group = "paper" if file.parent.name == "paper" else args["algo"]
@@ -165,7 +168,11 @@ def _read_model(record: Record, path: Path) -> None:
     learned = {name: value for name, value in weights.items() if "_target." not in name and value.is_floating_point()}
     statistics = (".running_mean", ".running_var")
     sizes = {value.data_ptr(): value.numel() for name, value in learned.items() if not name.endswith(statistics)}
-    record.parameters, record.steps = sum(sizes.values()), max(record.steps, data["num_timesteps"])
+    record.parameters = sum(sizes.values())
+    if record.status == "finished" or not record.steps:
+        # An Atari monitor also counts the frames of no-op starts and of resets, which are no steps of the agent's.
+        record.curve[:, 0] *= min(data["num_timesteps"] / max(record.steps, 1), 1)
+        record.steps = data["num_timesteps"]
     record.switches = data.get("loss_switches", [])
     if data.get("evaluations"):
         _take_games(record, DURING, data["evaluations"][-1])
@@ -173,7 +180,8 @@ def _read_model(record: Record, path: Path) -> None:
 
 def _read_evaluations(record: Record, path: Path) -> None:
     with np.load(path) as evaluations:
-        record.scores.setdefault(DURING, evaluations["results"][-1].tolist())
+        for scores in evaluations["results"][-1:]:
+            record.scores.setdefault(DURING, scores.tolist())
 
 
 def _read_scores(record: Record, path: Path) -> None:
@@ -195,9 +203,13 @@ def _take_games(record: Record, source: str, values: dict[str, Any]) -> None:
 def _tell_settings_apart(records: list[Record]) -> None:
     """Runs of one name but other settings aren't seeds of each other, so they get a number."""
     seen: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    names = [record.config for record in records]
     for record in records:
         known = seen[record.config, record.env]
         if record.settings not in known:
             known.append(record.settings)
         if number := known.index(record.settings):
             record.config += f" ({number + 1})"
+    ambiguous = {name for (name, _), known in seen.items() if len(known) > 1}
+    for record, name in zip(records, names, strict=True):
+        record.ambiguous = name in ambiguous

@@ -51,7 +51,12 @@ def make_tables(records: list[Record]) -> list[Table]:
             "Published figures come from other budgets and protocols.",
             [row for env, cells in games.items() for row in _score_rows(env, cells)],
         ),
-        Table("iqm", "Interquartile mean", f"The mean of the middle half of the runs. {intervals}", _iqm_rows(games)),
+        Table(
+            "iqm",
+            "Interquartile mean",
+            f"The mean of the middle half of the runs; of fewer than four, their plain mean. {intervals}",
+            _iqm_rows(games),
+        ),
         Table(
             "improvement",
             "Probability of improvement",
@@ -94,7 +99,8 @@ def _score_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
         counts = {
             status: sum(run.status == status for run in runs) for status in ("failed", "unfinished", "not started")
         }
-        counts = {"collapsed": sum(map(_collapsed, scored)), **counts}
+        repeats = len(runs) - len({run.seed for run in runs})
+        counts = {"collapsed": sum(map(_collapsed, scored)), **counts, "with a repeated seed": repeats}
         speeds = [run.steps_per_second for run in scored if run.steps_per_second]
         rows.append(
             {
@@ -132,36 +138,41 @@ def _reference_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
     return rows
 
 
-def _interval(name: str, estimate: Estimate | None) -> Row:
-    values = estimate or (None, None, None)
-    return {**dict(zip((name, "low", "high"), values, strict=True)), "note": "" if estimate else "too few seeds"}
+def _interval(name: str, estimate: Estimate | None, cells: list[Cell]) -> Row:
+    sources = {cell.source for cell in cells if cell.source}
+    note = "too few seeds" if estimate is None else "scores of different kinds" if len(sources) > 1 else ""
+    values = (None, None, None) if note or estimate is None else estimate
+    return {**dict(zip((name, "low", "high"), values, strict=True)), "source": ", ".join(sorted(sources)), "note": note}
 
 
-def _configs(games: dict[str, dict[str, Cell]]) -> list[str]:
-    return list(dict.fromkeys(config for cells in games.values() for config in cells))
+def _configs(games: dict[str, dict[str, Cell]]) -> dict[str, bool]:
+    """Each config, and whether its name means the same on every game."""
+    return {config: not cell.runs[0].ambiguous for cells in games.values() for config, cell in cells.items()}
 
 
 def _iqm_rows(games: dict[str, dict[str, Cell]]) -> list[Row]:
     rows = []
     if len(games) > 1 and all(map(literature.published, games)):
-        for config in _configs(games):
-            means = {env: cells[config].means if config in cells else [] for env, cells in games.items()}
-            scores = [[literature.human_normalised(env, mean) for mean in means[env]] for env in games]
-            rows.append({"game": ALL_GAMES, "config": config, **_interval("iqm", interquartile_mean(scores))})
+        for config in (config for config, pooled in _configs(games).items() if pooled):
+            own = {env: cells.get(config, Cell([], [], "")) for env, cells in games.items()}
+            scores = [[literature.human_normalised(env, mean) for mean in own[env].means] for env in games]
+            estimate = interquartile_mean(scores)
+            rows.append({"game": ALL_GAMES, "config": config, **_interval("iqm", estimate, list(own.values()))})
     for env, cells in games.items():
         for config, cell in cells.items():
-            rows.append({"game": env, "config": config, **_interval("iqm", interquartile_mean([cell.means]))})
+            rows.append({"game": env, "config": config, **_interval("iqm", interquartile_mean([cell.means]), [cell])})
     return rows
 
 
 def _improvement_rows(games: dict[str, dict[str, Cell]]) -> list[Row]:
-    rows = []
-    for first, second in combinations(_configs(games), 2):
-        if shared := [cells for cells in games.values() if first in cells and second in cells]:
-            estimate = probability_of_improvement(
-                *([cells[name].means for cells in shared] for name in (first, second))
-            )
-            rows.append({"first": first, "second": second, "games": len(shared), **_interval("probability", estimate)})
+    rows, pooled = [], _configs(games)
+    for first, second in combinations(pooled, 2):
+        shared = [env for env, cells in games.items() if first in cells and second in cells]
+        for envs in [shared] if shared and pooled[first] and pooled[second] else [[env] for env in shared]:
+            ours, theirs = ([games[env][name] for env in envs] for name in (first, second))
+            estimate = probability_of_improvement([cell.means for cell in ours], [cell.means for cell in theirs])
+            pair = {"game": ", ".join(envs), "first": first, "second": second}
+            rows.append({**pair, **_interval("probability", estimate, ours + theirs)})
     return rows
 
 

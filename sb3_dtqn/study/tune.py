@@ -26,6 +26,7 @@ from sb3_dtqn.zoo.search_space import SearchSpace
 from sb3_dtqn.zoo.tuning import open_storage
 
 FORMAT = 1
+_DEFAULT_TRIALS = 50
 # A killed worker's trial stays "running" for ever, so running trials don't count towards the total.
 _COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
 _PASSED_ON = "env gym_packages eval_env_kwargs n_eval_envs vec_env device num_threads verbose log_interval progress"
@@ -58,8 +59,9 @@ class Tuner:
         self.entry = plain(apply_flags(read_entry(config, self.env), flags))
         self.run_flags = {"algo": self.algo, **{name: flags[name] for name in _PASSED_ON.split()}}
 
-        for name in ("n_trials", "n_evaluations", "eval_episodes"):
-            check_count(f"--{name.replace('_', '-')}", flags[name])
+        for name in ("n_trials", "max_total_trials", "n_evaluations", "eval_episodes"):
+            if flags[name] is not None:
+                check_count(f"--{name.replace('_', '-')}", flags[name])
         self.eval_freq = int(self.entry["n_timesteps"]) // flags["n_evaluations"]
         check_count("the number of steps between evaluations", self.eval_freq)
         model = launch.build(**self.run_flags, conf_file=str(config), hyperparams=self.entry)
@@ -106,7 +108,7 @@ class Tuner:
                 stop = [] if total is None else [optuna.study.MaxTrialsCallback(total, _COUNTED)]
                 self.study.optimize(
                     self._objective,
-                    n_trials=self.flags["n_trials"] if total is None else None,
+                    n_trials=self.flags["n_trials"] or (None if total else _DEFAULT_TRIALS),
                     callbacks=[self._after_trial, *stop],
                     gc_after_trial=True,
                 )

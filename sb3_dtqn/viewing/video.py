@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.envs.atari import FRAME_SKIP
+from sb3_dtqn.evaluation.play import EPSILON
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.viewing.attention import AttentionMap
 from sb3_dtqn.zoo.launch import find_model
@@ -40,6 +41,7 @@ def record(args: argparse.Namespace) -> None:
         th.set_num_threads(args.num_threads)
     run, model_path = find_model(args)
     model = run.load_model(model_path, args.device)
+    vars(model)["exploration_rate"] = EPSILON
     print(f"Network: {describe(model)}")
     attention = AttentionMap(q_network(model).features_extractor) if args.attention else None
 

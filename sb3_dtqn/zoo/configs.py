@@ -10,6 +10,7 @@ import gymnasium as gym
 import yaml
 from rl_zoo3.exp_manager import ExperimentManager
 
+from sb3_dtqn.checks import check_count
 from sb3_dtqn.files import atomic_write
 
 _PACKAGE = Path(__file__).parents[1]
@@ -79,7 +80,8 @@ def apply_flags(entry: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     entry = {**entry, **(flags.get("hyperparams") or {})}
     if flags.get("env_kwargs"):
         entry["env_kwargs"] = {**entry.get("env_kwargs", {}), **flags["env_kwargs"]}
-    if flags.get("n_timesteps", -1) > 0:
+    if flags.get("n_timesteps", -1) != -1:
+        check_count("-n", flags["n_timesteps"])
         entry["n_timesteps"] = flags["n_timesteps"]
     if missing := {"policy", "n_timesteps"} - entry.keys():
         raise ValueError(f"The config's entry for this environment lacks {' and '.join(sorted(missing))}")

@@ -23,6 +23,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_dtqn.checks import check_format
+from sb3_dtqn.evaluation.play import EPSILON
 from sb3_dtqn.learning.dtqn import DTQN
 from sb3_dtqn.zoo.configs import choose_config
 from sb3_dtqn.zoo.manager import ResumedRun, Run
@@ -108,11 +109,14 @@ def resume(path: str | Path, callbacks: Sequence[BaseCallback] = (), **overrides
     check_format(f"The run in {path}", folder.args.get("sb3_dtqn_format", 0), FORMAT)
     if "sb3_dtqn_format" not in folder.args or folder.args["save_freq"] <= 0:
         raise ValueError(
-            f"{path} wasn't trained with our checkpoints. To train on from its weights alone, use -i MODEL.zip"
+            f"{path} wasn't trained with our checkpoints. To train on from its weights alone, use -i MODEL.zip "
+            "with the run's --algo and --conf-file"
         )
     if folder.final_model.exists():
         print(f"The run in {path} has finished already")
         return
+    if folder.checkpoints.steps():
+        overrides["trained_agent"] = ""  # the model that the run began from may be gone by now
     _run(partial(ResumedRun, folder, callbacks=callbacks), {**folder.args, **overrides})
 
 
@@ -127,19 +131,25 @@ def find_model(args: argparse.Namespace) -> tuple[RunFolder, Path]:
         if len(trained) > 1:
             raise ValueError(f"{args.folder} has runs of {' and '.join(trained)} on {args.env}: choose with --algo")
         args.algo = trained[0]
+    number = args.exp_id or get_latest_run_id(str(Path(args.folder, args.algo)), env)
+    run = Path(args.folder, args.algo, f"{env}_{number}")
+    if not (run / f"{env}.zip").exists() and any(run.glob("rl_model_*_steps.zip")):
+        args.load_last_checkpoint = True  # unless another model is asked for
     which = args.load_best, args.load_checkpoint, args.load_last_checkpoint
     with redirect_stdout(io.StringIO()):
-        _, model, run = get_model_path(args.exp_id, args.folder, args.algo, env, *which)
-    return RunFolder(run), Path(model)
+        _, model, found = get_model_path(args.exp_id, args.folder, args.algo, env, *which)
+    return RunFolder(found), Path(model)
 
 
 def enjoy(args: argparse.Namespace) -> None:
     """Plays a trained agent, given the flags of the zoo's ``enjoy``."""
-    find_model(args)[0].import_packages()
-    args.env = EnvironmentName(args.env)
+    run, _ = find_model(args)
+    run.import_packages()
+    args.env, args.env_kwargs = EnvironmentName(args.env), {**run.env_kwargs, **(args.env_kwargs or {})}
 
     def load(*positional: Any, **keywords: Any) -> BaseAlgorithm:
         model = ALGOS[args.algo].load(*positional, **keywords)
+        vars(model)["exploration_rate"] = EPSILON  # not wherever training had got to
         print(f"Network: {describe(model)}")
         return model
 

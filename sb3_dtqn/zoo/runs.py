@@ -49,6 +49,10 @@ class RunFolder:
     def config(self) -> dict[str, Any]:
         return self._read("config.yml", "policy")
 
+    @property
+    def env_kwargs(self) -> dict[str, Any]:
+        return {**self.config.get("env_kwargs", {}), **(self.args["env_kwargs"] or {})}
+
     def model_path(self, best: bool = False, step: int | None = None) -> Path:
         """The best model, a checkpoint's or the final one; while a run is unfinished, its newest checkpoint's."""
         if best or step is not None:
@@ -72,7 +76,7 @@ class RunFolder:
     def make_env(self, **env_kwargs: Any) -> VecEnv:
         """One environment like those that the run trained on."""
         self.import_packages()
-        env_kwargs = {**self.config.get("env_kwargs", {}), **(self.args["env_kwargs"] or {}), **env_kwargs}
+        env_kwargs = {**self.env_kwargs, **env_kwargs}
         hyperparams, stats_path = get_saved_hyperparams(str(self.settings_path), test_mode=True)
         return create_test_env(
             self.args["env"], stats_path=stats_path, should_render=False, hyperparams=hyperparams, env_kwargs=env_kwargs

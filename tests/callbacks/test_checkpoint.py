@@ -16,7 +16,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_dtqn import DTQN, DTQNCallback, ResumableCheckpointCallback, SequentialReplayBuffer, load_checkpoint
+from sb3_dtqn import (
+    DTQN,
+    DTQNCallback,
+    EpisodeEvalCallback,
+    ResumableCheckpointCallback,
+    SequentialReplayBuffer,
+    load_checkpoint,
+)
 from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from tests.helpers import Toy, images, small, weights
 from tests.replay.test_buffer import assert_same_samples
@@ -201,3 +208,16 @@ def test_ctrl_c_still_works_after_training_has_failed(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         signal.raise_signal(signal.SIGINT)
     signal.signal(signal.SIGINT, original)
+
+
+def test_a_resume_winds_evaluations_back_and_keeps_a_better_best_model(tmp_path):
+    def evaluation(reward):
+        return EpisodeEvalCallback(Toy(reward=reward), 6, 1, best_model_save_path=tmp_path, log_path=tmp_path)
+
+    model = small(env=Toy()).learn(40, [evaluation(1), ResumableCheckpointCallback(40, tmp_path)])
+    model.learn(20, evaluation(100), reset_num_timesteps=False)  # and then a crash
+    resumed = load_checkpoint(tmp_path, DQN, Toy()).learn(4, evaluation(2), reset_num_timesteps=False)
+    assert np.load(tmp_path / "evaluations.npz")["results"].tolist() == [[5]]
+    resumed.learn(20, evaluation(2), reset_num_timesteps=False)
+    assert np.load(tmp_path / "evaluations.npz")["results"].tolist() == [[5], [10]]
+    assert DQN.load(tmp_path / "best_model.zip").evaluations[-1]["scores"] == [500]

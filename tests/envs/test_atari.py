@@ -2,6 +2,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
@@ -10,6 +11,7 @@ from sb3_dtqn import AtariPreprocessing, make_atari
 from sb3_dtqn.envs.atari import get_protocol
 from sb3_dtqn.envs.make import make_twin
 from sb3_dtqn.envs.threaded import ThreadedAtari
+from sb3_dtqn.evaluation.baselines import hold_action
 from tests.helpers import BREAKOUT, python
 
 INVADERS = "SpaceInvadersNoFrameskip-v4"
@@ -131,3 +133,8 @@ def test_games_are_registered_in_fresh_processes():
 def test_bad_input_is_named(make, message):
     with pytest.raises((ValueError, gym.error.NameNotFound), match=message):
         make()
+
+
+def test_a_hand_wrapped_game_reports_its_raw_score():
+    env = DQN._wrap_env(AtariPreprocessing(gym.make(INVADERS)))
+    assert hold_action(env, 1, n_games=1).scores == [285]

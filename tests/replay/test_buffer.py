@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn import SequentialReplayBuffer, make_atari
 from sb3_dtqn.replay import buffer as buffer_module
-from tests.helpers import BREAKOUT, images, small, weights
+from tests.helpers import BREAKOUT, Toy, images, small, weights
 
 ACTIONS = spaces.Discrete(5)
 STACK = images(4, 16, 16)
@@ -321,3 +321,23 @@ def test_new_transitions_get_the_largest_priority_in_any_block():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_loaded_buffer_samples_as_its_new_model_asks(tmp_path):
+    def model(folder, **settings):
+        buffer = dict(replay_buffer_class=SequentialReplayBuffer, replay_buffer_kwargs=dict(folder=tmp_path / folder))
+        return small(env=Toy(images(4, 36, 36), length=99), **buffer, **settings)
+
+    model("old").learn(12).save_replay_buffer(tmp_path / "buffer")
+    new = model("new", n_steps=2, gamma=0.5)
+    new.load_replay_buffer(tmp_path / "buffer")
+    assert new.replay_buffer.sample(50).discounts.min() == 0.25 and any((tmp_path / "new").iterdir())
+
+
+def test_a_killed_processs_files_are_cleared_and_a_live_ones_are_not(tmp_path):
+    abandoned, own = tmp_path / "sb3_dtqn-dead.frames", tmp_path / "mine.frames"
+    abandoned.touch(), own.touch()
+    first = numbered(12, 3, folder=tmp_path)
+    live = set(tmp_path.iterdir())
+    numbered(12, 3, folder=tmp_path)
+    assert own in live and abandoned not in live and len(live) > 1 and live <= set(tmp_path.iterdir()) and first.size()

@@ -60,6 +60,13 @@ def test_a_dry_run_measures_and_writes_nothing(capsys):
     assert "about 0:00:0" not in output and not Path("study").exists()
 
 
+def test_a_study_with_no_run_yet_takes_corrected_settings():
+    with patch("sb3_dtqn.study.compare._watch"):
+        cli(*COMPARE, "-conf", "bad.yml")
+        cli(*COMPARE, "-conf", "good.yml")
+    assert list(Grid.read(Path("study")).configs) == ["good"]
+
+
 def test_the_papers_grid():
     with patch("sb3_dtqn.study.compare.print_estimates") as estimates:
         cli("compare", "--paper", "--dry-run")
@@ -89,6 +96,7 @@ def test_cores_and_gpus_are_shared_out(gpus, asked, expected, monkeypatch):
     [
         (["-conf", "good.yml", "--seeds", 1, 1], "names one thing twice"),
         (["-conf", "good.yml", "--env", "CartPol-v1"], "Try CartPole-v1"),
+        (["-conf", "dqn/vit", "--env", "ALE/Pong-v5"], "leave --algo out"),
         (["-conf", "dqn/vit"], "no settings for CartPole-v1"),
         (["-conf", "good.yml", "--out", "."], "isn't empty"),
         (["-conf", "good.yml", "--n-jobs", 0], "--n-jobs"),

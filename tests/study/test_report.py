@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from sb3_dtqn.study.records import read_records
-from tests.helpers import BREAKOUT, cli, python, refused
+from tests.helpers import BREAKOUT, cli, python, refused, small
 
 HEADER = '#{"t_start": 100.0, "env_id": "x"}\nr,l,t\n'
 
@@ -69,6 +69,20 @@ def test_other_settings_and_repeated_seeds_are_not_pooled():
         fake_run(seed=seed, gamma=gamma)
     cli("report", "logs")
     assert [(row["player"], row["seeds"]) for row in table("scores")[:2]] == [("dqn/mine", "1"), ("dqn/mine (2)", "1")]
+
+
+def test_a_name_with_several_settings_is_compared_game_by_game():
+    for env, steps in ((BREAKOUT, 1), (BREAKOUT, 100), ("PongNoFrameskip-v4", 100)):
+        fake_run(env=env, n_timesteps=steps)
+    cli("report", "logs")
+    assert {row["game"] for row in table("iqm")} == {BREAKOUT, "PongNoFrameskip-v4"}
+
+
+def test_the_frames_of_resets_do_not_cost_a_run_its_final_scores():
+    run = fake_run(scores=[7], monitor="1,200,1\n2,280,2\n")  # 120 steps by the monitor
+    small().learn(100).save(run / f"{BREAKOUT}.zip")
+    (record,) = read_records(Path("logs"))
+    assert (record.scores["final model"], record.steps, record.curve[-1, 0]) == ([7], 100, 100)
 
 
 def test_users_text_stays_text():

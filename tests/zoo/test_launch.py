@@ -127,6 +127,19 @@ def test_resume_before_the_first_checkpoint_starts_again():
     assert DTQN.load(CARTPOLE_RUN / "CartPole-v1.zip").num_timesteps == 600
 
 
+def test_a_run_begun_from_a_model_resumes_without_it(capsys):
+    train_cartpole("-n", 8)
+    source, run = CARTPOLE_RUN / "CartPole-v1.zip", "logs/dtqn/CartPole-v1_2"
+    assert main(["train", "--algo", "dqn", "--env", "CartPole-v1", "-conf", "mine.yml", "-i", str(source)]) == 1
+    assert "--conf-file that it was trained with" in capsys.readouterr().err
+    train_cartpole("-i", source, cut_at=300)
+    source.unlink()
+    cli("enjoy", "--env", "CartPole-v1", "--no-render", "-n", 2)
+    assert "rl_model_200_steps.zip" in capsys.readouterr().out
+    cli("train", "--resume", run)
+    assert DTQN.load(f"{run}/CartPole-v1.zip").num_timesteps == 600
+
+
 def test_resume_with_threaded_emulators():
     flags = ["--env", BREAKOUT, "-n", 1600, "--vec-env", "ale", "--save-freq", 800, "--eval-freq", -1, "-params"]
     with patch.dict(os.environ, POWER_CUT="1500"), pytest.raises(SystemExit):
@@ -209,6 +222,11 @@ def test_configs_saved_on_windows(encoding):
         ("train -params n_envs:1 lerning_rate:1", "lerning_rate"),
         ("train -params policy:CnnPolicy", "needs inner quotes"),
         ("train --vec-env ale -params env_wrapper:'rl_zoo3.wrappers.FrameSkip'", "runs no Python wrappers"),
+        ("train -n 0", "-n must be"),
+        ("train --device gpu", "--device takes"),
+        ("train --gym-packages nope", "nope"),
+        ("train -params n_envs:1 batch_size:0", "batch_size"),
+        ("train -params n_envs:1 buffer_size:0", "buffer_size"),
         ("train --resume nowhere", "isn't a run folder"),
         ("train --resume nowhere -n 5", "can't take: -n 5"),
         ("eval .", "isn't a run folder"),
