@@ -45,7 +45,7 @@ def main() -> None:
     means = [float(f"{fmean(trace.losses[i : i + CHUNK]):.4g}") for i in range(0, len(trace.losses), CHUNK)]
     result = {
         "run": "python benchmarks/loss_trace.py",
-        "switches": vars(model).get("loss_switches", []),
+        "switches": vars(model)["loss_switches"],
         "means": means,
     }
     (RESULTS / "loss_trace_raw.json").write_text(json.dumps(result) + "\n")

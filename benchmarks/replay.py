@@ -13,10 +13,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from machine import describe_machine
 
-from sb3_dtqn import SequentialReplayBuffer, make_atari
+from sb3_dtqn import DTQN, HistoryWrapper, SequentialReplayBuffer, make_atari
 
 N_ENVS, RECORDED_STEPS = 8, 4_000
 
@@ -73,6 +74,13 @@ def measure(game: str, capacity: int, marks: list[int]) -> None:
         )
 
 
+def measure_window(context_length: int) -> None:
+    env = HistoryWrapper(gym.make("CartPole-v1"), context_length)
+    model = DTQN("HistoryPolicy", env, buffer_size=20_000, learning_starts=20_000, seed=0).learn(20_000)
+    assert isinstance(model.replay_buffer, SequentialReplayBuffer)
+    print(f"CartPole with a window of {context_length}: {model.replay_buffer.nbytes / 20_000:.1f} bytes a step")
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print(describe_machine())
@@ -80,6 +88,8 @@ def main() -> None:
     measure("SpaceInvaders", 1_000_000, [100_000, 500_000, 1_000_000, 1_250_000])
     for game in ("Centipede", "Asteroids"):
         measure(game, 100_000, [125_000])
+    for context_length in (8, 80):
+        measure_window(context_length)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ class LossSwitchCallback(BaseCallback):
             rule.loss, rule.updates = saved.loss, saved.updates
             rule.blocks, rule.open_block = saved.blocks, saved.open_block
         self.model.loss_switch = rule
+        vars(self.model).setdefault("loss_switches", ())  # so that it outlasts the borrowed class
         self.updates_at_start = self.model._n_updates
         vars(self.model).pop("_unread", None)
 

@@ -29,7 +29,7 @@ class Segment:
             _remove_abandoned(folder)
         create = tempfile.TemporaryFile if folder is None else tempfile.NamedTemporaryFile
         self.file: IO[bytes] = create(buffering=0, dir=folder, prefix=_PREFIX, suffix=_SUFFIX)
-        if sys.platform != "win32":
+        if folder is not None and sys.platform != "win32":
             with suppress(OSError):  # where there are no locks, nothing is taken for abandoned either
                 fcntl.flock(self.file, fcntl.LOCK_EX)
         weakref.finalize(self, _close, self.file)

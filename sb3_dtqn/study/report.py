@@ -24,7 +24,7 @@ img {{ width: 100% }}
 table {{ border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }}
 th, td {{ padding: .25rem .6rem; text-align: left; white-space: nowrap; border-bottom: 1px solid #e3e6ea }}
 tbody th {{ background: #f0f2f5 }}
-td.long {{ white-space: normal; min-width: 24rem }}
+td.long {{ white-space: normal; min-width: 20rem }}
 .number {{ text-align: right }}
 .reference {{ color: #667 }}
 .flagged {{ background: #fff0ed }}
@@ -82,7 +82,7 @@ def _html_table(table: Table) -> str:
         kind = "flagged" if flagged else "reference" if row.get("seeds", 0) is None else ""
         texts = {column: _text(row[column]) for column in columns}
         cells = (
-            f'<td class="{"long" if len(text) > 70 else kinds[name]}">{escape(text)}' for name, text in texts.items()
+            f'<td class="{"long" if len(text) > 40 else kinds[name]}">{escape(text)}' for name, text in texts.items()
         )
         return f'<tr class="{kind}">{"".join(cells)}'
 

@@ -247,11 +247,12 @@ def test_a_snapshot_moves_to_another_machine(tmp_path):
     model = small(replay_buffer_class=SequentialReplayBuffer)
     model.replay_buffer = filled(folder=tmp_path / "disk", n_steps=3)
     model.save_replay_buffer(tmp_path / "buffer")
-    model.replay_buffer = None
+    model = small(replay_buffer_class=SequentialReplayBuffer, n_steps=3, gamma=model.replay_buffer.gamma)
     gc.collect()
     (tmp_path / "disk").rmdir()
-    with pytest.warns(UserWarning, match="isn't here"):
-        model.load_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
+    with pytest.warns(UserWarning, match="isn't here"):  # with no model to say where it goes
+        assert_same_samples(pickle.loads((tmp_path / "buffer.pkl").read_bytes()), model.replay_buffer)
     assert_same_samples(model.replay_buffer, filled(n_steps=3))
 
 

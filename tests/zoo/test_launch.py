@@ -130,7 +130,8 @@ def test_resume_before_the_first_checkpoint_starts_again():
 def test_a_run_begun_from_a_model_resumes_without_it(capsys):
     train_cartpole("-n", 8)
     source, run = CARTPOLE_RUN / "CartPole-v1.zip", "logs/dtqn/CartPole-v1_2"
-    assert main(["train", "--algo", "dqn", "--env", "CartPole-v1", "-conf", "mine.yml", "-i", str(source)]) == 1
+    DQN("MlpPolicy", "CartPole-v1", buffer_size=1).save("other")
+    assert main(["train", "--algo", "dtqn", "--env", "CartPole-v1", "-conf", "mine.yml", "-i", "other.zip"]) == 1
     assert "--conf-file that it was trained with" in capsys.readouterr().err
     train_cartpole("-i", source, cut_at=300)
     source.unlink()

@@ -1,0 +1,49 @@
+"""The table and the picture of the final Atari runs, from the files that learning.py left."""
+
+import json
+from collections import defaultdict
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+from machine import RESULTS
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+PICTURE = RESULTS.parents[1] / "docs/images/learning.png"
+
+
+def main() -> None:
+    games: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for path in sorted(RESULTS.glob("final/*.json")):  # named <game>-<network>-<seed>
+        run = json.loads(path.read_text())
+        games[run["final"]["env"].removesuffix("NoFrameskip-v4")][path.stem.split("-")[1]].append(run)
+
+    print("| Game | Network | Steps | Each seed | Mean | Most-used action | CPU minutes |")
+    figure = Figure(figsize=(5.5 * len(games), 3.2), layout="constrained")
+    for axes, (game, networks) in zip(figure.subplots(1, len(games), squeeze=False)[0], games.items(), strict=True):
+        baselines: dict[str, Any] = {}
+        for number, (network, runs) in enumerate(networks.items()):
+            agents = [run["final"]["players"].pop("agent") for run in runs]
+            means = [fmean(agent["scores"]) for agent in agents]
+            share = max(max(agent["action_counts"]) / sum(agent["action_counts"]) for agent in agents)
+            print(
+                f"| {game} | {network} | {runs[0]['final']['steps']:,} | {', '.join(f'{mean:.1f}' for mean in means)} "
+                f"| {fmean(means):.1f} | {share:.0%} | {fmean(run['cpu_seconds'] for run in runs) / 60:.0f} |"
+            )
+            for run in runs:
+                baselines = baselines or run["final"]["players"]
+                smooth = pd.Series(run["curve"]["scores"]).rolling(20, min_periods=1).mean()
+                axes.plot(run["curve"]["steps"], smooth, color=f"C{number}", label=network if run is runs[0] else None)
+        for (name, player), style in zip(baselines.items(), (":", "--"), strict=False):  # random, then the best held
+            axes.axhline(fmean(player["scores"]), color="grey", linestyle=style, label=name)
+        axes.set(title=game, xlabel="steps", ylabel="score, mean of 20 training games")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+    PICTURE.parent.mkdir(exist_ok=True)
+    figure.savefig(PICTURE, dpi=100)
+
+
+if __name__ == "__main__":
+    main()
