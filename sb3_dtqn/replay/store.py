@@ -1,7 +1,6 @@
 """Storage: the last ``capacity`` steps of several environments, each frame kept once."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Iterator
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +13,6 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from sb3_dtqn.replay.segment import Segment
 
 Observations = dict[str, np.ndarray]
-FrameReader = Callable[[int, int, int], bytes]
 
 _LEVEL = -1  # of zstd: a sixth larger than level 1 on Atari, and a quarter faster to read
 _INLINE_BYTES = 512  # up to this size an observation is cheaper kept whole in its row than compressed
@@ -45,9 +43,9 @@ class Layout:
         frames = np.ascontiguousarray(np.moveaxis(observations, self.axis + 1, 1))
         return [[frame.tobytes() for frame in stack] for stack in frames.reshape(len(frames), self.n_frames, -1)]
 
-    def join(self, frames: list[bytes]) -> np.ndarray:
+    def join(self, frames: np.ndarray) -> np.ndarray:
         moved = (self.shape[self.axis], *self.shape[: self.axis], *self.shape[self.axis + 1 :])
-        return np.moveaxis(np.frombuffer(bytearray().join(frames), self.dtype).reshape(-1, *moved), 1, self.axis + 1)
+        return np.moveaxis(frames.view(self.dtype).reshape(-1, *moved), 1, self.axis + 1)
 
 
 class Chunk(NamedTuple):
@@ -144,7 +142,7 @@ class StepStore:
             return np.zeros(self.n_envs, bool)
         follows = ~self.columns["done"][(self.end - 1) % self.capacity]
         steps, envs = np.full(self.n_envs, self.end - 1), np.arange(self.n_envs)
-        last_next = self.last_next or self.read("next", steps, envs, self._frame)
+        last_next = self.last_next or self.read(("next", steps, envs))[0]
         for key, array in obs.items():
             follows &= (array == last_next[key]).reshape(self.n_envs, -1).all(axis=1)
         return follows
@@ -176,23 +174,32 @@ class StepStore:
     def get(self, column: str, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
         return self.columns[column][steps % self.capacity, envs]
 
-    def observations(self, first: np.ndarray, last: np.ndarray, envs: np.ndarray) -> tuple[Observations, Observations]:
+    def observations(self, first: np.ndarray, last: np.ndarray, envs: np.ndarray) -> list[Observations]:
         """The observations of the ``first`` steps and the next observations of the ``last``, each (len(envs), ...)."""
-        frame = cache(self._frame)  # the two stacks of a transition share most of their frames
-        return self.read("obs", first, envs, frame), self.read("next", last, envs, frame)
+        return self.read(("obs", first, envs), ("next", last, envs))
 
-    def read(self, side: str, steps: np.ndarray, envs: np.ndarray, frame: FrameReader) -> Observations:
-        """What is stored as the ``"obs"`` or ``"next"`` of those steps."""
-        result = {}
+    def read(self, *requests: tuple[str, np.ndarray, np.ndarray]) -> list[Observations]:
+        """For each (side, steps, environments), what is stored as their ``"obs"`` or ``"next"``."""
+        results: list[Observations] = [{} for _ in requests]
+        segments = np.concatenate([steps for _, steps, _ in requests]) // self.segment_steps
         for key, layout in self.layouts.items():
-            result[key] = self.get(f"{side}/{key}", steps, envs)
+            parts = [self.get(f"{side}/{key}", steps, envs) for side, steps, envs in requests]
             if not layout.inline:
-                stacks = zip((steps // self.segment_steps).tolist(), result[key].tolist(), strict=True)
-                result[key] = layout.join([frame(segment, a, b) for segment, spans in stacks for a, b in spans])
-        return result
+                stacks = layout.join(self._frames(segments.repeat(layout.n_frames), np.concatenate(parts), layout))
+                parts = np.split(stacks, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+            for result, part in zip(results, parts, strict=True):
+                result[key] = part
+        return results
 
-    def _frame(self, segment: int, start: int, end: int) -> bytes:
-        return self.decompressor.decompress(self.segments[segment].data[start:end])
+    def _frames(self, segments: np.ndarray, spans: np.ndarray, layout: Layout) -> np.ndarray:
+        """The bytes of each frame. Overlapping stacks share most of theirs, so each is decompressed only once."""
+        spans = spans.reshape(-1, 2)
+        _, distinct, repeats = np.unique((segments << 32) + spans[:, 0], return_index=True, return_inverse=True)
+        places = zip(segments[distinct].tolist(), spans[distinct].tolist(), strict=True)
+        compressed = b"".join([self.segments[number].data[start:end] for number, (start, end) in places])
+        size = layout.nbytes // layout.n_frames
+        frames = self.decompressor.stream_reader(compressed, read_across_frames=True).read(len(distinct) * size)
+        return np.frombuffer(frames, np.uint8).reshape(len(distinct), size).take(repeats, axis=0)
 
     def chunks(self, since: int = 0) -> Iterator[Chunk]:
         """Views of all that a copy lacks, oldest first. ``since`` is 0, or was ``end`` when the copy was made."""

@@ -1,6 +1,5 @@
 """Replay for ``HistoryWrapper``: only each window's newest step is stored, and windows are rebuilt on sampling."""
 
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from stable_baselines3.common.type_aliases import TensorDict
 
 from sb3_dtqn.nets.history import MASK, one_step, window_length
-from sb3_dtqn.replay.store import FrameReader, Observations, StepStore
+from sb3_dtqn.replay.store import Observations, StepStore
 
 
 class WindowSamples(NamedTuple):
@@ -51,20 +50,18 @@ class WindowStore(StepStore):
         newest, next_newest = ({key: rows[:, -1] for key, rows in side.items()} for side in (obs, next_obs))
         super().append(newest, next_newest, **values)
 
-    def observations(self, first: np.ndarray, last: np.ndarray, envs: np.ndarray) -> tuple[Observations, Observations]:
-        frame = cache(self._frame)
-        before, newest = self._windows(last, envs, frame), self.read("next", last, envs, frame)
-        slid = {key: np.concatenate([before[key][:, 1:], newest[key][:, None]], axis=1) for key in before}
-        return self._windows(first, envs, frame), slid
-
-    def _windows(self, steps: np.ndarray, envs: np.ndarray, frame: FrameReader) -> Observations:
-        past = steps[:, None] + np.arange(1 - self.length, 1)
+    def observations(self, first: np.ndarray, last: np.ndarray, envs: np.ndarray) -> list[Observations]:
+        past, lanes = np.concatenate([first, last])[:, None] + np.arange(1 - self.length, 1), np.tile(envs, 2)
         # A step is in the window if each one after it follows on.
-        follows = self.get("follows", past[:, 1:], envs[:, None])
+        follows = self.get("follows", past[:, 1:], lanes[:, None])
         valid = np.ones(past.shape, bool)
         valid[:, :-1] = np.logical_and.accumulate(follows[:, ::-1], axis=1)[:, ::-1]
-        stored = self.read("obs", past[valid], envs.repeat(valid.sum(axis=1)), frame)
-        return {key: padded(values, valid) for key, values in stored.items()}
+        stored, newest = self.read(("obs", past[valid], lanes.repeat(valid.sum(axis=1))), ("next", last, envs))
+        windows, slid = {}, {}
+        for key, values in stored.items():
+            windows[key], before = np.split(padded(values, valid), 2)
+            slid[key] = np.concatenate([before[:, 1:], newest[key][:, None]], axis=1)
+        return [windows, slid]
 
 
 def padded(values: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -45,11 +45,11 @@ def test_a_loss_that_is_not_finite_leaves_mse_at_once(value):
     assert switches(short("mse"), [value, value]) == [(1, "huber")]
 
 
-@pytest.mark.parametrize("name", ["clipped", "raw"])
-def test_the_defaults_neither_flap_nor_sleep_on_real_atari_losses(name):
+@pytest.mark.parametrize(("name", "expected"), [("raw", [(12_000, "mse")]), ("clipped", [])])
+def test_the_defaults_neither_flap_nor_sleep_on_real_atari_losses(name, expected):
+    """The first loss levels off and then stays noisy but bounded. The second never stops rising."""
     trace = json.loads((ROOT / f"benchmarks/results/loss_trace_{name}.json").read_text())
-    found = switches(LossSwitch(), np.repeat(trace["means"], 100).tolist())
-    assert 1 <= len(found) <= 2
+    assert switches(LossSwitch(), np.repeat(trace["means"], 100).tolist()) == expected
 
 
 @pytest.mark.parametrize("settings", [dict(loss="l1"), dict(window=5), dict(cooldown=-1), dict(spike_ratio=1)])
