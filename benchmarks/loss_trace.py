@@ -41,7 +41,7 @@ def main() -> None:
         seed=0,
     )
     trace = Trace()
-    model.learn(model.learning_starts + parser.parse_args().updates + 1, [DTQNCallback(), trace], log_interval=None)
+    model.learn(model.learning_starts + parser.parse_args().updates + 1, [DTQNCallback(), trace], log_interval=10**9)
     means = [float(f"{fmean(trace.losses[i : i + CHUNK]):.4g}") for i in range(0, len(trace.losses), CHUNK)]
     result = {
         "run": "python benchmarks/loss_trace.py",

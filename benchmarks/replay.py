@@ -34,11 +34,11 @@ def record(game: str) -> tuple[Any, list[tuple]]:
     return env, steps
 
 
-def side_by_side(steps: list[tuple]) -> Iterator[list[np.ndarray]]:
-    """The recording for several environments at once, each at its own place in it."""
+def side_by_side(steps: list[tuple]) -> Iterator[list[Any]]:
+    """The arguments of ``add`` for several environments at once, each at its own place in it."""
     for start in cycle(range(len(steps))):
         rows = [steps[(start + lane * len(steps) // N_ENVS) % len(steps)] for lane in range(N_ENVS)]
-        yield [np.concatenate(column) for column in zip(*rows, strict=True)]
+        yield [*(np.concatenate(column) for column in zip(*rows, strict=True)), [{}] * N_ENVS]
 
 
 def milliseconds(call: Callable[[], object]) -> float:
@@ -55,12 +55,12 @@ def anonymous_megabytes() -> float:
 
 def measure(game: str, capacity: int, marks: list[int]) -> None:
     env, steps = record(game)
-    stream, infos, memory = side_by_side(steps), [{}] * N_ENVS, anonymous_megabytes()  # type: ignore[var-annotated]
+    stream, memory = side_by_side(steps), anonymous_megabytes()
     buffer = SequentialReplayBuffer(capacity, env.observation_space, env.action_space, "cpu", N_ENVS)
     for mark in marks:
         adds = []
         while buffer.store.end * N_ENVS < mark:
-            adds.append(milliseconds(partial(buffer.add, *next(stream), infos)))
+            adds.append(milliseconds(partial(buffer.add, *next(stream))))
         samples = []
         for buffer.n_steps in (1, 10):
             samples.append(median(milliseconds(partial(buffer.sample, 32)) for _ in range(300)))

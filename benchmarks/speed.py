@@ -60,7 +60,7 @@ def calls_a_second(call: Callable[[], object], seconds: float) -> float:
 
 def steps_a_second(model: DQN, seconds: float) -> float:
     first, start = model.num_timesteps, time.perf_counter()
-    calls_a_second(partial(model.learn, 8, log_interval=None, reset_num_timesteps=False), seconds)
+    calls_a_second(partial(model.learn, 8, reset_num_timesteps=False), seconds)
     return (model.num_timesteps - first) / (time.perf_counter() - start)
 
 
