@@ -34,7 +34,9 @@ def main() -> None:
             for run in runs:
                 baselines = baselines or run["final"]["players"]
                 smooth = pd.Series(run["curve"]["scores"]).rolling(20, min_periods=1).mean()
-                axes.plot(run["curve"]["steps"], smooth, color=f"C{number}", label=network if run is runs[0] else None)
+                steps = pd.Series(run["curve"]["steps"])  # the monitor's count includes the frames of resets
+                steps = steps * min(run["final"]["steps"] / steps.max(), 1)
+                axes.plot(steps, smooth, color=f"C{number}", label=network if run is runs[0] else None)
         for (name, player), style in zip(baselines.items(), (":", "--"), strict=False):  # random, then the best held
             axes.axhline(fmean(player["scores"]), color="grey", linestyle=style, label=name)
         axes.set(title=game, xlabel="steps", ylabel="score, mean of 20 training games")
