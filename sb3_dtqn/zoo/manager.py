@@ -60,15 +60,19 @@ class Run(ExperimentManager):
                 shutil.rmtree(self.save_path)
             if isinstance(error, TypeError | AttributeError | ImportError | NameError | SyntaxError):
                 raise ValueError(f"A setting in {self.config} or --hyperparams can't be used: {error}") from error
-            if isinstance(error, RuntimeError) and self.trained_agent:
-                raise ValueError(
-                    f"{self.trained_agent} doesn't fit --algo {self.algo} with {self.config}: "
-                    "give the --algo and --conf-file that it was trained with"
-                ) from error
             raise
         if result is None and self.made_folder:  # trials keep nothing there
             shutil.rmtree(self.save_path)
         return result
+
+    def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
+        try:
+            return super()._load_pretrained_agent(hyperparams, env)
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(
+                f"{self.trained_agent} doesn't load as --algo {self.algo} with {self.config}: "
+                f"give the --algo and --conf-file that it was trained with ({error})"
+            ) from error
 
     def create_log_folder(self) -> None:
         while not self.made_folder:  # another process may be taking the same number
