@@ -11,6 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
 from sb3_dtqn.callbacks.games import GameCallback
@@ -32,6 +33,7 @@ class EpisodeEvalCallback(GameCallback):
     :param max_steps: a game that lasts this long is stopped, and counted as capped
     :param best_model_save_path: a folder for ``best_model.zip``, the model with the highest mean so far
     :param log_path: a folder for ``evaluations.npz``, laid out as by SB3's ``EvalCallback``
+    :param name: the prefix of what it logs, and the name of its saved results; two on one model need different ones
     """
 
     def __init__(
@@ -44,14 +46,16 @@ class EpisodeEvalCallback(GameCallback):
         best_model_save_path: str | Path | None = None,
         log_path: str | Path | None = None,
         verbose: int = 0,
+        name: str = "eval",
     ) -> None:
-        for name, value in dict(eval_freq=eval_freq, n_eval_episodes=n_eval_episodes, max_steps=max_steps).items():
-            check_count(name, value)
+        for what, value in dict(eval_freq=eval_freq, n_eval_episodes=n_eval_episodes, max_steps=max_steps).items():
+            check_count(what, value)
         check_fraction("epsilon", epsilon)
         super().__init__(verbose)
         self.eval_env, self.eval_freq, self.n_eval_episodes = eval_env, eval_freq, n_eval_episodes
         self.epsilon, self.max_steps = epsilon, max_steps
         self.best_model_save_path, self.log_path = best_model_save_path, log_path
+        self.name, self.saved_as = name, "evaluations" if name == "eval" else f"evaluations_{name}"
         self.evaluations: list[dict[str, Any]] = []
 
     def _init_callback(self) -> None:
@@ -70,8 +74,8 @@ class EpisodeEvalCallback(GameCallback):
         if (unwrap_vec_normalize(self.env) is None) != (self.model.get_vec_normalize_env() is None):
             raise ValueError("Only one of the training and evaluation environments is under VecNormalize: wrap both")
         if not self.model.num_timesteps:  # a new run has a new best
-            vars(self.model).pop("evaluations", None)
-        self.evaluations = vars(self.model).setdefault("evaluations", [])
+            vars(self.model).pop(self.saved_as, None)
+        self.evaluations = vars(self.model).setdefault(self.saved_as, [])
         self.periods = self._clock() // self.eval_freq
         self.best_mean = max((fmean(earlier["scores"]) for earlier in self.evaluations), default=-np.inf)
         if self.model.num_timesteps:
@@ -84,8 +88,12 @@ class EpisodeEvalCallback(GameCallback):
         if self.best_model_save_path is not None:
             path = Path(self.best_model_save_path) / "best_model.zip"
             with suppress(FileNotFoundError, zipfile.BadZipFile, KeyError, IndexError), zipfile.ZipFile(path) as saved:
-                scores = json.loads(saved.read("data"))["evaluations"][-1]["scores"]
+                scores = json.loads(saved.read("data"))[self.saved_as][-1]["scores"]
                 self.best_mean = max(self.best_mean, fmean(scores))
+
+    def _on_training_start(self) -> None:
+        if _evaluation_names(self.locals.get("callback")).count(self.name) > 1:
+            raise ValueError(f"Two evaluation callbacks named {self.name!r} would mix their results: give one a name=")
 
     def _clock(self) -> int:
         return self.count.games
@@ -114,12 +122,12 @@ class EpisodeEvalCallback(GameCallback):
             self._write_results(Path(self.log_path) / "evaluations.npz")
 
     def _log(self, games: Games) -> None:
-        self.logger.record("eval/min_reward", min(games.scores))
-        self.logger.record("eval/max_reward", max(games.scores))
-        self.logger.record("eval/mean_reward", games.mean)
-        self.logger.record("eval/mean_ep_length", float(np.mean(games.lengths)))
-        self.logger.record("eval/capped_games", sum(games.capped))
-        self.logger.record("eval/top_action_share", games.top_action_share)
+        self.logger.record(f"{self.name}/min_reward", min(games.scores))
+        self.logger.record(f"{self.name}/max_reward", max(games.scores))
+        self.logger.record(f"{self.name}/mean_reward", games.mean)
+        self.logger.record(f"{self.name}/mean_ep_length", float(np.mean(games.lengths)))
+        self.logger.record(f"{self.name}/capped_games", sum(games.capped))
+        self.logger.record(f"{self.name}/top_action_share", games.top_action_share)
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
         if games.collapsed:
@@ -142,3 +150,9 @@ class StepEvalCallback(EpisodeEvalCallback):
 
     def _clock(self) -> int:
         return self.model.num_timesteps
+
+
+def _evaluation_names(callback: BaseCallback | None) -> list[str]:
+    if isinstance(callback, CallbackList):
+        return [name for child in callback.callbacks for name in _evaluation_names(child)]
+    return [callback.name] if isinstance(callback, EpisodeEvalCallback) else []

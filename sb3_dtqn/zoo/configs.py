@@ -3,6 +3,8 @@
 import difflib
 import json
 import re
+from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +87,20 @@ def apply_flags(entry: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
         entry["n_timesteps"] = flags["n_timesteps"]
     if missing := {"policy", "n_timesteps"} - entry.keys():
         raise ValueError(f"The config's entry for this environment lacks {' and '.join(sorted(missing))}")
+    for name in ("n_envs", "frame_stack"):
+        if entry.get(name) is not None:
+            check_count(name, entry[name])
+    _check_learning_rate(entry.get("learning_rate", 0))
     return entry
+
+
+def _check_learning_rate(rate: object) -> None:
+    """The zoo takes any prefix for ``lin_``, so that ``cos_1e-3`` would silently fall in a straight line."""
+    with suppress(ValueError):
+        value = float(rate[4:]) if isinstance(rate, str) and rate.startswith("lin_") else rate
+        if isinstance(value, int | float) and 0 <= value < inf:
+            return
+    raise ValueError(f"learning_rate must be a number such as 1e-4, or lin_1e-4 to fall to zero, not {rate!r}")
 
 
 def plain(settings: Any) -> Any:

@@ -47,6 +47,21 @@ def test_the_best_model_is_kept_across_a_load(tmp_path):
     )
 
 
+def test_two_callbacks_keep_their_own_results_across_a_load(tmp_path):
+    def callbacks(name):
+        return [EpisodeEvalCallback(Scripted(1), 1, 1), EpisodeEvalCallback(Scripted(7), 1, 1, name=name)]
+
+    with pytest.raises(ValueError, match="give one a name="):
+        small(env=Toy(length=4)).learn(4, callbacks("eval"))
+    small(env=Toy(length=4)).learn(4, callbacks("hard")).save(tmp_path / "model")
+    model, both = DQN.load(tmp_path / "model", env=Toy(length=4)), callbacks("hard")
+    model.set_logger(configure(str(tmp_path), ["json"]))
+    model.learn(4, both, reset_num_timesteps=False)
+    assert [[row["scores"] for row in callback.evaluations] for callback in both] == [[[1], [1]], [[7], [7]]]
+    easy, hard = map(json.loads, (tmp_path / "progress.json").read_text().splitlines())
+    assert (easy["eval/mean_reward"], hard["hard/mean_reward"]) == (1, 7)
+
+
 def test_scores_and_a_collapse_are_reported(tmp_path):
     model = small(env=Toy(length=4))
     model.set_logger(configure(str(tmp_path), ["json"]))
