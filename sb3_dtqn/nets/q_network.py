@@ -38,11 +38,13 @@ class QHeadNetwork(QNetwork):
             self.q_net[-1] = nn.Linear([self.features_dim, *self.net_arch][-1], outputs)
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
-        eager = not (th.compiler.is_compiling() or th.jit.is_tracing())
-        if eager and self.scales_images and isinstance(obs, th.Tensor) and obs.is_cpu and obs.dtype == th.uint8:
-            # SB3's scaling, several times faster: NumPy's cast from uint8 is vectorised, and PyTorch's isn't.
+        """As SB3's, whose test for images runs at every call and cuts a compiled graph into pieces."""
+        if not (self.scales_images and isinstance(obs, th.Tensor)):
+            return super().extract_features(obs, features_extractor)
+        if obs.is_cpu and obs.dtype == th.uint8 and not (th.compiler.is_compiling() or th.jit.is_tracing()):
+            # Several times faster: NumPy's cast from uint8 is vectorised, and PyTorch's isn't.
             return features_extractor(th.from_numpy(obs.numpy().astype(np.float32)).div_(255))
-        return super().extract_features(obs, features_extractor)
+        return features_extractor(obs.float() / 255)
 
     def outputs(self, obs: PyTorchObs) -> th.Tensor:
         """(batch, actions, bins): the histogram's logits or, without one, Q-values in a single bin."""

@@ -8,8 +8,17 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dtqn import DTQN, ConvDTQNExtractor, DCQNExtractor, DTQNCallback, DTQNExtractor, ProjectionDTQNExtractor
+from sb3_dtqn import (
+    DTQN,
+    ConvDTQNExtractor,
+    DCQNExtractor,
+    DTQNCallback,
+    DTQNExtractor,
+    HistoryWrapper,
+    ProjectionDTQNExtractor,
+)
 from sb3_dtqn.learning.batches import prepare_images, shift_images
+from sb3_dtqn.learning.update import td_losses
 from tests.helpers import Toy, images, small, weights
 
 OFF = dict(n_steps=1, dueling=False)
@@ -98,6 +107,23 @@ def test_all_frames_of_a_stack_move_together_by_every_offset():
     assert {tuple(place) for place in shifted.nonzero()[:, 2:].tolist()} == {
         (y, x) for y in (3, 4, 5) for x in (3, 4, 5)
     }
+
+
+@pytest.mark.parametrize("history", [False, True])
+def test_the_losses_compile_to_one_graph(history, monkeypatch):
+    """Pieces would each need their own CUDA graph."""
+    graphs = []
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr("sb3_dtqn.learning.dtqn._compiled_td_losses", lambda _: th.compile(td_losses, backend=count))
+    th.compiler.reset()
+    options = dict(compile=True, double_q=True, **HL_GAUSS)
+    model = small(DTQN, HistoryWrapper(Toy(), 4), "HistoryPolicy", **options) if history else on_images(**options)
+    model.learn(32)
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
