@@ -19,6 +19,7 @@ atari: &atari
   prioritized_replay: true
   dueling: true
   random_shift: 2
+  terminal_value: -3  # a lost life costs as much as three rewards
   loss: hl_gauss
   value_range: [-10, 10]
   n_bins: 61

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
@@ -45,6 +46,7 @@ class DTQN(SwitchableDQN):
     :param priority_alpha: 0 is uniform, 1 fully proportional
     :param priority_beta: the importance-sampling exponent at the start; it rises to 1 by the end of training
     :param random_shift: move each training image by up to this many pixels
+    :param terminal_value: the value of a terminal state. Below 0, it makes ending an episode (losing a life) costly.
     :param loss: ``"huber"``, ``"mse"``, ``"auto"`` for the rule of ``LossSwitchCallback``,
         or ``"hl_gauss"``, which learns each Q-value as a histogram and needs ``value_range``
     :param value_range: the lowest and highest Q-value that the histogram can express
@@ -96,6 +98,7 @@ class DTQN(SwitchableDQN):
         priority_alpha: float = 0.5,
         priority_beta: float = 0.4,
         random_shift: int = 0,
+        terminal_value: float = 0.0,
         loss: str = "huber",
         value_range: tuple[float, float] | None = None,
         n_bins: int = 51,
@@ -137,7 +140,7 @@ class DTQN(SwitchableDQN):
         )
         self.format_version = FORMAT
         self.double_q, self.dueling, self.random_shift, self.loss = double_q, dueling, random_shift, loss
-        self.prioritized_replay = prioritized_replay
+        self.terminal_value, self.prioritized_replay = terminal_value, prioritized_replay
         self.priority_alpha, self.priority_beta = priority_alpha, priority_beta
         self.value_range, self.n_bins = value_range, n_bins
         self.bf16, self.compile = bf16, compile
@@ -169,6 +172,11 @@ class DTQN(SwitchableDQN):
                     "loss='hl_gauss' needs value_range=(lowest, highest), wide enough for every discounted return: "
                     f"(-10, 10) suits clipped Atari rewards. It got {self.value_range}"
                 )
+            if self.terminal_value and not self.value_range[0] <= self.terminal_value <= self.value_range[1]:
+                raise ValueError(
+                    f"terminal_value={self.terminal_value} lies outside value_range={self.value_range}, "
+                    "and would be clipped: widen the range, or pass terminal_value=0"
+                )
             head["histogram"] = [*self.value_range, self.n_bins]  # a list, as it comes back from a saved model
         if any(self.policy_kwargs.get(name, value) != value for name, value in head.items()):
             raise ValueError(
@@ -191,6 +199,8 @@ class DTQN(SwitchableDQN):
         check_fraction("priority_beta", self.priority_beta)
         if self.value_range is not None and self.loss != "hl_gauss":
             raise ValueError(f"only loss='hl_gauss' uses value_range: with loss={self.loss!r}, pass value_range=None")
+        if not (isinstance(self.terminal_value, Real) and np.isfinite(self.terminal_value)):
+            raise ValueError(f"terminal_value must be a finite number, not {self.terminal_value!r}")
         if self.random_shift and not is_image_space(self.observation_space):
             given = "HistoryPolicy's windows" if self._has_history else self.observation_space
             raise ValueError(f"random_shift needs uint8 images, not {given}: pass random_shift=0")
@@ -250,6 +260,7 @@ class DTQN(SwitchableDQN):
             loss=self.loss_in_use,
             max_grad_norm=self.max_grad_norm,
             double_q=self.double_q,
+            terminal_value=self.terminal_value,
             bf16=self.bf16,
             weights=to_device(weights, self.device),
             losses_of=_compiled_td_losses(cuda_graphs) if self.compile else td_losses,

@@ -12,14 +12,16 @@ def td_targets(
     discounts: th.Tensor | float,
     next_q: th.Tensor,
     selector_q: th.Tensor | None = None,
+    terminal_value: float = 0.0,
 ) -> th.Tensor:
     """The return to learn, of shape (batch, 1) like the first three arguments.
 
     :param next_q: the target network's values of the next state, (batch, actions)
     :param selector_q: for double Q-learning, the values that choose the action to bootstrap from
+    :param terminal_value: what to bootstrap from where the episode has ended
     """
     chosen = (next_q if selector_q is None else selector_q).argmax(dim=-1, keepdim=True)
-    return rewards + (1 - dones) * discounts * next_q.gather(-1, chosen)
+    return rewards + discounts * ((1 - dones) * next_q.gather(-1, chosen) + dones * terminal_value)
 
 
 def huber(errors: th.Tensor) -> th.Tensor:

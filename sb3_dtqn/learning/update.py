@@ -15,7 +15,7 @@ Batch = ReplayBufferSamples | WindowSamples
 
 
 def td_losses(
-    policy: DQNPolicy, batch: Batch, gamma: float, loss: str, double_q: bool, bf16: bool
+    policy: DQNPolicy, batch: Batch, gamma: float, loss: str, double_q: bool, bf16: bool, terminal_value: float = 0.0
 ) -> tuple[th.Tensor, th.Tensor]:
     """Each sample's loss and absolute TD error, both (batch,). It holds every forward pass, so it gets compiled."""
     q_net: Any = policy.q_net
@@ -24,7 +24,7 @@ def td_losses(
             next_q = _next_values(policy.q_net_target, batch)
             selector_q = _next_values(q_net, batch) if double_q else None
             discounts = gamma if batch.discounts is None else batch.discounts
-            targets = td_targets(batch.rewards, batch.dones, discounts, next_q, selector_q)
+            targets = td_targets(batch.rewards, batch.dones, discounts, next_q, selector_q, terminal_value)
         # Only a window's samples have a steps axis, and only a histogram has more than one bin.
         whole = loss == "hl_gauss" or isinstance(batch, WindowSamples)
         outputs = q_net.outputs(batch.observations) if whole else q_net(batch.observations).float()[..., None]
@@ -58,6 +58,7 @@ def td_update(
     loss: str,
     max_grad_norm: float,
     double_q: bool = False,
+    terminal_value: float = 0.0,
     bf16: bool = False,
     weights: th.Tensor | None = None,
     losses_of: Callable[..., tuple[th.Tensor, th.Tensor]] = td_losses,
@@ -66,7 +67,7 @@ def td_update(
 
     :return: the loss (NaN if the step was skipped) and the absolute TD errors, both left on the device
     """
-    losses, errors = losses_of(policy, batch, gamma, loss, double_q, bf16)
+    losses, errors = losses_of(policy, batch, gamma, loss, double_q, bf16, terminal_value)
     mean = (losses if weights is None else weights * losses).mean()
     policy.optimizer.zero_grad()
     mean.backward()

@@ -22,7 +22,7 @@ from sb3_dtqn.learning.update import td_losses
 from tests.helpers import Toy, images, small, weights
 
 OFF = dict(n_steps=1, dueling=False)
-ALL = dict(double_q=True, prioritized_replay=True, random_shift=2, n_steps=3)
+ALL = dict(double_q=True, prioritized_replay=True, random_shift=2, n_steps=3, terminal_value=-3)
 HL_GAUSS = dict(loss="hl_gauss", value_range=(-10, 10))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU"))]
 
@@ -44,7 +44,14 @@ def test_with_every_option_off_it_is_stock_dqn():
 
 @pytest.mark.parametrize(
     "option",
-    [dict(double_q=True), dict(n_steps=3), dict(prioritized_replay=True), dict(random_shift=1), dict(loss="mse")],
+    [
+        dict(double_q=True),
+        dict(n_steps=3),
+        dict(prioritized_replay=True),
+        dict(random_shift=1),
+        dict(loss="mse"),
+        dict(terminal_value=-3),
+    ],
     ids=str,
 )
 def test_each_option_reaches_the_update(option):
@@ -170,6 +177,8 @@ def test_a_newer_format_is_refused(tmp_path):
         (dict(policy_kwargs=dict(dueling=False)), "ask for the head"),
         (dict(replay_buffer_class=ReplayBuffer), "need SequentialReplayBuffer"),
         (dict(priority_alpha=2), "priority_alpha"),
+        (dict(terminal_value=float("nan")), "terminal_value must be a finite number"),
+        (dict(**HL_GAUSS, terminal_value=-11), "outside value_range"),
     ],
 )
 def test_bad_input_is_named(settings, message):

@@ -42,6 +42,13 @@ def test_bootstrap(double_q, discount, bootstrap):
     assert errors.item() == bootstrap - 1
 
 
+@pytest.mark.parametrize(("done", "target"), [(1.0, 1 + 0.5 * -3), (0.0, 1 + 0.5 * 5)])
+def test_only_a_terminal_state_has_the_terminal_value(done, target):
+    policy = constant_policy([-2.0, 2.0], [5.0, 3.0])
+    _, errors = update(policy, batch(1.0, done=done, discount=0.5), terminal_value=-3)
+    assert errors.item() == target + 2
+
+
 def test_importance_weights_scale_the_loss_and_the_step():
     policy = constant_policy([0.0, 0.0], [0.0, 0.0], optimizer_class=th.optim.SGD)
     loss, errors = update(policy, batch(1.0, 3.0), loss="mse", weights=th.tensor([1.0, 0.5]))
