@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from math import ceil
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 PICTURE = RESULTS.parents[1] / "docs/images/learning.png"
+AGENTS = {"conv": "DTQN, small conv", "vit": "DTQN, small ViT", "stock": "stock DQN"}
 
 
 def main() -> None:
@@ -19,16 +21,18 @@ def main() -> None:
         run = json.loads(path.read_text())
         games[run["final"]["env"].removesuffix("NoFrameskip-v4")][path.stem.split("-")[1]].append(run)
 
-    print("| Game | Network | Steps | Each seed | Mean | Most-used action | CPU minutes |")
-    figure = Figure(figsize=(5.5 * len(games), 3.2), layout="constrained")
-    for axes, (game, networks) in zip(figure.subplots(1, len(games), squeeze=False)[0], games.items(), strict=True):
+    print("| Game | Agent | Steps | Each seed | Mean | Most-used action | CPU minutes |")
+    figure = Figure(figsize=(9, 2.8 * ceil(len(games) / 2)), layout="constrained")
+    for panel, (game, networks) in enumerate(sorted(games.items(), reverse=True), start=1):
+        axes = figure.add_subplot(ceil(len(games) / 2), 2, panel)
         baselines: dict[str, Any] = {}
-        for number, (network, runs) in enumerate(networks.items()):
+        for network, runs in networks.items():
+            label, colour = AGENTS[network], f"C{list(AGENTS).index(network)}"
             agents = [run["final"]["players"].pop("agent") for run in runs]
             means = [fmean(agent["scores"]) for agent in agents]
             share = max(max(agent["action_counts"]) / sum(agent["action_counts"]) for agent in agents)
             print(
-                f"| {game} | {network} | {runs[0]['final']['steps']:,} | {', '.join(f'{mean:.1f}' for mean in means)} "
+                f"| {game} | {label} | {runs[0]['final']['steps']:,} | {', '.join(f'{mean:.1f}' for mean in means)} "
                 f"| {fmean(means):.1f} | {share:.0%} | {fmean(run['cpu_seconds'] for run in runs) / 60:.0f} |"
             )
             for run in runs:
@@ -36,13 +40,13 @@ def main() -> None:
                 smooth = pd.Series(run["curve"]["scores"]).rolling(20, min_periods=1).mean()
                 steps = pd.Series(run["curve"]["steps"])  # the monitor's count includes the frames of resets
                 steps = steps * min(run["final"]["steps"] / steps.max(), 1)
-                axes.plot(steps, smooth, color=f"C{number}", label=network if run is runs[0] else None)
+                axes.plot(steps, smooth, color=colour, linewidth=1, label=label if run is runs[0] else None)
         for (name, player), style in zip(baselines.items(), (":", "--"), strict=False):  # random, then the best held
             axes.axhline(fmean(player["scores"]), color="grey", linestyle=style, label=name)
-        axes.set(title=game, xlabel="steps", ylabel="score, mean of 20 training games")
+        axes.set(title=game, xlabel="steps", ylabel="mean of 20 training games")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, fontsize="small", loc="upper left")
     PICTURE.parent.mkdir(exist_ok=True)
     figure.savefig(PICTURE, dpi=100)
 
