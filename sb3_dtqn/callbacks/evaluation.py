@@ -33,7 +33,7 @@ class EpisodeEvalCallback(GameCallback):
     :param max_steps: a game that lasts this long is stopped, and counted as capped
     :param best_model_save_path: a folder for ``best_model.zip``, the model with the highest mean so far
     :param log_path: a folder for ``evaluations.npz``, laid out as by SB3's ``EvalCallback``
-    :param name: the prefix of what it logs, and the name of its saved results; two on one model need different ones
+    :param name: the prefix of what it logs and, unless it is ``eval``, of its files; two on one model must differ
     """
 
     def __init__(
@@ -84,9 +84,9 @@ class EpisodeEvalCallback(GameCallback):
     def _carry_on(self) -> None:
         """A resumed model has lost the evaluations after its checkpoint, but the best model may be one of those."""
         if self.log_path is not None:
-            self._write_results(Path(self.log_path) / "evaluations.npz")
+            self._write_results(self._file(self.log_path, "evaluations.npz"))
         if self.best_model_save_path is not None:
-            path = Path(self.best_model_save_path) / "best_model.zip"
+            path = self._file(self.best_model_save_path, "best_model.zip")
             with suppress(FileNotFoundError, zipfile.BadZipFile, KeyError, IndexError), zipfile.ZipFile(path) as saved:
                 scores = json.loads(saved.read("data"))[self.saved_as][-1]["scores"]
                 self.best_mean = max(self.best_mean, fmean(scores))
@@ -116,10 +116,10 @@ class EpisodeEvalCallback(GameCallback):
         self.evaluations.append({"step": self.num_timesteps, "games": self.count.games, **asdict(games)})
         self._log(games)
         if best and self.best_model_save_path is not None:
-            with atomic_write(Path(self.best_model_save_path) / "best_model.zip") as file:
+            with atomic_write(self._file(self.best_model_save_path, "best_model.zip")) as file:
                 self.model.save(file)
         if self.log_path is not None:
-            self._write_results(Path(self.log_path) / "evaluations.npz")
+            self._write_results(self._file(self.log_path, "evaluations.npz"))
 
     def _log(self, games: Games) -> None:
         self.logger.record(f"{self.name}/min_reward", min(games.scores))
@@ -136,6 +136,9 @@ class EpisodeEvalCallback(GameCallback):
                 f"({games.top_action_share:.0%} of steps): its score is what holding one button earns.",
                 stacklevel=2,
             )
+
+    def _file(self, folder: str | Path, name: str) -> Path:
+        return Path(folder, name if self.name == "eval" else f"{self.name}_{name}")
 
     def _write_results(self, path: Path) -> None:
         # Before it was saved, the model may have played another number of games, and the file's arrays are rectangular.

@@ -34,7 +34,7 @@ _PASSED_ON = "env gym_packages eval_env_kwargs n_eval_envs vec_env device num_th
 
 class _TrialEvaluation(StepEvalCallback):
     def __init__(self, trial: optuna.Trial, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(name="trial", **kwargs)  # the config may have an evaluation of its own
         self.trial = trial
         self.means: list[float] = []
 

@@ -49,7 +49,8 @@ def test_the_best_model_is_kept_across_a_load(tmp_path):
 
 def test_two_callbacks_keep_their_own_results_across_a_load(tmp_path):
     def callbacks(name):
-        return [EpisodeEvalCallback(Scripted(1), 1, 1), EpisodeEvalCallback(Scripted(7), 1, 1, name=name)]
+        shared = dict(eval_freq=1, n_eval_episodes=1, log_path=tmp_path, best_model_save_path=tmp_path)
+        return [EpisodeEvalCallback(Scripted(1), **shared), EpisodeEvalCallback(Scripted(7), name=name, **shared)]
 
     with pytest.raises(ValueError, match="give one a name="):
         small(env=Toy(length=4)).learn(4, callbacks("eval"))
@@ -60,6 +61,9 @@ def test_two_callbacks_keep_their_own_results_across_a_load(tmp_path):
     assert [[row["scores"] for row in callback.evaluations] for callback in both] == [[[1], [1]], [[7], [7]]]
     easy, hard = map(json.loads, (tmp_path / "progress.json").read_text().splitlines())
     assert (easy["eval/mean_reward"], hard["hard/mean_reward"]) == (1, 7)
+    for prefix, score in (("", 1), ("hard_", 7)):
+        assert np.load(tmp_path / f"{prefix}evaluations.npz")["results"].tolist() == [[score], [score]]
+        assert (tmp_path / f"{prefix}best_model.zip").exists()
 
 
 def test_scores_and_a_collapse_are_reported(tmp_path):

@@ -79,6 +79,14 @@ def test_a_study_resumes_and_its_export_trains_the_best_trial(capsys):
     assert "upgrade" in refused(capsys, *TUNE)
 
 
+def test_a_config_may_evaluate_by_itself_too():
+    short = ["-n", 16, "--n-evaluations", 1, "--eval-episodes", 1, "--env-kwargs", "max_num_frames_per_episode:200"]
+    small = ["-params", "policy:'sb3_dtqn.nets.policies.ConvPolicy'"]
+    cli("tune", "--env", BREAKOUT, "-conf", "paper/conv", "--n-trials", 1, *short, *small)
+    (trial,) = trials(f"logs/dqn/{BREAKOUT}-conv.log", None)
+    assert trial.state.name == "COMPLETE"
+
+
 def test_bad_trials_are_pruned_in_a_database():
     storage = ["--storage", "sqlite:///s.db", "--study-name", "s", "--n-startup-trials", 1]
     cli(*TUNE, *storage, "--n-trials", 1)
