@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 PICTURE = RESULTS.parents[1] / "docs/images/learning.png"
-AGENTS = {"conv": "DTQN, small conv", "vit": "DTQN, small ViT", "stock": "stock DQN"}
+STYLES = {"conv": ("DTQN, small conv", "C0"), "vit": ("DTQN, small ViT", "C1"), "stock": ("stock DQN", "C2")}
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
         axes = figure.add_subplot(ceil(len(games) / 2), 2, panel)
         baselines: dict[str, Any] = {}
         for network, runs in networks.items():
-            label, colour = AGENTS[network], f"C{list(AGENTS).index(network)}"
+            label, colour = STYLES.get(network, (network, "C3"))
             agents = [run["final"]["players"].pop("agent") for run in runs]
             means = [fmean(agent["scores"]) for agent in agents]
             share = max(max(agent["action_counts"]) / sum(agent["action_counts"]) for agent in agents)

@@ -35,6 +35,37 @@ AsteroidsNoFrameskip-v4: &asteroids
 
 ALE/Asteroids-v5: *asteroids
 
+# These games have no lives to lose, and a cost for ending would punish the winning point.
+PongNoFrameskip-v4: &no_lives
+  <<: *atari
+  terminal_value: 0
+
+ALE/Pong-v5: *no_lives
+BowlingNoFrameskip-v4: *no_lives
+ALE/Bowling-v5: *no_lives
+BoxingNoFrameskip-v4: *no_lives
+ALE/Boxing-v5: *no_lives
+CarnivalNoFrameskip-v4: *no_lives
+ALE/Carnival-v5: *no_lives
+DoubleDunkNoFrameskip-v4: *no_lives
+ALE/DoubleDunk-v5: *no_lives
+EnduroNoFrameskip-v4: *no_lives
+ALE/Enduro-v5: *no_lives
+FishingDerbyNoFrameskip-v4: *no_lives
+ALE/FishingDerby-v5: *no_lives
+FreewayNoFrameskip-v4: *no_lives
+ALE/Freeway-v5: *no_lives
+IceHockeyNoFrameskip-v4: *no_lives
+ALE/IceHockey-v5: *no_lives
+JourneyEscapeNoFrameskip-v4: *no_lives
+ALE/JourneyEscape-v5: *no_lives
+PrivateEyeNoFrameskip-v4: *no_lives
+ALE/PrivateEye-v5: *no_lives
+SkiingNoFrameskip-v4: *no_lives
+ALE/Skiing-v5: *no_lives
+TennisNoFrameskip-v4: *no_lives
+ALE/Tennis-v5: *no_lives
+
 # Tasks that need memory: see docs/memory.md.
 CartPoleNoVel-v1: &memory
   policy: HistoryPolicy

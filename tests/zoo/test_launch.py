@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import DQN
@@ -18,6 +19,7 @@ from sb3_dtqn import DTQN
 from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.cli import main
 from sb3_dtqn.evaluation.baselines import action_names, hold_action
+from sb3_dtqn.zoo.configs import find_config, read_entry
 from sb3_dtqn.zoo.runs import RunFolder
 from tests.helpers import BREAKOUT, ROOT, cli, python
 
@@ -85,6 +87,12 @@ def test_a_held_action_earns_the_papers_transformer_score(config, game, action, 
     cli("train", "--env", f"{game}NoFrameskip-v4", "-conf", config, "-n", 4, "--eval-freq", -1, "-params", "n_envs:1")
     env = RunFolder(next(Path("logs").glob("*/*"))).make_env()
     assert hold_action(env, action_names(env).index(action), n_games=1).scores == [score]
+
+
+@pytest.mark.parametrize("game", ["PongNoFrameskip-v4", "ALE/Boxing-v5", "ALE/Breakout-v5"])
+def test_the_recipe_makes_an_ending_costly_only_in_games_with_lives(game):
+    _, info = gym.make(game).reset()
+    assert read_entry(find_config("dtqn"), game)["terminal_value"] == (-3 if info["lives"] else 0)
 
 
 def test_env_kwargs_of_a_config_reach_every_evaluation():
