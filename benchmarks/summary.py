@@ -46,7 +46,8 @@ def main() -> None:
         axes.set(title=game, xlabel="steps", ylabel="mean of 20 training games")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize="small", loc="upper left")
+        axes.set_ylim(top=1.25 * axes.get_ylim()[1] - 0.25 * axes.get_ylim()[0])  # room for the legend
+        axes.legend(frameon=False, fontsize="small", loc="upper left", ncols=2)
     PICTURE.parent.mkdir(exist_ok=True)
     figure.savefig(PICTURE, dpi=100)
 
