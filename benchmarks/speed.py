@@ -16,6 +16,7 @@ import torch as th
 from machine import describe_machine
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.vec_env import VecFrameStack
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -59,6 +60,7 @@ def calls_a_second(call: Callable[[], object], seconds: float) -> float:
 
 
 def steps_a_second(model: DQN, seconds: float) -> float:
+    model.set_logger(Logger(None, []))  # or each call of learn makes a temporary folder
     first, start = model.num_timesteps, time.perf_counter()
     calls_a_second(partial(model.learn, 8, reset_num_timesteps=False), seconds)
     return (model.num_timesteps - first) / (time.perf_counter() - start)

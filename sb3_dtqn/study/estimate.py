@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
+from stable_baselines3.common.logger import Logger
 
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.study.grid import Grid, Job
@@ -26,6 +27,7 @@ def _measure(model: Any, steps: int) -> tuple[float, float]:
     """The seconds and bytes that a run of so many steps takes."""
     warm_up, model.learning_starts = min(model.learning_starts, steps), _WARM_UP
     model.exploration_schedule = lambda _: 0.0  # the network acts at most steps of a real run
+    model.set_logger(Logger(None, []))  # or each call of learn leaves a temporary folder
     start = time.perf_counter()
     model.learn(_WARM_UP, log_interval=None)
     warm_up_rate = model.num_timesteps / (time.perf_counter() - start)

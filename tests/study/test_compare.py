@@ -53,11 +53,12 @@ def test_a_study_outlives_a_signal_and_a_failed_run(capsys):
     assert "seeds was [1], not [1, 2]" in refused(capsys, *command, "--seeds", 1, 2)
 
 
-def test_a_dry_run_measures_and_writes_nothing(capsys):
+def test_a_dry_run_measures_and_writes_nothing(capsys, monkeypatch):
+    monkeypatch.setenv("SB3_LOGDIR", "default_logs")
     cli(*COMPARE, "-conf", "good.yml", "--seeds", 1, 2, "-n", 10**7, "--dry-run", "--n-jobs", 2)
     output = capsys.readouterr().out
     assert output.count("10,000,000") == 2 and "2 runs, 2 at a time" in output and "MB of disk" in output
-    assert "about 0:00:0" not in output and not Path("study").exists()
+    assert "about 0:00:0" not in output and not Path("study").exists() and not Path("default_logs").exists()
 
 
 def test_a_study_with_no_run_yet_takes_corrected_settings():
