@@ -20,6 +20,13 @@ class MotionConv2d(nn.Conv2d):
     gain = 1.0
 
     def forward(self, frames: th.Tensor) -> th.Tensor:
+        if th.is_autocast_enabled(frames.device.type):
+            # The magnified weights cancel on a still background, and bfloat16 is too coarse for that.
+            with th.autocast(frames.device.type, enabled=False):
+                return self._convolve(frames)
+        return self._convolve(frames)
+
+    def _convolve(self, frames: th.Tensor) -> th.Tensor:
         still = self.weight.mean(dim=1, keepdim=True)
         return self._conv_forward(frames, still + self.gain * (self.weight - still), self.bias)
 

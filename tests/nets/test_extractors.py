@@ -111,6 +111,9 @@ def test_motion_gain_scales_the_difference_from_the_mean_frame():
     frames = th.rand(2, 4, 8, 8)
     still = frames.mean(1, keepdim=True)
     th.testing.assert_close(conv(frames), th.conv2d(still + 8 * (frames - still), conv.weight, conv.bias, 4))
+    with th.autocast("cpu", th.bfloat16):
+        exact = conv(frames)
+    assert th.equal(exact, conv(frames))
 
 
 @pytest.mark.parametrize(
