@@ -99,7 +99,8 @@ def main() -> None:
     print(f"{describe_machine()}, {th.get_num_threads()} threads, matmul peak {peak / 1e9:.0f} GFLOP/s")
     print("| Network | Environments | Steps/s | Stock's | Ratio (range) | Update, ms | Share of peak |")
     for name, make in agents.items():
-        model = make().learn(WARM_UP + 1)
+        th.compiler.reset()  # it stops compiling a function after eight versions
+        model = make().learn(WARM_UP + (16 if args.fast else 1))  # a CUDA graph takes three updates to settle
         turns = [[steps_a_second(agent, args.seconds) for agent in (model, reference)] for _ in range(args.rounds)]
         ratios = sorted(own / theirs for own, theirs in turns)
         own, theirs = map(median, zip(*turns, strict=True))

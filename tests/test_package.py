@@ -69,7 +69,8 @@ def test_installed_outside_the_checkout(source, tmp_path):
     shutil.rmtree(copy)
 
     flags = ["--conf-file", "dqn/vit", "--env", BREAKOUT, "-n", 16, "-params", "learning_starts:8"]
-    output = python(site / "bin/sb3-dtqn", "train", *flags, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    output = python(site / "bin/sb3-dtqn", "train", *flags, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
     assert f"Config: {site}/sb3_dtqn/hyperparams/dqn/vit.yml" in output
     assert (tmp_path / f"logs/dqn/{BREAKOUT}_1/{BREAKOUT}.zip").exists()
     assert (site / f"sb3_dtqn-{sb3_dtqn.__version__}.dist-info").exists()

@@ -75,8 +75,12 @@ class LossSwitchCallback(BaseCallback):
         return True
 
     def _on_training_end(self) -> None:
-        self.model.__class__ = self.own_class
-        vars(self.model).pop("_unread", None)
+        try:
+            if vars(self.model).get("_unread"):  # a GPU's last few losses
+                self.model._read_results()
+        finally:
+            self.model.__class__ = self.own_class
+            vars(self.model).pop("_unread", None)
 
 
 class DTQNCallback(CallbackList):

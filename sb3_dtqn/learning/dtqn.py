@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import cache
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.type_aliases import GymEnv, ReplayBufferSamples, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, ReplayBufferSamples, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.checks import check_choice, check_count, check_format, check_fraction
@@ -26,6 +26,8 @@ from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 FORMAT = 1
 _CALIBRATION_STEPS = 256
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
+
+SelfDTQN = TypeVar("SelfDTQN", bound="DTQN")
 
 
 @cache
@@ -223,6 +225,20 @@ class DTQN(SwitchableDQN):
         if self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs:
             raise ValueError("HistoryPolicy scales its own inputs: give VecNormalize norm_obs=False")
 
+    def learn(
+        self: SelfDTQN,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "DTQN",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfDTQN:
+        super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        if self._unread:  # a GPU's last few losses and priorities
+            self._read_results()
+        return self
+
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         if self._calibrating:
             self._calibrate()
@@ -266,7 +282,7 @@ class DTQN(SwitchableDQN):
             losses_of=_compiled_td_losses(cuda_graphs) if self.compile else td_losses,
         )
         if indices is not None:
-            self._unread_errors.append((indices, errors))
+            self._unread_errors.append((indices, errors.clone()))  # a CUDA graph reuses its outputs' memory
         return loss
 
     def _prepare(self, batch: ReplayBufferSamples) -> ReplayBufferSamples:

@@ -28,13 +28,17 @@ class SwitchableDQN(DQN):
     def loss_in_use(self) -> str:
         return self.loss if self.loss_switch is None else self.loss_switch.loss
 
+    @property
+    def _read_interval(self) -> int:
+        return 1 if self.device.type == "cpu" else GPU_READ_INTERVAL
+
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         losses = []
         for _ in range(gradient_steps):
             self._unread += (self._gradient_step(batch_size),)
-            if len(self._unread) >= (1 if self.device.type == "cpu" else GPU_READ_INTERVAL):
+            if len(self._unread) >= self._read_interval:
                 losses += self._read_results()
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn import functional as F
 
 from sb3_dtqn import DTQN, DTQNCallback, LossSwitchCallback
+from sb3_dtqn.learning.switchable import SwitchableDQN
 from tests.helpers import Toy, small, weights
 
 EAGER = dict(window=10, cooldown=0, flat_tolerance=100, spike_ratio=np.inf)  # goes to MSE after ten updates
@@ -77,6 +78,20 @@ def test_a_model_saved_in_mid_training_is_a_plain_dqn(tmp_path):
     updates = resumed.loss_switch.updates
     resumed.learn(4, DTQNCallback(**EAGER), reset_num_timesteps=False)
     assert (resumed.loss_switch.loss, resumed.loss_switch.updates) == ("mse", updates + 1)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, DTQN])
+def test_losses_that_are_read_late_as_on_a_gpu_all_arrive(algorithm, monkeypatch):
+    def learn(env):
+        return (
+            small(DTQN, env, loss="auto").learn(40) if algorithm is DTQN else small(env=env).learn(40, DTQNCallback())
+        )
+
+    monkeypatch.setattr(SwitchableDQN, "_read_interval", 16)
+    model = learn(Toy())
+    assert (type(model), model.loss_switch.updates) == (algorithm, 5)
+    with pytest.raises(ValueError, match="not finite"):
+        learn(Toy(reward=np.inf))
 
 
 def test_a_users_subclass_is_kept():

@@ -127,7 +127,7 @@ def test_the_losses_compile_to_one_graph(history, monkeypatch):
 
     monkeypatch.setattr("sb3_dtqn.learning.dtqn._compiled_td_losses", lambda _: th.compile(td_losses, backend=count))
     th.compiler.reset()
-    options = dict(compile=True, double_q=True, **HL_GAUSS)
+    options = dict(compile=True, bf16=True, double_q=True, **HL_GAUSS)
     model = small(DTQN, HistoryWrapper(Toy(), 4), "HistoryPolicy", **options) if history else on_images(**options)
     model.learn(32)
     assert len(graphs) == 1

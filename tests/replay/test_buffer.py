@@ -70,10 +70,10 @@ def assert_same_bytes(ours, theirs):
     elif theirs is None:
         assert ours is None
     else:
-        assert (ours.dtype, ours.shape, ours.numpy().tobytes()) == (
+        assert (ours.dtype, ours.shape, ours.numpy(force=True).tobytes()) == (
             theirs.dtype,
             theirs.shape,
-            theirs.numpy().tobytes(),
+            theirs.numpy(force=True).tobytes(),
         )
 
 

@@ -41,8 +41,8 @@ def test_training_sees_the_very_windows_that_acting_saw(seed):
             np.random.seed(seed)
             actual = buffer.sample(100, every_step=every_step)
             for key in expected.observations:
-                assert np.array_equal(actual.observations[key], expected.observations[key])
-                assert np.array_equal(actual.next_observations[key], expected.next_observations[key])
+                assert np.array_equal(actual.observations[key].cpu(), expected.observations[key])
+                assert np.array_equal(actual.next_observations[key].cpu(), expected.next_observations[key])
 
 
 def test_returns_by_hand():
