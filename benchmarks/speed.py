@@ -94,8 +94,10 @@ def main() -> None:
         agents.update({f"{size} {name} | 8": partial(dtqn, net, size=size) for name, net in EXTRACTORS.items()})
 
     reference = stock().learn(WARM_UP + 8)
-    matrix = th.randn(2048, 2048, device=reference.device)
-    peak = 2 * 2048**3 * max(calls_a_second(lambda: matrix @ matrix, 0.5) for _ in range(4))
+    side = 8192 if reference.device.type == "cuda" else 2048
+    matrix = th.randn(side, side, device=reference.device, dtype=th.bfloat16 if "bf16" in args.fast else th.float32)
+    # Reading one number keeps a GPU's queue from growing far beyond the time allowed.
+    peak = 2 * side**3 * max(calls_a_second(lambda: (matrix @ matrix)[0, 0].item(), 0.5) for _ in range(4))
     print(f"{describe_machine()}, {th.get_num_threads()} threads, matmul peak {peak / 1e9:.0f} GFLOP/s")
     print("| Network | Environments | Steps/s | Stock's | Ratio (range) | Update, ms | Share of peak |")
     for name, make in agents.items():
