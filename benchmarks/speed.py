@@ -109,7 +109,7 @@ def main() -> None:
         updates = calls_a_second(partial(model.train, 1, BATCH), args.seconds)
         print(
             f"| {name} | {own:.3g} | {theirs:.3g} | {median(ratios):.3g} ({ratios[0]:.3g}-{ratios[-1]:.3g}) "
-            f"| {1000 / updates:,.0f} | {updates * flops_of_an_update(model) / peak:.0%} |",
+            f"| {1000 / updates:,.1f} | {updates * flops_of_an_update(model) / peak:.0%} |",
             flush=True,
         )
 
