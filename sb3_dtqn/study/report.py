@@ -17,14 +17,16 @@ _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{title}</title>
 <style>
-body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem; color: #1c2024 }}
+body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 84rem; margin: 2rem auto; padding: 0 1rem; color: #1c2024 }}
 p {{ color: #555; max-width: 50rem }}
 img {{ width: 100% }}
 .scroll {{ overflow-x: auto }}
 table {{ border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }}
-th, td {{ padding: .25rem .6rem; text-align: left; white-space: nowrap; border-bottom: 1px solid #e3e6ea }}
+th, td {{ padding: .25rem .6rem; text-align: left; border-bottom: 1px solid #e3e6ea }}
+th {{ vertical-align: bottom }}
+td {{ white-space: nowrap }}
 tbody th {{ background: #f0f2f5 }}
-td.long {{ white-space: normal; min-width: 20rem }}
+td.prose {{ white-space: normal; min-width: 12rem }}
 .number {{ text-align: right }}
 .reference {{ color: #667 }}
 .flagged {{ background: #fff0ed }}
@@ -81,9 +83,8 @@ def _html_table(table: Table) -> str:
         flagged = re.search("failed|collapsed", row.get("flags") or row.get("status") or "")
         kind = "flagged" if flagged else "reference" if row.get("seeds", 0) is None else ""
         texts = {column: _text(row[column]) for column in columns}
-        cells = (
-            f'<td class="{"long" if len(text) > 40 else kinds[name]}">{escape(text)}' for name, text in texts.items()
-        )
+        classes = {name: "prose" if len(text) > 30 and " " in text else kinds[name] for name, text in texts.items()}
+        cells = (f'<td class="{classes[name]}">{escape(text)}' for name, text in texts.items())
         return f'<tr class="{kind}">{"".join(cells)}'
 
     lines = ["<thead><tr>" + "".join(f'<th class="{kinds[name]}">{_heading(name)}' for name in columns) + "<tbody>"]

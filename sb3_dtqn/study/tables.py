@@ -190,6 +190,6 @@ def _run_row(run: Record) -> Row:
         "steps": run.steps,
         "steps_per_second": run.steps_per_second,
         "source": source,
-        "folder": run.folder,
         "note": run.note,
+        "folder": run.folder,
     }
