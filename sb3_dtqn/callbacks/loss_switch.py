@@ -76,8 +76,8 @@ class LossSwitchCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         try:
-            if vars(self.model).get("_unread"):  # a GPU's last few losses
-                self.model._read_results()
+            if isinstance(self.model, SwitchableDQN):  # the zoo calls this twice
+                self.model._catch_up()
         finally:
             self.model.__class__ = self.own_class
             vars(self.model).pop("_unread", None)

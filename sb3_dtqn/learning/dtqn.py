@@ -235,8 +235,7 @@ class DTQN(SwitchableDQN):
         progress_bar: bool = False,
     ) -> SelfDTQN:
         super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
-        if self._unread:  # a GPU's last few losses and priorities
-            self._read_results()
+        self._catch_up()
         return self
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:

@@ -54,6 +54,11 @@ class SwitchableDQN(DQN):
         )
         return loss
 
+    def _catch_up(self) -> None:
+        """Reads a GPU's last few results now, which raises if one of them isn't finite."""
+        if self._unread:
+            self._read_results()
+
     def _read_results(self) -> list[float]:
         """Fetches the waiting losses and shows them to the rule. Returns the finite ones."""
         losses, self._unread = th.stack(self._unread).tolist(), ()

@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn import functional as F
 
-from sb3_dtqn import DTQN, DTQNCallback, LossSwitchCallback
+from sb3_dtqn import DTQN, DTQNCallback, LossSwitchCallback, ResumableCheckpointCallback, load_checkpoint
 from sb3_dtqn.learning.switchable import SwitchableDQN
 from tests.helpers import Toy, small, weights
 
@@ -92,6 +92,17 @@ def test_losses_that_are_read_late_as_on_a_gpu_all_arrive(algorithm, monkeypatch
     assert (type(model), model.loss_switch.updates) == (algorithm, 5)
     with pytest.raises(ValueError, match="not finite"):
         learn(Toy(reward=np.inf))
+
+
+def test_a_checkpoint_waits_for_losses_that_are_read_late(monkeypatch):
+    monkeypatch.setattr(SwitchableDQN, "_read_interval", 16)
+    small(DTQN, Toy(), loss="auto").learn(40, ResumableCheckpointCallback(40, "good"))
+    assert load_checkpoint("good", DTQN, Toy()).loss_switch.updates == 5
+
+    callback = ResumableCheckpointCallback(40, "bad")
+    with pytest.raises(ValueError, match="not finite"):
+        small(DTQN, Toy(reward=np.inf)).learn(40, callback)
+    assert not callback.folder.steps()  # or a resume would call the run finished
 
 
 def test_a_users_subclass_is_kept():
