@@ -66,6 +66,13 @@ def steps_a_second(model: DQN, seconds: float) -> float:
     return (model.num_timesteps - first) / (time.perf_counter() - start)
 
 
+def matmul_peak(device: th.device, dtype: th.dtype) -> float:
+    side = 8192 if device.type == "cuda" else 2048
+    matrix = th.randn(side, side, device=device, dtype=dtype)
+    # Reading one number keeps a GPU's queue from growing far beyond the time allowed.
+    return 2 * side**3 * max(calls_a_second(lambda: (matrix @ matrix)[0, 0].item(), 0.5) for _ in range(4))
+
+
 def flops_of_an_update(model: DQN) -> int:
     """The target's forward pass, and the online network's forward and backward."""
     frames = th.zeros(1, 4, 84, 84, dtype=th.uint8, device=model.device)
@@ -94,11 +101,9 @@ def main() -> None:
         agents.update({f"{size} {name} | 8": partial(dtqn, net, size=size) for name, net in EXTRACTORS.items()})
 
     reference = stock().learn(WARM_UP + 8)
-    side = 8192 if reference.device.type == "cuda" else 2048
-    matrix = th.randn(side, side, device=reference.device, dtype=th.bfloat16 if "bf16" in args.fast else th.float32)
-    # Reading one number keeps a GPU's queue from growing far beyond the time allowed.
-    peak = 2 * side**3 * max(calls_a_second(lambda: (matrix @ matrix)[0, 0].item(), 0.5) for _ in range(4))
-    print(f"{describe_machine()}, {th.get_num_threads()} threads, matmul peak {peak / 1e9:.0f} GFLOP/s")
+    peak = matmul_peak(reference.device, th.float32)
+    print(f"{describe_machine()}, {th.get_num_threads()} threads, float32 matmul peak {peak / 1e9:.0f} GFLOP/s")
+    own_peak = matmul_peak(reference.device, th.bfloat16) if "bf16" in args.fast else peak
     print("| Network | Environments | Steps/s | Stock's | Ratio (range) | Update, ms | Share of peak |")
     for name, make in agents.items():
         th.compiler.reset()  # it stops compiling a function after eight versions
@@ -107,9 +112,10 @@ def main() -> None:
         ratios = sorted(own / theirs for own, theirs in turns)
         own, theirs = map(median, zip(*turns, strict=True))
         updates = calls_a_second(partial(model.train, 1, BATCH), args.seconds)
+        share = updates * flops_of_an_update(model) / (own_peak if isinstance(model, DTQN) else peak)
         print(
             f"| {name} | {own:.3g} | {theirs:.3g} | {median(ratios):.3g} ({ratios[0]:.3g}-{ratios[-1]:.3g}) "
-            f"| {1000 / updates:,.1f} | {updates * flops_of_an_update(model) / peak:.0%} |",
+            f"| {1000 / updates:,.1f} | {share:.0%} |",
             flush=True,
         )
 
