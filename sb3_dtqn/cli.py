@@ -117,6 +117,8 @@ def _add_study_commands(commands: Commands) -> None:
     add("--storage", help="a .log file or a database URL (default: LOG_FOLDER/ALGO/STUDY_NAME.log)")
     add("--study-name", help="workers with the same name and storage share a study (default: ENV-CONFIG)")
     add("--max-parameters", type=int, help="the largest Q-network to try (default: twice the config's own)")
+    # Workers that each took every core would together be slower than one.
+    add("--num-threads", type=int, default=1, help="PyTorch threads of this worker (default: 1; -1: every core)")
 
     compare = _add_command(commands, "compare", "run configs x games x seeds, and report on them")
     _add_training_flags(compare, nargs="+")

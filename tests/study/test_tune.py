@@ -3,6 +3,7 @@ from pathlib import Path
 
 import optuna
 import pytest
+import torch as th
 import yaml
 
 from sb3_dtqn import DTQN
@@ -77,6 +78,12 @@ def test_a_study_resumes_and_its_export_trains_the_best_trial(capsys):
     assert "other settings for n_timesteps" in refused(capsys, *TUNE, "-n", 128)
     study.set_user_attr("sb3_dtqn", {"format": 99})
     assert "upgrade" in refused(capsys, *TUNE)
+
+
+def test_a_worker_leaves_the_other_cores_to_other_workers():
+    th.set_num_threads(2)
+    cli(*TUNE, "--n-trials", 1)
+    assert th.get_num_threads() == 1
 
 
 def test_a_config_may_evaluate_by_itself_too():
