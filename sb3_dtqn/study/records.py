@@ -129,7 +129,12 @@ def _read_settings(record: Record, folder: Path) -> None:
 
 
 def _read_curve(record: Record, run: Path) -> None:
-    monitors = [monitor for path in sorted(run.glob("*monitor.csv")) if (monitor := _read_monitor(path))]
+    monitors = []
+    for path in sorted(run.glob("*monitor.csv")):
+        if monitor := _read_monitor(path):
+            monitors.append(monitor)
+        else:
+            record.note += f"{path.name} ends before its header does. "
     first = min((start for start, _ in monitors), default=0)
     games = sorted(
         (start - first + second, length, score) for start, rows in monitors for second, length, score in rows

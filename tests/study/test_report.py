@@ -62,6 +62,7 @@ def test_a_half_written_monitor_file(tail, newline):
     (record,) = read_records(Path("logs"))
     assert record.curve.tolist() == [[100, 1.5, 1], [110, 2, 3], [310, 4, 5]]
     assert (record.status, record.steps_per_second) == ("unfinished", 77.5)
+    assert record.note == "2.monitor.csv ends before its header does. "
 
 
 def test_other_settings_and_repeated_seeds_are_not_pooled():
