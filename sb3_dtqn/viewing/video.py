@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +80,14 @@ def _play(
 
 
 def _write_gif(path: Path, screens: Iterator[np.ndarray], fps: float) -> None:
-    images = (Image.fromarray(screen).quantize(64) for screen in screens)
-    next(images).save(path, save_all=True, append_images=images, duration=1000 / fps, loop=0)
+    def picture(step: int, screen: np.ndarray) -> Image.Image:
+        image = Image.fromarray(screen).quantize(64)
+        # A GIF counts in hundredths of a second, so each picture makes up for the rounding of those before it.
+        image.info["duration"] = 10 * (round(100 * (step + 1) / fps) - round(100 * step / fps))
+        return image
+
+    images = starmap(picture, enumerate(screens))
+    next(images).save(path, save_all=True, append_images=images, loop=0)
 
 
 def _write_mp4(path: Path, screens: Iterator[np.ndarray], fps: float) -> None:

@@ -4,7 +4,7 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch as th
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from sb3_dtqn import ConvDTQNExtractor, DTQNExtractor
 from sb3_dtqn.viewing.attention import AttentionMap
@@ -27,6 +27,7 @@ def test_videos_need_no_screen(monkeypatch):
     with Image.open("plain.gif") as plain, Image.open("attention.gif") as attention:
         assert plain.size == attention.size == (160, 210) and plain.n_frames > 1
         assert np.array(attention.convert("RGB"))[..., 0].sum() > np.array(plain.convert("RGB"))[..., 0].sum()
+        assert sum(frame.info["duration"] for frame in ImageSequence.Iterator(plain)) == 800  # 12 steps at 15 a second
 
 
 def test_bad_input_is_named_and_writes_nothing(capsys):
