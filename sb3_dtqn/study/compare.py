@@ -37,7 +37,7 @@ def compare(flags: dict[str, Any]) -> None:
     with lock:
         grid.check_folder(root)
         grid.write(root)
-        print(f"{len(jobs)} runs, of which {len(jobs) - len(waiting)} are finished", flush=True)
+        print(f"Runs finished so far: {len(jobs) - len(waiting)} of {len(jobs)}", flush=True)
         for job in waiting:
             job.error.unlink(missing_ok=True)
             job.progress.unlink(missing_ok=True)

@@ -128,7 +128,9 @@ def _slug(name: object) -> str:
 
 
 def _differences(old: Any, new: Any, name: str = "") -> list[str]:
-    if isinstance(old, dict) and isinstance(new, dict) and (old.keys() == new.keys() or name != "configs"):
+    if name == "configs" and old.keys() == new.keys():
+        return [f"{config}'s {text}" for config in old for text in _differences(old[config], new[config])]
+    if name != "configs" and isinstance(old, dict) and isinstance(new, dict):
         found = (text for key in {**old, **new} for text in _differences(old.get(key), new.get(key), key))
         return list(dict.fromkeys(found))
     if name in ("configs", "envs", "seeds"):  # their order changes no result

@@ -49,7 +49,7 @@ def test_a_study_outlives_a_signal_and_a_failed_run(capsys):
     with patch("sb3_dtqn.study.compare.LocalWorkers") as local, patch("sb3_dtqn.study.compare._watch"):
         cli(*command)
     assert [job.config for job in local.call_args.args[0]] == ["bad"]
-    assert "n_timesteps was 2400, not 99" in refused(capsys, *command, "-n", 99)
+    assert "good's n_timesteps was 2400, not 99" in refused(capsys, *command, "-n", 99)
     assert "seeds was [1], not [1, 2]" in refused(capsys, *command, "--seeds", 1, 2)
 
 
