@@ -103,7 +103,10 @@ def main() -> None:
     reference = stock().learn(WARM_UP + 8)
     peak = matmul_peak(reference.device, th.float32)
     print(f"{describe_machine()}, {th.get_num_threads()} threads, float32 matmul peak {peak / 1e9:.0f} GFLOP/s")
-    own_peak = matmul_peak(reference.device, th.bfloat16) if "bf16" in args.fast else peak
+    own_peak = peak
+    if "bf16" in args.fast:
+        own_peak = matmul_peak(reference.device, th.bfloat16)
+        print(f"DTQN's shares are of the bf16 matmul peak, {own_peak / 1e9:.0f} GFLOP/s")
     print("| Network | Environments | Steps/s | Stock's | Ratio (range) | Update, ms | Share of peak |")
     for name, make in agents.items():
         th.compiler.reset()  # it stops compiling a function after eight versions
