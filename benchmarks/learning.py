@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from machine import RESULTS, describe_machine
+from machine import RESULTS, describe_commit, describe_machine
 from stable_baselines3.common.monitor import load_results
 
 from sb3_dtqn.zoo.runs import RunFolder
@@ -51,6 +51,7 @@ def main() -> None:
     result = {
         "commands": [train, score],
         "config": RunFolder(run).config,
+        "commit": describe_commit(),
         "machine": describe_machine(),
         "seconds": round(seconds),
         "cpu_seconds": round(cpu_seconds),

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import subprocess
 from pathlib import Path
 
 import torch as th
@@ -14,4 +15,11 @@ def describe_machine() -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.processor())
     gpu = th.cuda.get_device_name() if th.cuda.is_available() else "no GPU"
-    return f"{cpu}, {os.cpu_count()} cores, {th.backends.cpu.get_cpu_capability()}, {gpu}, torch {th.__version__}"
+    kind = th.backends.cpu.get_cpu_capability() + (
+        " with bfloat16" if any("avx512_bf16" in line for line in lines) else ""
+    )
+    return f"{cpu}, {os.cpu_count()} cores, {kind}, {gpu}, torch {th.__version__}"
+
+
+def describe_commit() -> str:
+    return subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=RESULTS, text=True).strip()

@@ -11,6 +11,7 @@ from sb3_dtqn.envs.history import HistoryWrapper
 from sb3_dtqn.envs.make import make_atari
 from sb3_dtqn.envs.repeat_penalty import VecRepeatPenalty
 from sb3_dtqn.learning.dtqn import DTQN
+from sb3_dtqn.learning.objectives import Objective
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 
@@ -28,6 +29,7 @@ __all__ = [
     "EvalEpsilonCallback",
     "HistoryWrapper",
     "LossSwitchCallback",
+    "Objective",
     "ProjectionDTQNExtractor",
     "ResumableCheckpointCallback",
     "SequentialReplayBuffer",

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3 import DQN
+from stable_baselines3.common.logger import Logger
 
 from sb3_dtqn.cli import main
 
@@ -75,6 +76,13 @@ def small(algorithm=DQN, env="CartPole-v1", policy="MlpPolicy", **kwargs):
 
 def weights(model):
     return th.cat([parameter.detach().flatten() for parameter in model.q_net.parameters()])
+
+
+def update(model, batch_size=None):
+    """What one more update logs."""
+    model.set_logger(Logger(None, []))
+    model.train(1, batch_size or model.batch_size)
+    return {name.removeprefix("train/"): value for name, value in model.logger.name_to_value.items()}
 
 
 def python(*arguments, cwd=None, **kwargs):

@@ -17,7 +17,7 @@ from sb3_dtqn import (
     SequentialReplayBuffer,
     load_checkpoint,
 )
-from sb3_dtqn.learning.switchable import GPU_READ_INTERVAL
+from sb3_dtqn.learning.learner import GPU_READ_INTERVAL
 from tests.helpers import Toy, images, small, weights
 
 pytestmark = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")

@@ -9,7 +9,7 @@ import pytest
 import sb3_dtqn
 from tests.helpers import BREAKOUT, ROOT, python
 
-LAYERS = "checks files nets envs replay learning evaluation checkpoints callbacks zoo viewing study".split()  # noqa: SIM905
+LAYERS = "checks files spaces compat nets envs replay learning evaluation checkpoints callbacks zoo viewing study cli"
 
 # Saved models, buffers and configs name these. Moving one breaks users' files.
 STORED_NAMES = {
@@ -30,13 +30,22 @@ def test_stored_names_stay_where_they_are(module):
         assert pickle.loads(f"csb3_dtqn.{module}\n{name}\n.".encode()).__name__ == name
 
 
-def test_each_layer_imports_only_from_those_before_it():
-    for index, layer in enumerate(LAYERS):
-        for path in (ROOT / "sb3_dtqn" / layer).glob("*.py"):
-            imported = {
-                node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
-            }
-            assert {name.split(".")[1] for name in imported if name.startswith("sb3_dtqn")} <= set(LAYERS[: index + 1])
+def imported_layers(path):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    assert not any(node.level for node in nodes if isinstance(node, ast.ImportFrom)), f"{path}: a relative import"
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [f"{node.module}.{a.name}" for node in nodes if isinstance(node, ast.ImportFrom) for a in node.names]
+    return {f"{name}.".split(".")[1] for name in names if name.split(".")[0] == "sb3_dtqn"} - {"__version__"}
+
+
+@pytest.mark.parametrize(
+    "layer", sorted(path.name for path in (ROOT / "sb3_dtqn").glob("[a-z]*") if path.suffix != ".typed")
+)
+def test_each_layer_imports_only_from_those_before_it(layer):
+    order, path = LAYERS.split(), ROOT / "sb3_dtqn" / layer
+    allowed = set(order[: order.index(path.stem) + 1]) - ({"nets"} if layer == "replay" else set())
+    for module in path.rglob("*.py") if path.is_dir() else [path]:
+        assert imported_layers(module) <= allowed, module
 
 
 def test_importing_patches_nothing_and_loads_no_extras():

@@ -12,7 +12,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.checkpoints.state import last_saved, save_checkpoint
 from sb3_dtqn.checks import check_count
-from sb3_dtqn.learning.switchable import SwitchableDQN
+from sb3_dtqn.learning.learner import Learner
 
 
 class ResumableCheckpointCallback(BaseCallback):
@@ -90,8 +90,8 @@ class ResumableCheckpointCallback(BaseCallback):
 
     def _save(self) -> None:
         if self.model.num_timesteps > self.saved_step:
-            if isinstance(self.model, SwitchableDQN):
-                self.model._catch_up()
+            if isinstance(self.model, Learner):
+                self.model.catch_up()
             save_checkpoint(self.model, self.folder, self.keep, self._describe_run())
             self.saved_step = self.model.num_timesteps
             if self.verbose:

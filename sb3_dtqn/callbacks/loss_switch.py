@@ -7,8 +7,9 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback
+from sb3_dtqn.learning.learner import Learner
 from sb3_dtqn.learning.loss_switch import LossSwitch
-from sb3_dtqn.learning.switchable import SwitchableDQN
+from sb3_dtqn.learning.objectives import SWITCHABLE
 
 
 class LossSwitchCallback(BaseCallback):
@@ -23,7 +24,7 @@ class LossSwitchCallback(BaseCallback):
     :param spike_ratio: MSE is volatile when a block's mean exceeds the median block by this factor; ``inf`` for never
     """
 
-    model: SwitchableDQN
+    model: Learner
 
     def __init__(
         self,
@@ -46,11 +47,13 @@ class LossSwitchCallback(BaseCallback):
         # Swapping the class changes this one model, and leaves nothing of the swap in its zip.
         self.own_class = own = type(self.model)
         if own is DQN:
-            self.model.__class__ = SwitchableDQN
-        elif not issubclass(own, SwitchableDQN):
-            self.model.__class__ = type(own.__name__, (own, SwitchableDQN), {})
-        if self.model.loss == "hl_gauss":
-            raise ValueError("LossSwitchCallback chooses between Huber and MSE: leave it out with loss='hl_gauss'")
+            self.model.__class__ = Learner
+        elif not issubclass(own, Learner):
+            self.model.__class__ = type(own.__name__, (own, Learner), {})
+        if self.model.objective not in SWITCHABLE.values():
+            raise ValueError(
+                f"LossSwitchCallback chooses between Huber and MSE: leave it out with loss={self.model.loss!r}"
+            )
         if self.model.loss == "mse" != self.rule.loss:
             raise ValueError(
                 "The model has loss='mse', but this callback would start on Huber: pass initial_loss='mse'"
@@ -63,11 +66,11 @@ class LossSwitchCallback(BaseCallback):
         self.model.loss_switch = rule
         vars(self.model).setdefault("loss_switches", ())  # so that it outlasts the borrowed class
         self.updates_at_start = self.model._n_updates
-        vars(self.model).pop("_unread", None)
+        vars(self.model).pop("_progress", None)
 
     def _on_step(self) -> bool:
-        # Only SwitchableDQN.train sets this attribute.
-        if self.model._n_updates > self.updates_at_start and "_unread" not in vars(self.model):
+        # Only Learner.train sets this attribute.
+        if self.model._n_updates > self.updates_at_start and "_progress" not in vars(self.model):
             raise ValueError(
                 f"{self.own_class.__name__}.train computes its own loss, which LossSwitchCallback can't change: "
                 "call super().train there, or leave this callback out"
@@ -76,11 +79,11 @@ class LossSwitchCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         try:
-            if isinstance(self.model, SwitchableDQN):  # the zoo calls this twice
-                self.model._catch_up()
+            if isinstance(self.model, Learner):  # the zoo calls this twice
+                self.model.catch_up()
         finally:
             self.model.__class__ = self.own_class
-            vars(self.model).pop("_unread", None)
+            vars(self.model).pop("_progress", None)
 
 
 class DTQNCallback(CallbackList):

@@ -20,6 +20,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepReturn
 
 from sb3_dtqn.checks import check_choice
+from sb3_dtqn.compat.ale import can_run_unseen, run_unseen
 
 FRAME_SKIP = 4
 NOOP_MAX = 30
@@ -64,18 +65,21 @@ def crop_centre(frames: np.ndarray) -> np.ndarray:
 
 
 class _MaxAndSkip(MaxAndSkipEnv):
-    """SB3's wrapper, with the maximum taken by OpenCV: faster, same bytes."""
+    """SB3's wrapper, but faster: OpenCV takes the maximum, and skipped frames aren't drawn."""
+
+    def __init__(self, env: NoopResetEnv, skip: int) -> None:
+        super().__init__(env, skip)
+        self.game: Any = env.unwrapped
+        self.monitor: Any = env.env if can_run_unseen(env.env) else None
 
     def step(self, action: int) -> AtariStepReturn:
-        total = 0.0
-        for frames_left in reversed(range(self._skip)):
-            frame, reward, terminated, truncated, info = self.env.step(action)
-            total += float(reward)
-            if frames_left < 2:
-                self._obs_buffer[frames_left] = frame
-            if terminated or truncated:
-                break
-        return cv2.max(*self._obs_buffer), total, terminated, truncated, info
+        if self.monitor is None:
+            return super().step(action)
+        unseen = run_unseen(self.monitor, self.game, action, self._skip - 1)
+        earlier = self._obs_buffer[0]
+        self.game.ale.getScreenRGB(earlier)
+        frame, reward, terminated, truncated, info = self.monitor.step(action)
+        return cv2.max(earlier, frame), unseen + float(reward), terminated, truncated, info
 
 
 class _LifeLossTerminal(EpisodicLifeEnv):

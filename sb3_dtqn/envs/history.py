@@ -8,11 +8,9 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_dtqn.checks import check_count
-from sb3_dtqn.nets.history import ACTION, IMAGE, MASK, REWARD, VECTOR, window_length
+from sb3_dtqn.spaces import ACTION, IMAGE, MASK, REWARD, VECTOR, is_picture, window_length
 
 Window = dict[str, np.ndarray]
-
-_SMALLEST_IMAGE = 16  # a smaller grid is better flattened than strided over
 
 
 def _leaves(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], spaces.Space]]:
@@ -27,15 +25,6 @@ def _leaves(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[t
             f"HistoryWrapper takes Box, Discrete, MultiDiscrete and MultiBinary spaces, alone or in a Tuple or Dict, "
             f"not {space}: drop or encode that part with a wrapper"
         )
-
-
-def _is_image(space: spaces.Space) -> bool:
-    return (
-        isinstance(space, spaces.Box)
-        and 2 <= len(space.shape) <= 4
-        and sorted(space.shape)[-2] >= _SMALLEST_IMAGE
-        and space.high.max() in (1, 255)
-    )
 
 
 class HistoryWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -62,8 +51,8 @@ class HistoryWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         gym.utils.RecordConstructorArgs.__init__(self, context_length=context_length)
         gym.Wrapper.__init__(self, env)
         leaves = list(_leaves(env.observation_space))
-        self._images = [(path, space) for path, space in leaves if _is_image(space)]
-        self._vectors = [(path, space) for path, space in leaves if not _is_image(space)]
+        self._images = [(path, space) for path, space in leaves if is_picture(space)]
+        self._vectors = [(path, space) for path, space in leaves if not is_picture(space)]
 
         def rows(*shape: int, low: float = -np.inf, high: float = np.inf, dtype: Any = np.float32) -> spaces.Box:
             return spaces.Box(low, high, (context_length, *shape), dtype)

@@ -67,7 +67,7 @@ def make_atari(
             wrapper_kwargs=vars(protocol),
             vec_env_cls=SubprocVecEnv if vec_env == "subproc" else DummyVecEnv,
         )
-    return VecTransposeImage(VecFrameStack(env, 4))
+    return VecFrameStack(VecTransposeImage(env), 4)  # whole frames are quicker to stack and store than channels
 
 
 def make_twin(env: VecEnv) -> VecEnv:

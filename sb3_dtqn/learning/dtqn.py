@@ -1,47 +1,45 @@
 """The DTQN algorithm."""
 
-from collections.abc import Callable
-from functools import cache
+import io
+from inspect import signature
 from numbers import Real
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
+from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, ReplayBufferSamples, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dtqn.checks import check_choice, check_count, check_format, check_fraction
-from sb3_dtqn.learning.batches import prepare_images, to_device
+from sb3_dtqn.checks import check_count, check_format, check_fraction
+from sb3_dtqn.compat.buffers import owning_buffers
+from sb3_dtqn.compat.torch import has_native_bf16
+from sb3_dtqn.learning.learner import Learner
 from sb3_dtqn.learning.loss_switch import LossSwitch
-from sb3_dtqn.learning.switchable import SwitchableDQN
-from sb3_dtqn.learning.td import LOSSES
-from sb3_dtqn.learning.update import td_losses, td_update
-from sb3_dtqn.nets.history import HistoryExtractor, check_window, window_length
+from sb3_dtqn.learning.objectives import Objective, make_objective
+from sb3_dtqn.nets.history import HistoryExtractor, check_window
 from sb3_dtqn.nets.policies import ConvPolicy, HistoryPolicy, MultiInputPolicy, QPolicy
-from sb3_dtqn.replay.buffer import SequentialReplayBuffer
+from sb3_dtqn.replay.buffer import SequentialReplayBuffer, check_same_n_steps
+from sb3_dtqn.replay.trajectories import Trajectories
+from sb3_dtqn.spaces import MAX_CHANNELS, frame_layout, is_sb3_image, window_length
 
 FORMAT = 1
+_DQN_ARGUMENTS = [name for name in signature(DQN).parameters if name != "_init_setup_model"]
 _CALIBRATION_STEPS = 256
-_PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
+_BF16_PARAMETERS = 100_000  # a smaller network spends more on converting to bfloat16 than it gains
 
 SelfDTQN = TypeVar("SelfDTQN", bound="DTQN")
 
 
-@cache
-def _compiled_td_losses(cuda_graphs: bool) -> Callable[..., tuple[th.Tensor, th.Tensor]]:
-    # The function is compiled, not the modules, so their parameter names in a saved model don't change.
-    return th.compile(td_losses, mode="reduce-overhead" if cuda_graphs else None, dynamic=False)
-
-
-class DTQN(SwitchableDQN):
+class DTQN(Learner):
     """SB3's DQN with the usual improvements and a faster update. Takes all of DQN's arguments, and these:
 
     :param policy: ``"CnnPolicy"`` (the small conv transformer, or any ``features_extractor_class``),
         ``"HistoryPolicy"`` (memory, under ``HistoryWrapper``), ``"MlpPolicy"`` or ``"MultiInputPolicy"``
-    :param n_steps: the length of the returns
+    :param n_steps: the length of the returns. It and ``gamma`` may be assigned at any time.
     :param double_q: let the online network choose the action that the target network values
     :param dueling: end the network in a value and advantages
     :param prioritized_replay: draw transitions in proportion to ``|TD error| ** priority_alpha``
@@ -50,11 +48,11 @@ class DTQN(SwitchableDQN):
     :param random_shift: move each training image by up to this many pixels
     :param terminal_value: the value of a terminal state. Below 0, it makes ending an episode (losing a life) costly.
     :param loss: ``"huber"``, ``"mse"``, ``"auto"`` for the rule of ``LossSwitchCallback``,
-        or ``"hl_gauss"``, which learns each Q-value as a histogram and needs ``value_range``
+        ``"hl_gauss"``, which learns each Q-value as a histogram and needs ``value_range``, or your own ``Objective``
     :param value_range: the lowest and highest Q-value that the histogram can express
     :param n_bins: the histogram's number of bins
-    :param bf16: run the update's forward passes in bfloat16; the weights stay float32
-    :param compile: run them through ``torch.compile``, with CUDA graphs on a GPU
+    :param bf16: train in bfloat16, with float32 weights. ``"auto"`` does so where the hardware makes it faster.
+    :param compile: run the update's passes through ``torch.compile``, with CUDA graphs on a GPU
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -64,6 +62,7 @@ class DTQN(SwitchableDQN):
         "MultiInputPolicy": MultiInputPolicy,
     }
     replay_buffer: ReplayBuffer
+    _takes_images: bool
 
     def __init__(
         self,
@@ -101,86 +100,97 @@ class DTQN(SwitchableDQN):
         priority_beta: float = 0.4,
         random_shift: int = 0,
         terminal_value: float = 0.0,
-        loss: str = "huber",
+        loss: str | Objective = "huber",
         value_range: tuple[float, float] | None = None,
         n_bins: int = 51,
-        bf16: bool = False,
+        bf16: bool | str = False,
         compile: bool = False,
     ) -> None:
+        given = {**locals(), "replay_buffer_class": replay_buffer_class or SequentialReplayBuffer}
         if hasattr(env, "observation_space"):  # SB3's own advice would lead away from memory in both cases
             if policy == "HistoryPolicy":
                 check_window(env.observation_space)
             elif policy in ("MlpPolicy", "CnnPolicy") and window_length(env.observation_space):
                 raise ValueError(f'Under HistoryWrapper, use "HistoryPolicy", not "{policy}"')
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,
-            gradient_steps=gradient_steps,
-            replay_buffer_class=replay_buffer_class or SequentialReplayBuffer,
-            replay_buffer_kwargs=replay_buffer_kwargs,
-            optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
-            target_update_interval=target_update_interval,
-            exploration_fraction=exploration_fraction,
-            exploration_initial_eps=exploration_initial_eps,
-            exploration_final_eps=exploration_final_eps,
-            max_grad_norm=max_grad_norm,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-        )
+        super().__init__(**{name: given[name] for name in _DQN_ARGUMENTS}, _init_setup_model=False)
         self.format_version = FORMAT
         self.double_q, self.dueling, self.random_shift, self.loss = double_q, dueling, random_shift, loss
         self.terminal_value, self.prioritized_replay = terminal_value, prioritized_replay
         self.priority_alpha, self.priority_beta = priority_alpha, priority_beta
         self.value_range, self.n_bins = value_range, n_bins
         self.bf16, self.compile = bf16, compile
-        self._unread_errors: list[tuple[np.ndarray, th.Tensor]] = []
         if _init_setup_model:
             self._setup_model()
 
     def _setup_model(self) -> None:
+        self._has_history = self._calibrating = issubclass(self.policy_class, HistoryPolicy)
+        self._adopt_buffer_horizon()
         self._check_options()
         if self._has_history:
             self._check_history()
         self._configure_head()
         if self.loss == "auto" and self.loss_switch is None:
             self.loss_switch = LossSwitch()
-        self._takes_images = is_image_space(self.observation_space)
-        self._calibrating = self._has_history
-        super()._setup_model()
+        n_steps, self.n_steps = self.n_steps, 1  # or SB3 would warn that a custom buffer ignores it
+        with owning_buffers(self):
+            super()._setup_model()
+        self.n_steps = n_steps
+        large = sum(parameter.numel() for parameter in self.q_net.parameters()) >= _BF16_PARAMETERS
+        self._bf16_pays = large and has_native_bf16(self.device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Passes ``n_steps`` and ``gamma`` on to the buffer, so that its samples follow the model."""
+        if name in ("n_steps", "gamma") and (buffer := vars(self).get("replay_buffer")) is not None:
+            self._check_horizon(**{name: value})
+            if isinstance(buffer, SequentialReplayBuffer):
+                setattr(buffer, name, value)
+        super().__setattr__(name, value)
+
+    def _check_horizon(self, n_steps: int = 1, gamma: float = 1.0) -> None:
+        check_count("n_steps", n_steps)
+        check_fraction("gamma", gamma)
+        if not self._has_own_buffer and (self.prioritized_replay or n_steps > 1):
+            raise ValueError(
+                "prioritized_replay and n_steps need SequentialReplayBuffer: "
+                "leave replay_buffer_class out, or pass n_steps=1 and prioritized_replay=False"
+            )
+
+    def _adopt_buffer_horizon(self) -> None:
+        """``replay_buffer_kwargs`` may give them too, and would otherwise undo an assignment at the next load."""
+        if self._has_own_buffer:
+            kwargs = self.replay_buffer_kwargs = dict(self.replay_buffer_kwargs)
+            n_steps, gamma = kwargs.pop("n_steps", None), kwargs.pop("gamma", None)
+            if n_steps is not None:
+                check_same_n_steps(self.n_steps, n_steps)
+                self.n_steps = n_steps
+            if gamma is not None and self.n_steps != 1:  # a single step is discounted by the model's
+                self.gamma = gamma
 
     @property
-    def _has_history(self) -> bool:
-        return issubclass(self.policy_class, HistoryPolicy)
+    def _has_own_buffer(self) -> bool:
+        return issubclass(self.replay_buffer_class, SequentialReplayBuffer)  # type: ignore[arg-type]
+
+    @property
+    def _uses_bf16(self) -> bool:  # type: ignore[override]
+        return self._bf16_pays if self.bf16 == "auto" else bool(self.bf16)
+
+    @property
+    def _image_shift(self) -> int | None:  # type: ignore[override]
+        return self.random_shift if self._takes_images else None
+
+    def _own_objective(self) -> Objective:
+        return make_objective(self.loss, self.value_range, self.n_bins)
 
     def _configure_head(self) -> None:
-        head: dict[str, Any] = {"dueling": self.dueling, "histogram": None}
-        if self.loss == "hl_gauss":
-            check_count("n_bins", self.n_bins, minimum=2)
-            if self.value_range is None or np.shape(self.value_range) != (2,) or np.diff(self.value_range)[0] <= 0:
-                raise ValueError(
-                    "loss='hl_gauss' needs value_range=(lowest, highest), wide enough for every discounted return: "
-                    f"(-10, 10) suits clipped Atari rewards. It got {self.value_range}"
-                )
-            if self.terminal_value and not self.value_range[0] <= self.terminal_value <= self.value_range[1]:
-                raise ValueError(
-                    f"terminal_value={self.terminal_value} lies outside value_range={self.value_range}, "
-                    "and would be clipped: widen the range, or pass terminal_value=0"
-                )
-            head["histogram"] = [*self.value_range, self.n_bins]  # a list, as it comes back from a saved model
-        if any(self.policy_kwargs.get(name, value) != value for name, value in head.items()):
+        objective = self._own_objective()
+        if self.terminal_value and not objective.bounds[0] <= self.terminal_value <= objective.bounds[1]:
+            raise ValueError(
+                f"terminal_value={self.terminal_value} lies outside value_range={self.value_range}, "
+                "and would be clipped: widen the range, or pass terminal_value=0"
+            )
+        head = {"dueling": self.dueling, **objective.policy_kwargs}
+        given = {**self.policy_kwargs, "head": head.get("head")}  # a loaded objective is a copy of its head
+        if any(given.get(name, value) != value for name, value in head.items()):
             raise ValueError(
                 f"dueling, loss and value_range ask for the head {head}, but the policy has {self.policy_kwargs}"
             )
@@ -188,37 +198,32 @@ class DTQN(SwitchableDQN):
             self.policy_kwargs = {**self.policy_kwargs, **head}
         elif any(head.values()):
             raise ValueError(
-                f"dueling and loss='hl_gauss' need one of DTQN's policies, not {self.policy_class}: "
-                "name the policy with a string, or turn them off"
+                f"dueling and loss={self.loss!r} need one of DTQN's policies, not {self.policy_class}: "
+                "name the policy with a string, or pass dueling=False and loss='huber'"
             )
 
     def _check_options(self) -> None:
         check_format("This model", self.format_version, FORMAT)
-        check_choice("loss", self.loss, [*LOSSES, "auto", "hl_gauss"])
         check_count("batch_size", self.batch_size)
         check_count("random_shift", self.random_shift, minimum=0)
         check_fraction("priority_alpha", self.priority_alpha)
         check_fraction("priority_beta", self.priority_beta)
-        if self.value_range is not None and self.loss != "hl_gauss":
-            raise ValueError(f"only loss='hl_gauss' uses value_range: with loss={self.loss!r}, pass value_range=None")
+        self._check_horizon(self.n_steps, self.gamma)
+        if self.bf16 not in (True, False, None, "auto"):
+            raise ValueError(f"bf16 must be True, False or 'auto', not {self.bf16!r}")
         if not (isinstance(self.terminal_value, Real) and np.isfinite(self.terminal_value)):
             raise ValueError(f"terminal_value must be a finite number, not {self.terminal_value!r}")
-        if self.random_shift and not is_image_space(self.observation_space):
-            given = "HistoryPolicy's windows" if self._has_history else self.observation_space
-            raise ValueError(f"random_shift needs uint8 images, not {given}: pass random_shift=0")
-        assert self.replay_buffer_class is not None
-        if not issubclass(self.replay_buffer_class, SequentialReplayBuffer) and (
-            self.prioritized_replay or self.n_steps > 1
-        ):
+        space: Any = self.observation_space
+        self._takes_images = is_sb3_image(space) and frame_layout(space).shape[0] <= MAX_CHANNELS
+        if self.random_shift and not self._takes_images:
+            given = "HistoryPolicy's windows" if self._has_history else space
             raise ValueError(
-                f"prioritized_replay and n_steps need SequentialReplayBuffer, not {self.replay_buffer_class.__name__}: "
-                "leave replay_buffer_class out, or pass n_steps=1 and prioritized_replay=False"
+                f"random_shift needs uint8 images of up to {MAX_CHANNELS} channels, not {given}: pass random_shift=0"
             )
 
     def _check_history(self) -> None:
         check_window(self.observation_space)
-        assert self.replay_buffer_class is not None
-        if not issubclass(self.replay_buffer_class, SequentialReplayBuffer):
+        if not self._has_own_buffer:
             raise ValueError(
                 "HistoryPolicy learns from SequentialReplayBuffer's windows: leave replay_buffer_class out"
             )
@@ -235,7 +240,7 @@ class DTQN(SwitchableDQN):
         progress_bar: bool = False,
     ) -> SelfDTQN:
         super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
-        self._catch_up()
+        self.catch_up()
         return self
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
@@ -253,56 +258,22 @@ class DTQN(SwitchableDQN):
             for extractor in (online, target):
                 extractor.calibrate(windows, final=enough)  # type: ignore[operator]
 
-    def _gradient_step(self, batch_size: int) -> th.Tensor:
-        # Batches are shifted on the host, and cross to a GPU as uint8.
-        self.replay_buffer.device = th.device("cpu")
-        weights = indices = None
-        how = {"env": self._vec_normalize_env, **({"every_step": True} if self._has_history else {})}
+    def _sample(self, batch_size: int) -> tuple[Trajectories, float | np.ndarray]:
         buffer: Any = self.replay_buffer
-        if self.prioritized_replay:
-            beta = 1 - (1 - self.priority_beta) * max(self._current_progress_remaining, 0)
-            batch, weights, indices = buffer.sample_prioritized(batch_size, beta, **how)
-        else:
-            batch = buffer.sample(batch_size, **how)
+        needs_trajectories = self.prioritized_replay or self._has_history
+        if type(buffer).sample is not SequentialReplayBuffer.sample and not needs_trajectories:
+            return super()._sample(batch_size)  # another class, or a subclass that samples in its own way
+        beta = 1 - (1 - self.priority_beta) * max(self._current_progress_remaining, 0)
+        how = beta if self.prioritized_replay else None, self._vec_normalize_env, self._has_history
+        return buffer.sample_trajectories(batch_size, buffer.n_steps, *how), buffer.gamma
 
-        cuda_graphs = self.compile and self.device.type == "cuda"
-        if cuda_graphs:
-            th.compiler.cudagraph_mark_step_begin()
-        loss, errors = td_update(
-            self.policy,
-            self._prepare(batch),
-            gamma=self.gamma,
-            loss=self.loss_in_use,
-            max_grad_norm=self.max_grad_norm,
-            double_q=self.double_q,
-            terminal_value=self.terminal_value,
-            bf16=self.bf16,
-            weights=to_device(weights, self.device),
-            losses_of=_compiled_td_losses(cuda_graphs) if self.compile else td_losses,
-        )
-        if indices is not None:
-            self._unread_errors.append((indices, errors.clone()))  # a CUDA graph reuses its outputs' memory
-        return loss
+    def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
+        with self._precision():
+            return super()._sample_action(*args, **kwargs)
 
-    def _prepare(self, batch: ReplayBufferSamples) -> ReplayBufferSamples:
-        images = ("observations", "next_observations") if self._takes_images else ()
-        return type(batch)(
-            *(
-                prepare_images(values, self.random_shift, self.device)
-                if name in images
-                else to_device(values, self.device)
-                for name, values in batch._asdict().items()
-            )
-        )
-
-    def _read_results(self) -> list[float]:
-        unread, self._unread_errors = self._unread_errors, []
-        for indices, on_device in unread:
-            assert isinstance(self.replay_buffer, SequentialReplayBuffer)
-            errors = on_device.cpu().numpy()
-            if np.isfinite(errors).all():
-                self.replay_buffer.set_priorities(indices, (errors + _PRIORITY_FLOOR) ** self.priority_alpha)
-        return super()._read_results()
+    def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
+        with owning_buffers(self):
+            super().load_replay_buffer(path, truncate_last_traj)
 
     def predict(
         self,
@@ -322,4 +293,5 @@ class DTQN(SwitchableDQN):
 
     def _excluded_save_params(self) -> list[str]:
         # bf16 and compile suit a machine, not a model: ask for them again with load(..., bf16=True).
-        return [*super()._excluded_save_params(), "_unread_errors", "_takes_images", "_calibrating", "bf16", "compile"]
+        derived = ["_has_history", "_takes_images", "_calibrating", "_bf16_pays"]
+        return [*super()._excluded_save_params(), *derived, "bf16", "compile"]

@@ -5,7 +5,7 @@ from math import isfinite
 from statistics import fmean, median
 
 from sb3_dtqn.checks import check_choice, check_count
-from sb3_dtqn.learning.td import LOSSES
+from sb3_dtqn.learning.objectives import SWITCHABLE
 
 BLOCKS = 10  # single losses are too noisy to judge, so a window is judged by the means of this many blocks
 
@@ -31,7 +31,7 @@ class LossSwitch:
     open_block: list[float] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        check_choice("the loss", self.loss, LOSSES)
+        check_choice("the loss", self.loss, SWITCHABLE)
         check_count("window", self.window, minimum=BLOCKS)
         check_count("cooldown", self.cooldown, minimum=0)
         if not (self.flat_tolerance >= 0 and self.spike_ratio > 1):

@@ -1,44 +1,41 @@
-"""TD targets and losses, as pure functions of per-sample tensors."""
+"""The update's passes through the networks, as pure functions. These are what ``compile=True`` compiles."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch as th
-from torch.nn import functional as F
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_dtqn.learning.feed import Batch
 
 
-def td_targets(
-    rewards: th.Tensor,
-    dones: th.Tensor,
-    discounts: th.Tensor | float,
-    next_q: th.Tensor,
-    selector_q: th.Tensor | None = None,
-    terminal_value: float = 0.0,
-) -> th.Tensor:
-    """The return to learn, of shape (batch, 1) like the first three arguments.
+@th.no_grad()
+def td_targets(policy: DQNPolicy, batch: Batch, double_q: bool, terminal_value: float) -> th.Tensor:
+    """The Q-value that each step should have, (batch, steps).
 
-    :param next_q: the target network's values of the next state, (batch, actions)
-    :param selector_q: for double Q-learning, the values that choose the action to bootstrap from
+    :param double_q: the online network chooses the action that the target network values
     :param terminal_value: what to bootstrap from where the episode has ended
     """
-    chosen = (next_q if selector_q is None else selector_q).argmax(dim=-1, keepdim=True)
-    return rewards + discounts * ((1 - dones) * next_q.gather(-1, chosen) + dones * terminal_value)
+    next_q = _next_q(policy.q_net_target, batch)
+    chosen = (_next_q(policy.q_net, batch) if double_q else next_q).argmax(dim=-1, keepdim=True)
+    next_value = next_q.gather(-1, chosen).squeeze(-1)
+    return batch.rewards + batch.discounts * ((1 - batch.dones) * next_value + batch.dones * terminal_value)
 
 
-def huber(errors: th.Tensor) -> th.Tensor:
-    return F.smooth_l1_loss(errors, th.zeros_like(errors), reduction="none")
+def _next_q(network: Any, batch: Batch) -> th.Tensor:
+    """The Q-values of each step's successor, (batch, steps, actions)."""
+    if batch.valid is None:
+        return network(batch.next_observations).float()[:, None]
+    both = {key: th.cat([rows, batch.next_observations[key]]) for key, rows in batch.observations.items()}
+    end_to_end = th.cat(network.values(network.outputs(both)).chunk(2), dim=1)  # (batch, 2 * steps, actions)
+    return end_to_end.take_along_dim(batch.next_positions[..., None], dim=1)
 
 
-LOSSES: dict[str, Callable[[th.Tensor], th.Tensor]] = {"huber": huber, "mse": th.square}
-
-
-def hl_gauss(logits: th.Tensor, targets: th.Tensor, bin_edges: th.Tensor) -> th.Tensor:
-    """Cross-entropy to a Gaussian around each target, cut into bins (Farebrother et al., arXiv 2403.03950).
-
-    :param logits: (batch, bins)
-    :param targets: (batch, 1); one outside the bins counts as the nearest edge
-    :param bin_edges: (bins + 1,), evenly spaced
-    """
-    sigma = 0.75 * (bin_edges[1] - bin_edges[0])
-    below = th.special.ndtr((bin_edges - targets.clamp(bin_edges[0], bin_edges[-1])) / sigma)
-    probabilities = below.diff() / (below[..., -1:] - below[..., :1])
-    return -(probabilities * logits.log_softmax(dim=-1)).sum(dim=-1)
+def taken_outputs(network: Any, batch: Batch, n_outputs: int) -> th.Tensor:
+    """The network's outputs for the action taken at each step, (batch, steps, n_outputs)."""
+    if batch.valid is not None:
+        outputs = network.outputs(batch.observations)
+    elif n_outputs > 1:
+        outputs = network.outputs(batch.observations)[:, None]
+    else:  # any Q-network will do, SB3's included
+        outputs = network(batch.observations).float()[:, None, :, None]
+    return outputs.take_along_dim(batch.actions.long()[..., None], dim=-2).squeeze(-2)

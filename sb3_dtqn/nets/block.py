@@ -59,11 +59,32 @@ class SelfAttention(nn.Module):
 
     def project(self, x: th.Tensor) -> list[th.Tensor]:
         """(batch, tokens, width) -> queries, keys and values, each (batch, heads, tokens, width / heads)"""
-        return [part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)]
+        return _split(self.qkv(x).unflatten(-1, (3, self.heads, -1)))
 
     def forward(self, x: th.Tensor, bias: th.Tensor | None = None) -> th.Tensor:
-        query, key, value = self.project(x)
-        return self.out(F.scaled_dot_product_attention(query, key, value, bias).transpose(1, 2).flatten(2))
+        parts = self.qkv(x).unflatten(-1, (3, self.heads, -1))  # (batch, tokens, 3, heads, width / heads)
+        if parts.is_cpu and parts.dtype == th.bfloat16:
+            mixed = _attend_in_bf16(parts, bias)
+        else:
+            query, key, value = _split(parts)
+            mixed = F.scaled_dot_product_attention(query, key, value, bias)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+def _split(parts: th.Tensor) -> list[th.Tensor]:
+    return [part.transpose(1, 2) for part in parts.unbind(2)]
+
+
+def _attend_in_bf16(parts: th.Tensor, bias: th.Tensor | None) -> th.Tensor:
+    """On a CPU, the backward pass of PyTorch's fused kernel is six times slower in bfloat16 than in float32."""
+    batch, tokens, _, heads, size = parts.shape
+    query, key, value = parts.permute(2, 0, 3, 1, 4).reshape(3, -1, tokens, size)
+    logits = th.bmm(query, key.mT).mul_(size**-0.5)  # (batch * heads, queries, keys)
+    if bias is not None:
+        logits = logits + bias.expand(batch, heads, tokens, tokens).flatten(0, 1)
+    # A few dozen keys are too short a row to vectorise, so the softmax runs down columns instead.
+    weights = logits.view(-1, tokens).T.softmax(dim=0).T.contiguous().view_as(logits)
+    return th.bmm(weights, value).view(batch, heads, tokens, size)
 
 
 class GatedBlock(nn.Module):

@@ -53,7 +53,23 @@ class TransformerExtractor(BaseFeaturesExtractor):
         self.dense = make_dense(pooled, config.dense, config.layer_norm)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        tokens = self.token_norm(self.tokenizer(self.frames(observations))) + self.positions  # (batch, tokens, width)
+        return self._features(self.tokenizer(self.frames(observations)))
+
+    @property
+    def takes_bytes(self) -> bool:
+        """Whether ``forward_bytes`` can stand in for ``forward``."""
+        plain = type(self).forward is TransformerExtractor.forward and not (
+            self.frames.centre or self.frames.channels_last
+        )
+        return plain and getattr(self.tokenizer, "nested", None) is not None
+
+    def forward_bytes(self, pixels: th.Tensor) -> th.Tensor:
+        """As ``forward(pixels / 255)`` under a CPU's bfloat16 autocast, and much faster."""
+        return self._features(self.tokenizer.forward_bytes(pixels))  # type: ignore[operator]
+
+    def _features(self, tokens: th.Tensor) -> th.Tensor:
+        tokens = self.token_norm(tokens)  # (batch, tokens, width)
+        tokens = tokens + self.positions.to(tokens.dtype)  # or bfloat16 tokens would go on as float32
         return self.dense(self.readout(self.blocks(tokens)))
 
 

@@ -5,8 +5,9 @@ import warnings
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
+
+from sb3_dtqn.spaces import frame_layout, has_frames
 
 _WANTED = (
     "images: a Box of shape (height, width), (channels, height, width), (height, width, channels), "
@@ -30,17 +31,10 @@ class Frames(nn.Module):
                 f"This extractor takes {_WANTED}. It got a Dict with keys {list(space)}: "
                 'pick the image out with a wrapper, or use "MultiInputPolicy" and its default extractor.'
             )
-        if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4):
+        if not (isinstance(space, spaces.Box) and has_frames(space)):
             raise ValueError(f'This extractor takes {_WANTED}. It got {space}: use "MlpPolicy" for flat observations.')
 
-        image = space.shape[-3:]
-        # SB3's rule: the channels are the shortest axis.
-        self.channels_last = len(image) == 3 and image[2] < image[0]
-        height, width = image[:2] if self.channels_last else image[-2:]
-        self.shape = (int(np.prod(space.shape)) // (height * width), height, width)
-
-        # SB3 itself scales only 3-D uint8 images.
-        self.scale = not is_image_space(space) and bool(space.high.max() == 255)
+        self.shape, self.channels_last, self.scale = frame_layout(space)
         if np.isinf(space.high).any():
             warnings.warn(
                 "These images have no upper bound, so they aren't scaled: give 0-255 pixels high=255", stacklevel=2

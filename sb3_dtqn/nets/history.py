@@ -16,16 +16,9 @@ from sb3_dtqn.nets.configs import BlockConfig, resolve
 from sb3_dtqn.nets.frames import Frames
 from sb3_dtqn.nets.readouts import make_dense
 from sb3_dtqn.nets.tokenizers import make_stem
-
-# The keys of a window. Each holds (context_length, ...), with padding first and the newest step last.
-VECTOR, IMAGE, ACTION, REWARD, MASK = "vector", "image_", "previous_action", "previous_reward", "history_mask"
+from sb3_dtqn.spaces import ACTION, IMAGE, MASK, REWARD, VECTOR, one_step, window_length
 
 _DISTANCE_GAIN = 10  # Adam moves a weight by about the learning rate, and sharp attention needs logits of several units
-
-
-def window_length(space: spaces.Space) -> int:
-    """The context length of a ``HistoryWrapper``'s observation space, and 0 for any other space."""
-    return space[MASK].shape[0] if isinstance(space, spaces.Dict) and MASK in space.spaces else 0  # type: ignore[index]
 
 
 def check_window(space: spaces.Space) -> None:
@@ -36,11 +29,6 @@ def check_window(space: spaces.Space) -> None:
             "or, in a YAML file:\n"
             "    env_wrapper: [{sb3_dtqn.HistoryWrapper: {context_length: 16}}]"
         )
-
-
-def one_step(window: spaces.Space) -> spaces.Box:
-    assert isinstance(window, spaces.Box)
-    return spaces.Box(window.low[-1:][0, ...], window.high[-1:][0, ...], window.shape[1:], window.dtype.type)
 
 
 class ImageEmbedding(nn.Module):

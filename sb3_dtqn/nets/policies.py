@@ -11,10 +11,13 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+from torch import nn
 
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
-from sb3_dtqn.nets.history import MASK, HistoryExtractor
-from sb3_dtqn.nets.q_network import Histogram, HistoryQNetwork, QHeadNetwork
+from sb3_dtqn.nets.heads import Head
+from sb3_dtqn.nets.history import HistoryExtractor
+from sb3_dtqn.nets.q_network import Bins, HistoryQNetwork, QHeadNetwork
+from sb3_dtqn.spaces import MASK
 
 
 class QPolicy(DQNPolicy):
@@ -22,6 +25,7 @@ class QPolicy(DQNPolicy):
 
     :param dueling: end in a value and advantages
     :param histogram: the bins of an HL-Gauss head; ``DTQN`` sets it
+    :param head: in its place, any other head
     :param kwargs: the other arguments of ``DQNPolicy``
     """
 
@@ -41,7 +45,8 @@ class QPolicy(DQNPolicy):
         optimizer_class: type[th.optim.Optimizer] = th.optim.AdamW,
         optimizer_kwargs: dict[str, Any] | None = None,
         dueling: bool = False,
-        histogram: Histogram | None = None,
+        histogram: Bins | None = None,
+        head: Head | None = None,
         **kwargs: Any,
     ) -> None:
         extractor = features_extractor_class or self.extractor
@@ -49,7 +54,7 @@ class QPolicy(DQNPolicy):
             net_arch = [64, 64] if extractor in (FlattenExtractor, CombinedExtractor) else []
         if optimizer_class is th.optim.AdamW:
             optimizer_kwargs = {"fused": True, "eps": self.adam_eps, **(optimizer_kwargs or {})}
-        self.dueling, self.histogram = dueling, histogram
+        self.dueling, self.histogram, self.head = dueling, histogram, head
         super().__init__(
             observation_space,
             action_space,
@@ -64,16 +69,24 @@ class QPolicy(DQNPolicy):
 
     def make_q_net(self) -> QNetwork:
         arguments = self._update_features_extractor(self.net_args, features_extractor=None)
-        return self.network(**arguments, dueling=self.dueling, histogram=self.histogram).to(self.device)
+        return self.network(**arguments, **self._head_kwargs()).to(self.device)
+
+    def _head_kwargs(self) -> dict[str, Any]:
+        return {"dueling": self.dueling, "histogram": self.histogram, **({"head": self.head} if self.head else {})}
 
     def set_training_mode(self, mode: bool) -> None:
-        # SB3 asks at every step, and visiting each module costs a good part of a small net's forward pass.
+        # SB3 asks at every step, and Module.train takes a tenth as long as a small network's forward pass.
         if mode != self.q_net.training:
-            self.q_net.set_training_mode(mode)
+            modules = list(self.q_net.modules())
+            if all(type(module).train is nn.Module.train for module in modules):
+                for module in modules:
+                    vars(module)["training"] = mode
+            else:
+                self.q_net.set_training_mode(mode)
         self.training = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {**super()._get_constructor_parameters(), "dueling": self.dueling, "histogram": self.histogram}
+        return {**super()._get_constructor_parameters(), **self._head_kwargs()}
 
 
 class MultiInputPolicy(QPolicy):

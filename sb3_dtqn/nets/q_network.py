@@ -4,37 +4,34 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
-Histogram = tuple[float, float, int]  # the lowest value, the highest, and the number of bins
+from sb3_dtqn.nets.heads import Head, Histogram
+from sb3_dtqn.spaces import is_sb3_image
+
+Bins = tuple[float, float, int]  # the lowest value, the highest, and the number of bins
 
 
 class QHeadNetwork(QNetwork):
-    """With neither option, this has the same parameters and outputs as SB3's ``QNetwork``.
+    """With no option, this has the same parameters and outputs as SB3's ``QNetwork``.
 
     :param dueling: ``Q = V + A - mean(A)`` (Wang et al., arXiv 1511.06581)
     :param histogram: give each action a distribution over these bins, whose mean is its Q-value
+    :param head: in its place, any other way to read a Q-value from an action's outputs
     """
 
-    bin_edges: th.Tensor
-    bin_centres: th.Tensor
-
-    def __init__(self, *args: Any, dueling: bool = False, histogram: Histogram | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, dueling: bool = False, histogram: Bins | None = None, head: Head | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.dueling, self.histogram = dueling, histogram
-        self.scales_images = self.normalize_images and is_image_space(self.observation_space)
-        self.n_bins = 1
-        if histogram is not None:
-            low, high, self.n_bins = histogram
-            edges = th.linspace(low, high, self.n_bins + 1)
-            self.register_buffer("bin_edges", edges, persistent=False)
-            self.register_buffer("bin_centres", (edges[1:] + edges[:-1]) / 2, persistent=False)
-        if dueling or histogram is not None:
-            outputs = (int(self.action_space.n) + dueling) * self.n_bins
+        self.head = head or (Head() if histogram is None else Histogram(*histogram))
+        self.scales_images = self.normalize_images and is_sb3_image(self.observation_space)
+        if dueling or self.head.n_outputs > 1:
+            outputs = (int(self.action_space.n) + dueling) * self.head.n_outputs
             self.q_net[-1] = nn.Linear([self.features_dim, *self.net_arch][-1], outputs)
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
@@ -42,29 +39,34 @@ class QHeadNetwork(QNetwork):
         if not (self.scales_images and isinstance(obs, th.Tensor)):
             return super().extract_features(obs, features_extractor)
         if obs.is_cpu and obs.dtype == th.uint8 and not (th.compiler.is_compiling() or th.jit.is_tracing()):
+            if th.is_autocast_enabled("cpu") and getattr(features_extractor, "takes_bytes", False):
+                return features_extractor.forward_bytes(obs)  # type: ignore[operator]
             # Several times faster: NumPy's cast from uint8 is vectorised, and PyTorch's isn't.
             return features_extractor(th.from_numpy(obs.numpy().astype(np.float32)).div_(255))
         return features_extractor(obs.float() / 255)
 
     def outputs(self, obs: PyTorchObs) -> th.Tensor:
-        """(batch, actions, bins): the histogram's logits or, without one, Q-values in a single bin."""
-        outputs = super().forward(obs).float().unflatten(-1, (-1, self.n_bins))
+        """(batch, actions, the head's outputs)"""
+        outputs = super().forward(obs).float().unflatten(-1, (-1, self.head.n_outputs))
         if not self.dueling:
             return outputs
-        value, advantages = outputs[..., :1, :], outputs[..., 1:, :]
-        return value + advantages - advantages.mean(dim=-2, keepdim=True)
+        value, advantages = outputs.split([1, outputs.shape[-2] - 1], dim=-2)
+        return advantages + (value - advantages.mean(dim=-2, keepdim=True))
 
     def values(self, outputs: th.Tensor) -> th.Tensor:
         """The Q-values of those outputs: their last axis is gone."""
-        return (
-            outputs.squeeze(-1) if self.histogram is None else (outputs.softmax(dim=-1) * self.bin_centres).sum(dim=-1)
-        )
+        return self.head.values(outputs)
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
         return self.values(self.outputs(obs))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {**super()._get_constructor_parameters(), "dueling": self.dueling, "histogram": self.histogram}
+        return {
+            **super()._get_constructor_parameters(),
+            "dueling": self.dueling,
+            "histogram": self.histogram,
+            "head": self.head,
+        }
 
 
 class HistoryQNetwork(QHeadNetwork):

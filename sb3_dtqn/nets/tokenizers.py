@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 import torch as th
 from torch import nn
 
+from sb3_dtqn.nets.patches import NestedPatches
+
 Shape = tuple[int, int, int]  # channels, height, width
 ConvSpec = Sequence[int]  # channels, kernel, stride
 
@@ -21,14 +23,13 @@ class MotionConv2d(nn.Conv2d):
 
     def forward(self, frames: th.Tensor) -> th.Tensor:
         if th.is_autocast_enabled(frames.device.type):
-            # The magnified weights cancel on a still background, and bfloat16 is too coarse for that.
+            # The magnified weights cancel on a still background, which bfloat16 does coarsely.
             with th.autocast(frames.device.type, enabled=False):
-                return self._convolve(frames)
-        return self._convolve(frames)
+                return self._conv_forward(frames.float(), self.magnified(), self.bias)
+        return self._conv_forward(frames, self.magnified(), self.bias)
 
-    def _convolve(self, frames: th.Tensor) -> th.Tensor:
-        still = self.weight.mean(dim=1, keepdim=True)
-        return self._conv_forward(frames, still + self.gain * (self.weight - still), self.bias)
+    def magnified(self) -> th.Tensor:
+        return self.weight.mean(dim=1, keepdim=True).lerp(self.weight, self.gain)
 
 
 def make_conv(shape: Shape, spec: ConvSpec, motion_gain: float = 1.0, pad: bool = True) -> tuple[nn.Conv2d, Shape]:
@@ -76,10 +77,24 @@ class PatchTokenizer(nn.Module):
         self, shape: Shape, patch: ConvSpec, stem: Sequence[ConvSpec], per_frame: bool, motion_gain: float, pad: bool
     ) -> None:
         super().__init__()
-        self.groups = shape[0] if per_frame else 1
+        self.groups, (_, height, width) = shape[0] if per_frame else 1, shape
         self.stem, shape = make_stem((shape[0] // self.groups, *shape[1:]), stem, motion_gain)
         self.embed, (_, rows, columns) = make_conv(shape, patch, 1.0 if stem else motion_gain, pad)
         self.n_tokens = self.groups * rows * columns
+        suits = self.groups == 1 and NestedPatches.suit(self.convs, width)
+        self.nested = NestedPatches(self.convs, height, width) if suits else None
+
+    @property
+    def convs(self) -> list[nn.Conv2d]:
+        return [layer for layer in (*self.stem, self.embed) if isinstance(layer, nn.Conv2d)]
+
+    def forward_bytes(self, pixels: th.Tensor) -> th.Tensor:
+        """As ``forward(pixels / 255)``, in bfloat16."""
+        assert self.nested is not None
+        layers = [
+            (conv.magnified() if isinstance(conv, MotionConv2d) else conv.weight, conv.bias) for conv in self.convs
+        ]
+        return self.nested(pixels, layers)
 
     def forward(self, frames: th.Tensor) -> th.Tensor:
         if self.groups > 1:

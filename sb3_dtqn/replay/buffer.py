@@ -1,6 +1,5 @@
-"""Sampling: transitions and sequences from the step store, as an SB3 replay buffer."""
+"""Sampling: trajectories from the step store, as an SB3 replay buffer."""
 
-import inspect
 import pickle
 import warnings
 from pathlib import Path
@@ -15,15 +14,14 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.checks import check_count, check_format, check_fraction
-from sb3_dtqn.nets.history import window_length
+from sb3_dtqn.compat.buffers import find_owner
 from sb3_dtqn.replay.priorities import Priorities
 from sb3_dtqn.replay.store import Chunk, Observations, StepStore
-from sb3_dtqn.replay.windows import WindowSamples, WindowStore, padded, window_returns
+from sb3_dtqn.replay.trajectories import Trajectories, n_step_returns
+from sb3_dtqn.replay.windows import WindowStore, padded
+from sb3_dtqn.spaces import window_length
 
 FORMAT = 1
-
-# SB3 says this of every custom buffer. Ours reads the setting from the model.
-warnings.filterwarnings("ignore", message=r"`n_steps=\d+` is ignored .*`SequentialReplayBuffer`")
 
 
 class SequenceSamples(NamedTuple):
@@ -35,6 +33,18 @@ class SequenceSamples(NamedTuple):
     next_observations: th.Tensor | TensorDict
     dones: th.Tensor
     mask: th.Tensor
+
+
+class WindowSamples(NamedTuple):
+    """A transition for every step of each window. The tensors are (batch, steps, 1), and ``Returns`` explains them."""
+
+    observations: TensorDict
+    actions: th.Tensor
+    next_observations: TensorDict
+    dones: th.Tensor
+    rewards: th.Tensor
+    discounts: th.Tensor
+    next_positions: th.Tensor
 
 
 class SequentialReplayBuffer(ReplayBuffer):
@@ -68,15 +78,12 @@ class SequentialReplayBuffer(ReplayBuffer):
             raise ValueError(f"buffer_size must be at least 1, not {buffer_size}")
         # ReplayBuffer's constructor would allocate the arrays that this class is here to avoid.
         BaseBuffer.__init__(self, max(int(buffer_size) // n_envs, 1), observation_space, action_space, device, n_envs)
-        model = _model_calling("_setup_model")
+        model = find_owner("_setup_model")
         self.n_steps = n_steps if n_steps is not None else model.n_steps if model else 1
         self.gamma = gamma if gamma is not None else model.gamma if model else 0.99
         check_count("n_steps", self.n_steps)
         check_fraction("gamma", self.gamma)
-        if model and model.n_steps not in (1, self.n_steps):
-            raise ValueError(
-                f"The model has n_steps={model.n_steps} but its replay_buffer_kwargs say {n_steps}: give only one"
-            )
+        check_same_n_steps(model.n_steps if model else 1, self.n_steps)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.folder = None if folder is None else Path(folder).expanduser()
@@ -124,15 +131,52 @@ class SequentialReplayBuffer(ReplayBuffer):
     def _follow_store(self) -> None:
         self.pos, self.full = self.store.end % self.buffer_size, self.store.end >= self.buffer_size
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None, every_step: bool = False) -> ReplayBufferSamples:
-        """Transitions drawn uniformly; with ``n_steps`` above 1, returns that stop at an episode's end.
+    def sample_trajectories(
+        self,
+        batch_size: int,
+        n_steps: int,
+        beta: float | None = None,
+        env: VecNormalize | None = None,
+        every_step: bool = False,
+    ) -> Trajectories:
+        """Runs of up to ``n_steps`` steps. The other samplers give these in SB3's forms.
 
-        :param every_step: under ``HistoryWrapper``, a transition for each step of the window, not only the newest
+        :param beta: draw by priority, with weights that undo the bias this fully, from 0 to 1; None draws uniformly
+        :param env: normalises observations and rewards
+        :param every_step: under ``HistoryWrapper``, learn from each step of the window, not only the newest
         """
-        return self._transitions(*self._draw(batch_size), env, every_step)
+        if beta is None:
+            return self._trajectories(*self._draw(batch_size), n_steps, env, every_step)
+        self._check_filled()
+        indices, probabilities = self._get_priorities().draw(batch_size)
+        weights = ((probabilities.min() / probabilities) ** beta).astype(np.float32)
+        slots, envs = np.divmod(indices, self.n_envs)
+        return self._trajectories(slots, envs, n_steps, env, every_step)._replace(indices=indices, weights=weights)
+
+    def _trajectories(
+        self, slots: np.ndarray, envs: np.ndarray, n_steps: int, env: VecNormalize | None, every_step: bool = False
+    ) -> Trajectories:
+        past = window_length(self.observation_space) - 1 if every_step else 0
+        if past < 0:
+            raise ValueError("every_step needs an environment under HistoryWrapper")
+        onward, mask = self._runs(slots, envs, n_steps)
+        first, lengths = onward[:, 0], mask.sum(axis=1)
+        steps, last = first[:, None] + np.arange(-past, n_steps), first + lengths - 1
+        return Trajectories(
+            **self._states(first, last, envs, env),
+            actions=self.store.get("action", steps[:, : past + 1], envs[:, None]),
+            rewards=self._normalize_reward(self.store.get("reward", steps, envs[:, None]), env),
+            lengths=lengths,
+            terminal=self.store.get("terminal", last, envs),
+        )
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None, every_step: bool = False) -> ReplayBufferSamples:
+        """Transitions drawn uniformly; with ``n_steps`` above 1, returns that stop at an episode's end."""
+        return self._transitions(self.sample_trajectories(batch_size, self.n_steps, None, env, every_step), every_step)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> ReplayBufferSamples:
-        return self._transitions(batch_inds, np.random.randint(0, self.n_envs, len(batch_inds)), env)
+        envs = np.random.randint(0, self.n_envs, len(batch_inds))
+        return self._transitions(self._trajectories(batch_inds, envs, self.n_steps, env))
 
     def sample_sequences(self, batch_size: int, length: int, env: VecNormalize | None = None) -> SequenceSamples:
         """Runs of up to ``length`` steps from uniformly drawn starts. None crosses into another episode.
@@ -166,14 +210,8 @@ class SequentialReplayBuffer(ReplayBuffer):
         :return: the transitions, their importance weights (batch,) with the largest at 1,
             and their indices for ``set_priorities``
         """
-        self._check_filled()
-        indices, probabilities = self._get_priorities().draw(batch_size)
-        weights = (probabilities.min() / probabilities) ** beta
-        return (
-            self._transitions(*np.divmod(indices, self.n_envs), env, every_step),
-            self._tensors(weights.astype(np.float32)),
-            indices,
-        )
+        drawn = self.sample_trajectories(batch_size, self.n_steps, beta, env, every_step)
+        return self._transitions(drawn, every_step), self._tensors(drawn.weights), np.asarray(drawn.indices)
 
     def set_priorities(self, indices: np.ndarray, priorities: np.ndarray) -> None:
         if not np.all(np.isfinite(priorities) & (priorities > 0)):
@@ -204,38 +242,16 @@ class SequentialReplayBuffer(ReplayBuffer):
         valid[:, 0] = True
         return steps, np.logical_and.accumulate(valid, axis=1)
 
-    def _transitions(
-        self, slots: np.ndarray, envs: np.ndarray, env: VecNormalize | None, every_step: bool = False
-    ) -> Any:
-        steps, mask = self._runs(slots, envs, self.n_steps)
-        lengths = mask.sum(axis=1, keepdims=True)
-        first, last = steps[:, 0], steps[:, 0] + lengths[:, 0] - 1
+    def _transitions(self, drawn: Trajectories, every_step: bool = False) -> Any:
+        returns = n_step_returns(drawn, self.gamma)
+        states = dict(observations=drawn.observations, next_observations=drawn.next_observations)
         if every_step:
-            return self._windows(first, last, envs, env)
-        rewards = np.where(mask, self._normalize_reward(self.store.get("reward", steps, envs[:, None]), env), 0)
-        rewards = rewards * self.gamma ** np.arange(self.n_steps, dtype=np.float32)
+            columns = {name: values[..., None] for name, values in returns._asdict().items()}
+            return WindowSamples(**self._tensors(dict(**states, **columns, actions=drawn.actions)))
         samples = DictReplayBufferSamples if isinstance(self.observation_space, spaces.Dict) else ReplayBufferSamples
+        fields = dict(**states, actions=drawn.actions[:, 0], dones=returns.dones, rewards=returns.rewards)
         return samples(
-            **self._tensors(self._states(first, last, envs, env)),
-            actions=self._tensors(self.store.get("action", first, envs)),
-            dones=self._tensors(self.store.get("terminal", last, envs)[:, None].astype(np.float32)),
-            rewards=self._tensors(rewards.sum(axis=1, keepdims=True)),
-            discounts=self._tensors(self.gamma ** lengths.astype(np.float32)) if self.n_steps > 1 else None,
-        )
-
-    def _windows(
-        self, first: np.ndarray, last: np.ndarray, envs: np.ndarray, env: VecNormalize | None
-    ) -> WindowSamples:
-        if not isinstance(self.store, WindowStore):
-            raise ValueError("every_step needs an environment under HistoryWrapper")
-        steps = first[:, None] + np.arange(1 - self.store.length, self.n_steps)
-        rewards = self._normalize_reward(self.store.get("reward", steps, envs[:, None]), env)
-        ahead, terminal = last + 1 - first, self.store.get("terminal", last, envs)
-        returns = window_returns(rewards, ahead[:, None], terminal[:, None], self.n_steps, self.gamma)
-        return WindowSamples(
-            **self._tensors(self._states(first, last, envs, env)),
-            actions=self._tensors(self.store.get("action", steps[:, : self.store.length], envs[:, None])),
-            **self._tensors({name: values[..., None] for name, values in returns.items()}),
+            **self._tensors(fields), discounts=self._tensors(returns.discounts) if self.n_steps > 1 else None
         )
 
     def _states(
@@ -276,7 +292,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         """An empty buffer for saved steps. How they are sampled, and where they lie, is up to the loading model."""
         settings = dict(settings)
         check_format("This replay buffer", settings.pop("format"), FORMAT)
-        if model := model or _model_calling("load_replay_buffer"):
+        if model := model or find_owner("load_replay_buffer"):
             own: Any = model.replay_buffer if isinstance(model.replay_buffer, cls) else model
             settings.update(n_steps=own.n_steps, gamma=own.gamma, folder=getattr(own, "folder", None))
         elif settings["folder"] and not Path(settings["folder"]).is_dir():
@@ -295,18 +311,9 @@ class SequentialReplayBuffer(ReplayBuffer):
         _, self.priorities = state  # each chunk restored itself as it was read
 
 
-def _model_calling(method: str) -> OffPolicyAlgorithm | None:
-    """The model whose method of that name is making a buffer.
-
-    SB3 passes a custom buffer neither ``n_steps`` nor ``gamma``. Without this, ``DQN(n_steps=5)`` would learn
-    from 1-step returns, and a tuned ``gamma`` would disagree with the one inside the returns.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == method and isinstance(model := frame.f_locals.get("self"), OffPolicyAlgorithm):
-            return model
-        frame = frame.f_back
-    return None
+def check_same_n_steps(models: int, buffers: int) -> None:
+    if models not in (1, buffers):
+        raise ValueError(f"The model has n_steps={models} but its replay_buffer_kwargs say {buffers}: give only one")
 
 
 class _PickledChunk(NamedTuple):

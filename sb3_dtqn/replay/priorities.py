@@ -27,6 +27,6 @@ class Priorities:
         """Slots, and the probability that each had."""
         totals = self.sums.cumsum()
         blocks = np.searchsorted(totals, np.random.random(n) * totals[-1], side="right")
-        within = self.values[blocks].cumsum(axis=1, dtype=np.float64)
+        within = self.values[blocks].astype(np.float64).cumsum(axis=1)
         places = (within <= np.random.random((n, 1)) * within[:, -1:]).sum(axis=1)
         return blocks * self.block + places, self.values[blocks, places] / totals[-1]

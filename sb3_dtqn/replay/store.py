@@ -11,8 +11,10 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_obs_shape
 
 from sb3_dtqn.replay.segment import Segment
+from sb3_dtqn.spaces import stack_axis
 
 Observations = dict[str, np.ndarray]
+Stack = tuple[list[bytes], list[tuple[int, int]]]  # an observation's frames, and where each starts and ends
 
 _LEVEL = -1  # of zstd: a sixth larger than level 1 on Atari, and a quarter faster to read
 _INLINE_BYTES = 512  # up to this size an observation is cheaper kept whole in its row than compressed
@@ -29,8 +31,8 @@ class Layout:
         self.shape, self.dtype = shape, np.dtype(space.dtype)
         self.nbytes = prod(shape) * self.dtype.itemsize
         self.inline = self.nbytes <= _INLINE_BYTES
-        # The axis along which frames would be stacked. A wrong guess costs space, never correctness.
-        self.axis = len(shape) - 1 if len(shape) in (2, 3) and shape[-1] < shape[0] else 0
+        self.axis = stack_axis(shape)  # a wrong guess costs space, never correctness
+        self.order = (self.axis, *(axis for axis in range(len(shape)) if axis != self.axis))
         splits = not self.inline and self.nbytes // shape[self.axis] >= _INLINE_BYTES // 2
         self.n_frames = shape[self.axis] if splits else 1
 
@@ -39,12 +41,12 @@ class Layout:
         """What a row holds: the observation itself, or each frame's start and end in its segment."""
         return (self.dtype, self.shape) if self.inline else (np.dtype("<u4"), (self.n_frames, 2))
 
-    def split(self, observations: np.ndarray) -> list[list[bytes]]:
-        frames = np.ascontiguousarray(np.moveaxis(observations, self.axis + 1, 1))
-        return [[frame.tobytes() for frame in stack] for stack in frames.reshape(len(frames), self.n_frames, -1)]
+    def split(self, observation: np.ndarray) -> list[bytes]:
+        frames = observation.transpose(self.order)
+        return [frame.tobytes() for frame in frames] if self.n_frames > 1 else [frames.tobytes()]
 
     def join(self, frames: np.ndarray) -> np.ndarray:
-        moved = (self.shape[self.axis], *self.shape[: self.axis], *self.shape[self.axis + 1 :])
+        moved = (self.shape[axis] for axis in self.order)
         return np.moveaxis(frames.view(self.dtype).reshape(-1, *moved), 1, self.axis + 1)
 
 
@@ -96,7 +98,7 @@ class StepStore:
 
         self.end = 0  # the number of the next step
         self.written = np.zeros(capacity, "<u4")  # the size of its segment after each step
-        self.recent: dict[bytes, tuple[int, int]] = {}  # the last step's frames, and where they lie
+        self.recent: dict[str, list[Stack]] = {}  # the last step's next observations, by key and environment
         self.last_next: Observations = {}
 
     @property
@@ -116,23 +118,24 @@ class StepStore:
         obs, next_obs = self._conform(obs), self._conform(next_obs)
         row["follows"] = self._follows(obs)
 
-        known = self.recent if self.end % self.segment_steps else {}
-        current: dict[bytes, tuple[int, int]] = {}
+        recent: dict[str, list[Stack]] = {}
         for key, layout in self.layouts.items():
-            for side, arrays in (("obs", obs), ("next", next_obs)):
-                if layout.inline:
-                    row[f"{side}/{key}"] = arrays[key]
-                else:
-                    stacks = layout.split(arrays[key])
-                    row[f"{side}/{key}"] = [
-                        [self._locate(frame, known, current) for frame in stack] for stack in stacks
-                    ]
-        self.recent, self.last_next = current, next_obs
+            if layout.inline:
+                row[f"obs/{key}"], row[f"next/{key}"] = obs[key], next_obs[key]
+                continue
+            known = self.recent.get(key) if self.end % self.segment_steps else None
+            before = [
+                known[env] if known and follows else self._write(layout.split(obs[key][env]), ([], []))
+                for env, follows in enumerate(row["follows"].tolist())
+            ]
+            recent[key] = [self._write(layout.split(new), old) for new, old in zip(next_obs[key], before, strict=True)]
+            row[f"obs/{key}"], row[f"next/{key}"] = ([spans for _, spans in side] for side in (before, recent[key]))
+        self.recent, self.last_next = recent, next_obs
         self._commit(row[None], self._segment(self.end).size if self.on_disk else 0)
 
     def _conform(self, observations: Observations) -> Observations:
         return {
-            key: np.array(observations[key], layout.dtype, order="C").reshape(self.n_envs, *layout.shape)
+            key: np.array(observations[key], layout.dtype).reshape(self.n_envs, *layout.shape)
             for key, layout in self.layouts.items()
         }
 
@@ -144,19 +147,20 @@ class StepStore:
         steps, envs = np.full(self.n_envs, self.end - 1), np.arange(self.n_envs)
         last_next = self.last_next or self.read(("next", steps, envs))[0]
         for key, array in obs.items():
-            follows &= (array == last_next[key]).reshape(self.n_envs, -1).all(axis=1)
+            follows &= (array == last_next[key]).all(axis=tuple(range(1, array.ndim)))
         return follows
 
-    def _locate(
-        self, frame: bytes, known: dict[bytes, tuple[int, int]], current: dict[bytes, tuple[int, int]]
-    ) -> tuple[int, int]:
-        """Where the frame lies, writing it unless this step or the last has the very same bytes."""
-        span = current.get(frame) or known.get(frame)
-        if span is None:
-            segment = self._segment(self.end)
-            span = segment.append(self.compressor.compress(frame)), segment.size
-        current[frame] = span
-        return span
+    def _write(self, frames: list[bytes], earlier: Stack) -> Stack:
+        """Writes each frame, unless this stack or the one before it has the very same bytes."""
+        seen, spans = list(earlier[0]), list(earlier[1])
+        for frame in frames:
+            if frame in seen:  # comparing bytes is far quicker than hashing them
+                spans.append(spans[seen.index(frame)])
+            else:
+                segment = self._segment(self.end)
+                spans.append((segment.append(self.compressor.compress(frame)), segment.size))
+            seen.append(frame)
+        return frames, spans[-len(frames) :]
 
     def _segment(self, step: int) -> Segment:
         number = step // self.segment_steps
@@ -181,7 +185,7 @@ class StepStore:
     def read(self, *requests: tuple[str, np.ndarray, np.ndarray]) -> list[Observations]:
         """For each (side, steps, environments), what is stored as their ``"obs"`` or ``"next"``."""
         results: list[Observations] = [{} for _ in requests]
-        segments = np.concatenate([steps for _, steps, _ in requests]) // self.segment_steps
+        segments = np.concatenate([steps for _, steps, _ in requests], dtype=np.int64) // self.segment_steps
         for key, layout in self.layouts.items():
             parts = [self.get(f"{side}/{key}", steps, envs) for side, steps, envs in requests]
             if not layout.inline:
@@ -195,11 +199,13 @@ class StepStore:
         """The bytes of each frame. Overlapping stacks share most of theirs, so each is decompressed only once."""
         spans = spans.reshape(-1, 2)
         _, distinct, repeats = np.unique((segments << 32) + spans[:, 0], return_index=True, return_inverse=True)
+        if few_repeats := len(distinct) > 0.9 * len(spans):  # decompressing those twice is cheaper than a copy of all
+            distinct = np.arange(len(spans))
         places = zip(segments[distinct].tolist(), spans[distinct].tolist(), strict=True)
         compressed = b"".join([self.segments[number].data[start:end] for number, (start, end) in places])
-        size = layout.nbytes // layout.n_frames
-        frames = self.decompressor.stream_reader(compressed, read_across_frames=True).read(len(distinct) * size)
-        return np.frombuffer(frames, np.uint8).reshape(len(distinct), size).take(repeats, axis=0)
+        frames = np.empty((len(distinct), layout.nbytes // layout.n_frames), np.uint8)
+        self.decompressor.stream_reader(compressed, read_across_frames=True).readinto(frames)
+        return frames if few_repeats else frames.take(repeats, axis=0)
 
     def chunks(self, since: int = 0) -> Iterator[Chunk]:
         """Views of all that a copy lacks, oldest first. ``since`` is 0, or was ``end`` when the copy was made."""

@@ -1,28 +1,12 @@
 """Replay for ``HistoryWrapper``: only each window's newest step is stored, and windows are rebuilt on sampling."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
-from numpy.lib.stride_tricks import sliding_window_view
-from stable_baselines3.common.type_aliases import TensorDict
 
-from sb3_dtqn.nets.history import MASK, one_step, window_length
 from sb3_dtqn.replay.store import Observations, StepStore
-
-
-class WindowSamples(NamedTuple):
-    """A transition for every step of each window. The tensors are (batch, steps, 1)."""
-
-    observations: TensorDict
-    actions: th.Tensor
-    next_observations: TensorDict
-    dones: th.Tensor
-    rewards: th.Tensor
-    discounts: th.Tensor
-    next_positions: th.Tensor  # of each step's successor, in the window and the next window laid end to end
+from sb3_dtqn.spaces import MASK, one_step, window_length
 
 
 class WindowStore(StepStore):
@@ -69,25 +53,3 @@ def padded(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
     result = np.zeros(mask.shape + values.shape[1:], values.dtype)
     result[mask] = values
     return result
-
-
-def window_returns(
-    rewards: np.ndarray, ahead: np.ndarray, terminal: np.ndarray, n_steps: int, gamma: float
-) -> dict[str, np.ndarray]:
-    """The n-step ``rewards``, ``dones``, ``discounts`` and ``next_positions`` of each step of a window.
-
-    :param rewards: (batch, length + n_steps - 1), from the window's first step on
-    :param ahead: (batch, 1), how many steps the next window lies ahead: ``n_steps``, or fewer at an episode's end
-    :param terminal: (batch, 1), whether the next window ends in a terminal state
-    """
-    length = rewards.shape[1] - n_steps + 1
-    positions, end = np.arange(length), length - 1 + ahead
-    rewards = np.where(np.arange(rewards.shape[1]) < end, rewards, 0)
-    successors = np.minimum(positions + n_steps, end)
-    return {
-        "rewards": sliding_window_view(rewards, n_steps, axis=1) @ gamma ** np.arange(n_steps, dtype=np.float32),
-        "dones": (terminal & (successors == end)).astype(np.float32),
-        "discounts": gamma ** (successors - positions).astype(np.float32),
-        # A successor is valued in the first window if it is there, since that one shows more of its past.
-        "next_positions": np.where(successors < length, successors, length + successors - ahead),
-    }

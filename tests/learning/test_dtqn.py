@@ -1,3 +1,6 @@
+import warnings
+
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -5,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn.policies import DQNPolicy
 
@@ -16,10 +20,12 @@ from sb3_dtqn import (
     DTQNExtractor,
     HistoryWrapper,
     ProjectionDTQNExtractor,
+    SequentialReplayBuffer,
 )
-from sb3_dtqn.learning.batches import prepare_images, shift_images
-from sb3_dtqn.learning.update import td_losses
-from tests.helpers import Toy, images, small, weights
+from sb3_dtqn.learning.feed import shift_images
+from tests.helpers import Counter, Toy, images, small, update, weights
+from tests.learning.naive import OPTIONS, PLAIN, assert_update_is_the_naive_one, trained
+from tests.released.write import Ball
 
 OFF = dict(n_steps=1, dueling=False)
 ALL = dict(double_q=True, prioritized_replay=True, random_shift=2, n_steps=3, terminal_value=-3)
@@ -42,20 +48,95 @@ def test_with_every_option_off_it_is_stock_dqn():
     th.testing.assert_close(weights(ours), weights(stock), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "option",
-    [
-        dict(double_q=True),
-        dict(n_steps=3),
-        dict(prioritized_replay=True),
-        dict(random_shift=1),
-        dict(loss="mse"),
-        dict(terminal_value=-3),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("option", [{}, *OPTIONS, dict(random_shift=2)], ids=str)
 def test_each_option_reaches_the_update(option):
-    assert not th.equal(weights(on_images(**{**OFF, **option}).learn(40)), weights(on_images(**OFF).learn(40)))
+    assert_update_is_the_naive_one(trained(small(DTQN, Ball("screen"), "CnnPolicy", **{**PLAIN, **option})))
+
+
+class Catch(gym.Env):
+    """A dot shows on the left, in the middle or on the right, and the action of that number is paid."""
+
+    observation_space, action_space = images(4, 36, 36), spaces.Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, row, column = self.np_random.integers([3, 32, 4])
+        screen = np.full((4, 36, 36), 40, np.uint8)
+        screen[-1, row : row + 4, 12 * self.side + column + 2 :][:, :4] = 255
+        return screen, {}
+
+    def step(self, action):
+        return np.zeros((4, 36, 36), np.uint8), float(action == self.side), True, False, {}
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_learns_a_pixel_task(bf16):
+    env = make_vec_env(Catch, 8)
+    settings = dict(learning_rate=1e-3, batch_size=16, train_freq=1, exploration_final_eps=1.0, bf16=bf16)
+    model = small(DTQN, env, "CnnPolicy", **settings, **HL_GAUSS, prioritized_replay=True, random_shift=1)
+    assert evaluate_policy(model, env, 100)[0] < 0.6
+    assert evaluate_policy(model.learn(1600), env, 100)[0] > 0.9
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_n_steps_and_gamma_can_change_at_every_update(loaded):
+    model = small(DTQN, Toy(length=10**6), learning_rate=0.0, n_steps=2, buffer_size=5000, learning_starts=5000)
+    model.learn(3000)
+    if loaded:
+        model.save("model"), model.save_replay_buffer("buffer")
+        model = DTQN.load("model", model.env, device="cpu")
+        model.load_replay_buffer("buffer")
+    for parameter in model.policy.parameters():
+        parameter.data.zero_()
+    for model.n_steps, model.gamma, total in [(3, 0.5, 1.75), (1, 0.5, 1), (3, 1.0, 3), (2, 0.25, 1.25)]:
+        assert update(model, 2)["td_error"] == total
+        assert model.replay_buffer.sample(2).rewards.tolist() == [[total]] * 2
+    for name, value in dict(n_steps=0, gamma=2).items():
+        with pytest.raises(ValueError, match=name):
+            setattr(model, name, value)
+
+
+def test_the_buffers_own_n_steps_yields_to_an_assignment():
+    model = small(DTQN, n_steps=1, replay_buffer_kwargs=dict(n_steps=3, gamma=0.5))
+    assert (model.replay_buffer.n_steps, model.replay_buffer.gamma) == (3, 0.5)
+    model.n_steps = 4
+    model.save("model")
+    assert DTQN.load("model").replay_buffer.n_steps == 4
+
+
+def test_it_neither_warns_of_n_steps_nor_inspects_the_stack(monkeypatch):
+    monkeypatch.setattr("sb3_dtqn.compat.buffers.inspect", None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = small(DTQN, n_steps=5, device="cpu").learn(24)
+        model.save_replay_buffer("buffer")
+        model.load_replay_buffer("buffer")
+    assert model.replay_buffer.n_steps == 5
+
+
+def test_a_buffers_subclass_still_does_the_sampling():
+    class Doubling(SequentialReplayBuffer):
+        def sample(self, *args, **kwargs):
+            samples = super().sample(*args, **kwargs)
+            return samples._replace(rewards=2 * samples.rewards)
+
+    model = small(DTQN, Counter(1), replay_buffer_class=Doubling, buffer_size=1, learning_starts=99).learn(4)
+    for parameter in model.policy.parameters():
+        parameter.data.zero_()
+    assert update(model)["td_error"] == 2 * 80
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_auto_bf16_needs_the_hardware_and_a_network_large_enough(native, monkeypatch):
+    monkeypatch.setattr("sb3_dtqn.learning.dtqn.has_native_bf16", lambda _: native)
+    for model, large in (on_images(bf16="auto"), True), (small(DTQN, bf16="auto"), False):
+        seen = set()
+        model.q_net.q_net[-1].register_forward_hook(lambda _, inputs, outputs, seen=seen: seen.add(outputs.dtype))
+        model.learn(24)
+        assert (th.bfloat16 in seen) == (native and large)
+        seen.clear()
+        model.predict(model.env.reset(), deterministic=True)
+        assert seen == {th.float32}
 
 
 @pytest.mark.parametrize("extractor", [DTQNExtractor, ProjectionDTQNExtractor, ConvDTQNExtractor, DCQNExtractor])
@@ -101,23 +182,29 @@ def test_each_environment_explores_on_its_own():
 
 
 def test_shift_by_hand():
-    image = np.arange(9, dtype=np.uint8).reshape(1, 3, 3, 1).repeat(2, axis=0)
-    shifted = shift_images(image, np.array([[1, 0], [0, -2]]), limit=2)[..., 0].tolist()
-    assert shifted == [[[0, 1, 2], [0, 1, 2], [3, 4, 5]], [[2, 2, 2], [5, 5, 5], [8, 8, 8]]]
+    image = np.arange(9, dtype=np.uint8).reshape(1, 1, 3, 3).repeat(3, axis=0)
+    shifted = shift_images(image, np.array([[1, 0], [0, -2], [-5, 5]]))[..., 0].tolist()
+    assert shifted == [[[0, 1, 2], [0, 1, 2], [3, 4, 5]], [[2, 2, 2], [5, 5, 5], [8, 8, 8]], [[6] * 3] * 3]
 
 
-def test_all_frames_of_a_stack_move_together_by_every_offset():
-    dot = th.zeros(200, 6, 9, 9, dtype=th.uint8)
-    dot[:, :, 4, 4] = 1
-    shifted = prepare_images(dot, 1, th.device("cpu"))
-    assert (shifted == shifted[:, :1]).all()
-    assert {tuple(place) for place in shifted.nonzero()[:, 2:].tolist()} == {
-        (y, x) for y in (3, 4, 5) for x in (3, 4, 5)
-    }
+@pytest.mark.parametrize("channels", [1, 3, 4, 12, 128])
+def test_any_number_of_channels_shifts_alike(channels):
+    frames = np.random.randint(256, size=(2, channels, 9, 7), dtype=np.uint8)
+    expected = np.pad(frames, [(0, 0), (0, 0), (2, 0), (0, 1)], "edge")[:, :, :9, 1:]
+    assert np.array_equal(shift_images(frames, np.array([[2, -1]] * 2)), expected.transpose(0, 2, 3, 1))
+
+
+def test_more_channels_than_opencv_takes_train_too():
+    assert (
+        small(DTQN, Toy(images(129, 130, 130)), "CnnPolicy", batch_size=1, learning_starts=0, bf16=True)
+        .learn(1)
+        ._n_updates
+        == 1
+    )
 
 
 @pytest.mark.parametrize("history", [False, True])
-def test_the_losses_compile_to_one_graph(history, monkeypatch):
+def test_the_targets_and_the_outputs_compile_to_one_graph_each(history, monkeypatch):
     """Pieces would each need their own CUDA graph."""
     graphs = []
 
@@ -125,12 +212,12 @@ def test_the_losses_compile_to_one_graph(history, monkeypatch):
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr("sb3_dtqn.learning.dtqn._compiled_td_losses", lambda _: th.compile(td_losses, backend=count))
+    monkeypatch.setattr("sb3_dtqn.learning.learner._compiled", lambda function, _: th.compile(function, backend=count))
     th.compiler.reset()
     options = dict(compile=True, bf16=True, double_q=True, **HL_GAUSS)
     model = small(DTQN, HistoryWrapper(Toy(), 4), "HistoryPolicy", **options) if history else on_images(**options)
     model.learn(32)
-    assert len(graphs) == 1
+    assert len(graphs) == 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -176,6 +263,7 @@ def test_a_newer_format_is_refused(tmp_path):
         (dict(policy=DQNPolicy), "one of DTQN's policies"),
         (dict(policy_kwargs=dict(dueling=False)), "ask for the head"),
         (dict(replay_buffer_class=ReplayBuffer), "need SequentialReplayBuffer"),
+        (dict(bf16="false"), "bf16"),
         (dict(priority_alpha=2), "priority_alpha"),
         (dict(terminal_value=float("nan")), "terminal_value must be a finite number"),
         (dict(**HL_GAUSS, terminal_value=-11), "outside value_range"),

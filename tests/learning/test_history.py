@@ -1,4 +1,5 @@
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch as th
 from stable_baselines3.common.buffers import DictReplayBuffer
@@ -7,8 +8,9 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn import DTQN, HistoryWrapper, ResumableCheckpointCallback, load_checkpoint
-from sb3_dtqn.learning.update import td_losses
-from tests.helpers import SPACES, Counter, Toy, small, weights
+from tests.helpers import SPACES, Counter, Toy, small, update
+from tests.learning.naive import OPTIONS, PLAIN, assert_update_is_the_naive_one, trained
+from tests.released.write import Ball
 
 
 class CueRecall(gym.Env):
@@ -42,14 +44,16 @@ def test_recalls_a_cue_only_if_the_window_holds_it(context_length, learns):
 
 
 def test_the_loss_is_the_mean_over_valid_steps():
-    model = with_history(windowed(lambda: Counter(2)), n_steps=1, gamma=0.0, learning_rate=0.0).learn(4)
+    settings = dict(n_steps=1, gamma=0.0, learning_rate=0.0, loss="mse", prioritized_replay=True, priority_alpha=1)
+    model = with_history(windowed(lambda: Counter(2)), **settings).learn(4)
     for parameter in model.q_net.q_net.parameters():
         parameter.data.zero_()
-    batch = model.replay_buffer.sample(50, every_step=True)
-    losses, errors = td_losses(model.policy, batch, 0.0, "mse", double_q=False, bf16=False)
+    model.priority_beta, model._current_progress_remaining = 0, 1  # so that every sample has the same weight
+    model.replay_buffer.set_priorities(np.arange(4), np.full(4, 40.0))
+    losses = {update(model, batch_size=1)["loss"] for _ in range(40)}
     # The two episodes pay 20, 30 and 50, 60.
-    assert set(errors.tolist()) == {20, 25, 50, 55}
-    assert set(losses.tolist()) == {400, 650, 2500, 3050}
+    assert model.replay_buffer.priorities.values.flatten()[:4] == pytest.approx([20, 25, 50, 55])
+    assert losses == {400, 650, 2500, 3050}
 
 
 def test_an_earlier_episode_changes_no_value():
@@ -75,25 +79,15 @@ def test_any_observation_trains_saves_and_loads(space, tmp_path):
     assert model._n_updates == 2 and th.equal(loaded.q_net(tensors), model.q_net(tensors))
 
 
-@pytest.mark.parametrize(
-    "option",
-    [
-        dict(double_q=True),
-        dict(n_steps=1),
-        dict(prioritized_replay=True),
-        dict(loss="mse"),
-        dict(bf16=True),
-        dict(loss="hl_gauss", value_range=(0, 9)),
-        dict(dueling=False),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("option", [{}, *OPTIONS], ids=str)
 def test_each_option_reaches_the_update(option):
-    plain, changed = (
-        weights(with_history(windowed(lambda: Toy(length=9)), learning_rate=0.05, **kwargs).learn(40))[:500]
-        for kwargs in ({}, option)
-    )
-    assert changed.isfinite().all() and not th.equal(plain, changed)
+    model = trained(with_history(windowed(lambda: Ball("place")), **{**PLAIN, **option}))
+    assert_update_is_the_naive_one(model, every_step=True)
+
+
+def test_bf16_comes_close():
+    model = trained(with_history(windowed(lambda: Ball("place")), **PLAIN, bf16=True))
+    assert_update_is_the_naive_one(model, every_step=True, tolerance=0.05)
 
 
 def test_inputs_are_scaled_once_and_alike_in_both_networks():

@@ -6,7 +6,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_dtqn import HistoryWrapper, SequentialReplayBuffer
-from sb3_dtqn.replay.windows import window_returns
+from sb3_dtqn.replay.trajectories import Trajectories, n_step_returns
 from tests.helpers import SPACES, Counter, Toy
 
 
@@ -47,8 +47,9 @@ def test_training_sees_the_very_windows_that_acting_saw(seed):
 
 def test_returns_by_hand():
     # A window of 3 with 2-step returns. The episode ends one step on, and 99 is the next episode's reward.
-    returns = window_returns(np.array([[1.0, 2, 4, 99]]), np.array([[1]]), np.array([[True]]), n_steps=2, gamma=0.5)
-    assert {name: values[0].tolist() for name, values in returns.items()} == {
+    rewards, actions = np.array([[1.0, 2, 4, 99]]), np.zeros((1, 3, 1))
+    returns = n_step_returns(Trajectories(None, None, actions, rewards, np.array([1]), np.array([True])), gamma=0.5)
+    assert {name: values[0].tolist() for name, values in returns._asdict().items()} == {
         "rewards": [2, 4, 4],
         "dones": [0, 1, 1],
         "discounts": [0.25, 0.25, 0.5],

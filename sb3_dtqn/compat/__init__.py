@@ -1,0 +1,1 @@
+"""Reliances on private or surprising parts of other libraries. Each has a test that names it, in tests/compat."""

@@ -1,0 +1,37 @@
+"""What PyTorch can do, but offers no public call for."""
+
+from math import isfinite
+
+import torch as th
+
+
+def has_native_bf16(device: th.device) -> bool:
+    """Whether it multiplies bfloat16 in hardware. Elsewhere PyTorch emulates that, more slowly than float32."""
+    if device.type == "cuda":
+        return th.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and th.backends.mkldnn.is_available() and th.cpu._is_avx512_bf16_supported()
+
+
+def clipped_step(optimizer: th.optim.Optimizer, loss: th.Tensor, max_grad_norm: float) -> th.Tensor:
+    """Descends the loss, unless it or its gradient isn't finite. Returns the gradient's norm before clipping."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for parameter in parameters:
+        parameter.grad = None
+    loss.backward()
+    norm = th.stack(th._foreach_norm([p.grad for p in parameters if p.grad is not None])).norm()
+    if not loss.is_cpu and all(group.get("fused") for group in optimizer.param_groups):
+        fused_step(optimizer, ((norm + 1e-6) / max_grad_norm).clamp(min=1), ~(norm + loss.detach()).isfinite())
+    elif isfinite((size := norm.item()) + loss.item()):
+        if size > max_grad_norm:
+            th.nn.utils.clip_grads_with_norm_(parameters, max_grad_norm, norm)
+        optimizer.step()
+    return norm
+
+
+def fused_step(optimizer: th.optim.Optimizer, divisor: th.Tensor, skip: th.Tensor) -> None:
+    """By the hooks that GradScaler uses, the fused kernel clips and skips by itself: a GPU needn't be waited for."""
+    vars(optimizer).update(grad_scale=divisor, found_inf=skip.float())
+    try:
+        optimizer.step()
+    finally:
+        del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]

@@ -1,0 +1,97 @@
+"""From replay on the host to a batch on the device."""
+
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_dtqn.replay.trajectories import Returns, Trajectories
+from sb3_dtqn.spaces import MASK
+
+
+class Batch(NamedTuple):
+    """``Trajectories`` and their ``Returns``, as tensors."""
+
+    observations: Any
+    next_observations: Any
+    actions: th.Tensor  # (batch, steps, 1)
+    weights: th.Tensor | None
+    rewards: th.Tensor  # (batch, steps), like the rest
+    discounts: th.Tensor
+    dones: th.Tensor
+    next_positions: th.Tensor
+    valid: th.Tensor | None  # which steps of a window aren't padding; None without windows
+
+    def mean_over_steps(self, values: th.Tensor) -> th.Tensor:
+        """(..., batch, steps) -> (..., batch)"""
+        if self.valid is None:
+            return values.squeeze(-1)
+        return th.where(self.valid, values, 0).sum(dim=-1) / self.valid.sum(dim=-1)
+
+
+def make_batch(
+    trajectories: Trajectories, returns: Returns, device: th.device, random_shift: int | None, windows: bool
+) -> Batch:
+    """:param random_shift: for uint8 images, how far to move them; None leaves observations as they are"""
+    states = [
+        _to_device(values, device)
+        if random_shift is None
+        else _to_device(shift_images(values, _offsets(len(values), random_shift)), device).permute(0, 3, 1, 2)
+        for values in (trajectories.observations, trajectories.next_observations)
+    ]
+    rest = [_to_device(values, device) for values in (trajectories.actions, trajectories.weights, *returns)]
+    return Batch._make([*states, *rest, states[0][MASK] > 0 if windows else None])
+
+
+def _offsets(n: int, limit: int) -> np.ndarray:
+    return np.random.randint(-limit, limit + 1, (n, 2)) if limit else np.zeros((n, 2), int)
+
+
+def shift_images(images: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Moves each image by its own (down, right) offset, repeating the edges. Convolutions want the channels last.
+
+    :param images: (batch, channels, height, width)
+    :return: (batch, height, width, channels)
+    """
+    _, channels, height, width = images.shape
+    shifted = np.empty((len(images), height, width, channels), images.dtype)
+    reach = np.array([height, width]) - 1
+    margins = np.maximum(offsets.clip(-reach, reach)[..., None] * [1, -1], 0).reshape(-1, 4).tolist()
+    for image, result, (top, bottom, left, right) in zip(images, shifted, margins, strict=True):
+        kept = cv2.merge(tuple(image))[bottom : height - top, right : width - left]
+        cv2.copyMakeBorder(kept, top, bottom, left, right, cv2.BORDER_REPLICATE, result)
+    return shifted
+
+
+def _to_device(values: Any, device: th.device) -> Any:
+    """Doesn't wait for a GPU."""
+    if isinstance(values, dict):
+        return {key: _to_device(value, device) for key, value in values.items()}
+    if values is None:
+        return None
+    tensor = th.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def sample_transitions(
+    buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, gamma: float
+) -> tuple[Trajectories, float | np.ndarray]:
+    """Any SB3 buffer's samples as trajectories of one step, and their discount: the buffer's own if it sums steps."""
+    device, buffer.device = buffer.device, th.device("cpu")
+    try:
+        samples = buffer.sample(batch_size, env=env)
+    finally:
+        buffer.device = device
+
+    def array(values: Any) -> Any:
+        return (
+            {key: array(part) for key, part in values.items()} if isinstance(values, dict) else values.numpy(force=True)
+        )
+
+    states = array(samples.observations), array(samples.next_observations)
+    actions, rewards, dones = array(samples.actions), array(samples.rewards), array(samples.dones)
+    trajectories = Trajectories(*states, actions[:, None], rewards, np.ones(len(dones), int), dones[:, 0] > 0)
+    return trajectories, gamma if samples.discounts is None else array(samples.discounts)

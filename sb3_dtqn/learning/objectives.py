@@ -1,0 +1,82 @@
+"""What a network is trained towards. An objective is a head with a loss, and no other module asks which is in use."""
+
+from abc import ABC, abstractmethod
+from math import inf
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch.nn import functional as F
+
+from sb3_dtqn.checks import check_choice, check_count
+from sb3_dtqn.nets.heads import Head, Histogram
+
+
+class Objective(Head, ABC):
+    """Pass an instance of a subclass as ``DTQN``'s ``loss``. For a new head, override ``n_outputs`` and ``values``."""
+
+    @abstractmethod
+    def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        """The loss (...) of the taken actions' outputs (..., n_outputs), given the Q-values (...) they should have."""
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The lowest and highest target that it can learn."""
+        return -inf, inf
+
+    @property
+    def policy_kwargs(self) -> dict[str, Any]:
+        """What gives a policy this head. It is saved with the model."""
+        return {"head": self}
+
+
+class Huber(Objective):
+    def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        return F.smooth_l1_loss(self.values(outputs), targets, reduction="none")
+
+    @property
+    def policy_kwargs(self) -> dict[str, Any]:
+        return {"histogram": None}
+
+
+class MSE(Huber):
+    def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        return (self.values(outputs) - targets).square()
+
+
+class HLGauss(Histogram, Objective):
+    """Cross-entropy to a Gaussian around each target, cut into bins (Farebrother et al., arXiv 2403.03950)."""
+
+    def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        sigma = 0.75 * (self.high - self.low) / self.n_bins
+        below = th.special.ndtr((self.edges(outputs.device) - targets.clamp(*self.bounds)[..., None]) / sigma)
+        probabilities = below.diff() / (below[..., -1:] - below[..., :1])
+        return -(probabilities * outputs.log_softmax(dim=-1)).sum(dim=-1)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.low, self.high
+
+    @property
+    def policy_kwargs(self) -> dict[str, Any]:
+        return {"histogram": [self.low, self.high, self.n_bins]}  # a list, as it comes back from a saved model
+
+
+SWITCHABLE = {"huber": Huber(), "mse": MSE()}  # they share a head, so one can take over from the other
+
+
+def make_objective(loss: str | Objective, value_range: Any = None, n_bins: int = 51) -> Objective:
+    """The objective that ``DTQN``'s arguments of these names ask for."""
+    if not isinstance(loss, Objective):
+        check_choice("loss", loss, [*SWITCHABLE, "auto", "hl_gauss"])
+    if loss != "hl_gauss":
+        if value_range is not None:
+            raise ValueError(f"only loss='hl_gauss' uses value_range: with loss={loss!r}, pass value_range=None")
+        return loss if isinstance(loss, Objective) else SWITCHABLE["huber" if loss == "auto" else loss]
+    check_count("n_bins", n_bins, minimum=2)
+    if np.shape(value_range) != (2,) or np.diff(value_range)[0] <= 0:
+        raise ValueError(
+            "loss='hl_gauss' needs value_range=(lowest, highest), wide enough for every discounted return: "
+            f"(-10, 10) suits clipped Atari rewards. It got {value_range}"
+        )
+    return HLGauss(value_range[0], value_range[1], n_bins)

@@ -1,0 +1,64 @@
+"""Signs of whether an agent is learning, beyond its loss."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_dtqn.replay.trajectories import Returns
+
+_ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh)
+_DORMANT = 0.025  # of its layer's mean activity (Sokar et al., arXiv 2302.12902)
+_PATIENCE, _FORGIVEN = 20, 0.05  # so a warning comes once more than one update in twenty keeps clipping
+
+
+@th.no_grad()
+def dormant_share(network: nn.Module, observations: Any) -> th.Tensor | None:
+    """The share of its hidden units that are nearly silent on all these observations, if it has any."""
+    dormant = []
+
+    def note(_: nn.Module, inputs: Any, outputs: th.Tensor) -> None:
+        units = outputs.movedim(1, -1) if outputs.ndim == 4 else outputs  # a convolution's units are its channels
+        activity = units.abs().flatten(0, -2).float().mean(dim=0)
+        dormant.append(activity <= _DORMANT * activity.mean())
+
+    modes = {module: module.training for module in network.modules()}
+    hooks = [module.register_forward_hook(note) for module in modes if isinstance(module, _ACTIVATIONS)]
+    try:
+        network.eval()(observations)  # so that neither batch statistics nor the random generator move
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for module, mode in modes.items():
+            module.training = mode
+    return th.cat(dormant).float().mean() if dormant else None
+
+
+class ClippingAlarm:
+    """Warns, once, when targets keep falling outside the range that the objective can learn."""
+
+    def __init__(self) -> None:
+        self.strikes, self.low, self.high, self.warned = 0.0, np.inf, -np.inf, False
+
+    def observe(self, share: float, returns: Returns, bounds: tuple[float, float], terminal_value: float) -> None:
+        self.strikes = self.strikes + 1 if share else max(self.strikes - _FORGIVEN, 0)
+        if self.warned or not share:
+            return
+        # The targets themselves understate the need, as they build on clipped values. No Q-value can pass
+        # that of the best step repeated for ever. Without a discount, a thousand repeats stand in for that.
+        earned = returns.rewards + returns.discounts * returns.dones * terminal_value
+        for_ever = earned / np.maximum(1 - returns.discounts * (1 - returns.dones), 1e-3)
+        self.low, self.high = min(self.low, bounds[0], for_ever.min()), max(self.high, bounds[1], for_ever.max())
+        if self.strikes >= _PATIENCE:
+            self.warned, margin = True, 0.1 * (self.high - self.low)
+            low = self.low - margin if self.low < bounds[0] else self.low
+            high = self.high + margin if self.high > bounds[1] else self.high
+            low, high = (float(f"{end:.3g}") for end in (low, high))
+            warnings.warn(
+                f"Targets keep falling outside value_range=({bounds[0]:g}, {bounds[1]:g}) and are clipped, so the "
+                f"agent can't tell the largest returns apart. Try value_range=({low:g}, {high:g}), which holds all "
+                "that these rewards can add up to, or scale the rewards down.",
+                stacklevel=2,
+            )

@@ -1,0 +1,38 @@
+"""How a network's outputs for an action stand for its Q-value."""
+
+from dataclasses import dataclass
+
+import torch as th
+
+
+class Head:
+    """One output, which is the Q-value itself."""
+
+    @property
+    def n_outputs(self) -> int:
+        return 1
+
+    def values(self, outputs: th.Tensor) -> th.Tensor:
+        """(..., n_outputs) -> (...)"""
+        return outputs.squeeze(-1)
+
+
+@dataclass(frozen=True)
+class Histogram(Head):
+    """The logits of evenly spaced bins, whose mean is the Q-value."""
+
+    low: float
+    high: float
+    n_bins: int
+
+    @property
+    def n_outputs(self) -> int:
+        return self.n_bins
+
+    def edges(self, device: th.device) -> th.Tensor:
+        return th.linspace(self.low, self.high, self.n_bins + 1, device=device)
+
+    def values(self, outputs: th.Tensor) -> th.Tensor:
+        half = (self.high - self.low) / self.n_bins / 2
+        centres = th.linspace(self.low + half, self.high - half, self.n_bins, device=outputs.device)
+        return (outputs.softmax(dim=-1) * centres).sum(dim=-1)

@@ -1,0 +1,48 @@
+"""What the sampler gives, and the returns that follow from it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+
+class Trajectories(NamedTuple):
+    """Runs of consecutive steps, each within one episode, as NumPy arrays.
+
+    Each has ``steps`` steps to learn from: the one that was drawn and, in a history window, those before it.
+    The rewards go on for ``n_steps - 1`` more.
+    """
+
+    observations: Any  # (batch, ...), or a dict of those: before the step that was drawn
+    next_observations: Any  # after the last step
+    actions: np.ndarray  # (batch, steps, 1)
+    rewards: np.ndarray  # (batch, steps + n_steps - 1); those past the last step mean nothing
+    lengths: np.ndarray  # (batch,), from the drawn step to the last: n_steps, or fewer where the episode stops
+    terminal: np.ndarray  # (batch,), whether the last step ends in a terminal state
+    indices: np.ndarray | None = None  # (batch,), for ``set_priorities``, after a prioritized draw
+    weights: np.ndarray | None = None  # (batch,), which undo that draw's bias
+
+
+class Returns(NamedTuple):
+    """A step's target is ``rewards + discounts * value of its successor``. Each field is (batch, steps)."""
+
+    rewards: np.ndarray
+    discounts: np.ndarray
+    dones: np.ndarray  # 1 where the successor is terminal
+    next_positions: np.ndarray  # of the successor, in the observations and next observations laid end to end
+
+
+def n_step_returns(trajectories: Trajectories, gamma: float | np.ndarray) -> Returns:
+    """``gamma`` is one discount, or (batch, 1)."""
+    steps, total = trajectories.actions.shape[1], trajectories.rewards.shape[1]
+    n_steps, ahead, gamma = total - steps + 1, trajectories.lengths[:, None], np.asarray(gamma, np.float32)
+    positions, end = np.arange(steps), steps - 1 + ahead
+    successors = np.minimum(positions + n_steps, end)
+    rewards = sliding_window_view(np.where(np.arange(total) < end, trajectories.rewards, 0), n_steps, axis=1)
+    return Returns(
+        rewards=(rewards * gamma[..., None] ** np.arange(n_steps, dtype=np.float32)).sum(axis=-1),
+        discounts=gamma ** (successors - positions).astype(np.float32),
+        dones=(trajectories.terminal[:, None] & (successors == end)).astype(np.float32),
+        # A successor is valued in the first window if it is there, since that one shows more of its past.
+        next_positions=np.where(successors < steps, successors, steps + successors - ahead),
+    )

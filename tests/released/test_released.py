@@ -1,0 +1,85 @@
+"""What the first release stored, and what it computed, against today's code. write.py made the archive."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import optuna
+import pytest
+import torch as th
+from stable_baselines3.common.monitor import load_results
+
+from sb3_dtqn import DTQN, load_checkpoint
+from sb3_dtqn.zoo.tuning import open_storage
+from tests.helpers import cli, weights
+from tests.released import write
+
+pytestmark = pytest.mark.filterwarnings("ignore:`n_steps=.*SequentialReplayBuffer", "ignore:.*collapsed onto")
+FINISHED, STOPPED = Path("logs/dtqn/CartPole-v1_1"), Path("logs/dtqn/CartPole-v1_2")
+
+
+@pytest.fixture(autouse=True)
+def unpacked(in_scratch_folder):
+    with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
+        archive.extractall(filter="data")
+
+
+@pytest.mark.parametrize("name", write.MODELS)
+def test_a_model_and_its_buffer_load_whole_and_train_on(name):
+    model = write.MODELS[name][0].load(f"{name}.zip", write.make_env(name), device="cpu")
+    model.load_replay_buffer(name)
+    np.testing.assert_allclose(write.q_values(model, name), np.load(f"{name}.npz")["q_values"], atol=2e-5)
+    for attribute, value in json.loads(Path(f"{name}.json").read_text()).items():
+        assert getattr(model, attribute, []) == value or not (value or getattr(model, attribute))
+    before, updates = weights(model), model._n_updates
+    model.learn(8, write.make_callbacks(name), reset_num_timesteps=False)
+    assert (model.num_timesteps, model._n_updates, model.replay_buffer.full) == (108, updates + 4, True)
+    assert weights(model).isfinite().all() and not th.equal(weights(model), before)
+
+
+@pytest.mark.parametrize("name", write.MODELS)
+def test_a_fixed_batch_gives_the_same_loss_gradients_and_priorities(name):
+    theirs = np.load(f"{name}.npz")
+    for what, ours in write.one_update(name).items():
+        assert np.linalg.norm(ours - theirs[what]) <= 1e-4 * np.linalg.norm(theirs[what]), what
+
+
+def test_a_stopped_run_resumes():
+    stopped = load_checkpoint(STOPPED, DTQN, write.gym.make("CartPole-v1"), device="cpu")
+    games = load_results(STOPPED)["r"].tolist()
+    assert stopped.num_timesteps == stopped.replay_buffer.size() == 60
+    cli("train", "--resume", STOPPED, "--no-progress")
+    finished = load_checkpoint(STOPPED, DTQN, stopped.env, device="cpu")
+    assert finished.num_timesteps == finished.replay_buffer.size() == 120 and finished._n_updates == 25
+    assert (finished.replay_buffer.store.rows[:60] == stopped.replay_buffer.store.rows[:60]).all()
+    assert load_results(STOPPED)["r"].tolist()[: len(games)] == games
+
+
+def test_a_run_scores_as_its_score_file_says():
+    cli(*write.EVAL.split(), "today.json")
+    theirs, ours = (json.loads(Path(name).read_text()) for name in ("scores.json", "today.json"))
+    assert {key: ours[key] for key in theirs} == theirs
+
+
+def test_a_study_reports_the_same_figures_and_carries_on():
+    tables = {path: path.read_text() for path in Path("study").glob("report_[is]*.csv")}
+    cli("report", "study")
+    assert len(tables) == 2 and tables == {path: path.read_text() for path in tables}
+    scores = Path("study/runs/tiny/CartPole-v1/seed_2/scores.json")
+    theirs = json.loads(scores.read_text())
+    scores.unlink()
+    cli(*write.COMPARE.split())
+    assert json.loads(scores.read_text())["players"]["agent"] == theirs["players"]["agent"]
+
+
+def test_a_tuning_study_takes_another_trial():
+    def values():
+        study = optuna.load_study(
+            study_name="CartPole-v1-tiny", storage=open_storage("tuning/dtqn/CartPole-v1-tiny.log")
+        )
+        return [trial.value for trial in study.trials]
+
+    theirs = values()
+    cli(*write.TUNE.split(), "--n-trials", 1)
+    assert len(theirs) == 2 and values()[:-1] == theirs and values()[-1] > 0
