@@ -1,7 +1,22 @@
 """Argument checks whose messages name the argument and what it takes."""
 
+import sys
 from collections.abc import Collection
+from math import inf, isnan
 from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import psutil
+from rich.filesize import decimal
+
+
+class NewerFormatError(ValueError):
+    """A file that a later release wrote."""
+
+
+class DivergenceError(ValueError):
+    """The loss or its gradient is not finite. The weights are as they were before that update."""
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -9,9 +24,22 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+def check_flag(name: str, value: object) -> None:
+    """Text above all is refused, since ``"false"`` is true."""
+    if not (value is None or (isinstance(value, Integral | np.bool_) and value in (0, 1))):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+
+
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+def check_number(name: str, value: Any, low: float = -inf, high: float = inf) -> None:
+    """The ends are allowed, infinite ones included."""
+    if not isinstance(value, Real) or isnan(value) or not low <= float(value) <= high:
+        span = f" between {low:g} and {high:g}" if high < inf else f" of at least {low:g}" if low > -inf else ""
+        raise ValueError(f"{name} must be a number{span}, not {value!r}")
 
 
 def check_fraction(name: str, value: float) -> None:
@@ -19,8 +47,24 @@ def check_fraction(name: str, value: float) -> None:
         raise ValueError(f"{name} must lie between 0 and 1, not {value!r}")
 
 
-class NewerFormatError(ValueError):
-    """A file that a later release wrote."""
+def check_limit(name: str, value: int, limit: int, nbytes: float) -> None:
+    """For a count that nobody needs so high, and that would take ``nbytes``. docs/limits.md lists the limits."""
+    if value > limit:
+        raise ValueError(
+            f"{name} is {value:,}, which would take about {decimal(int(nbytes))} of memory. The limit is {limit:,}"
+        )
+
+
+def check_memory(setting: str, nbytes: float) -> None:
+    """:param setting: what asks for that much, such as ``"buffer_size=1000"``"""
+    limit = psutil.virtual_memory().total + psutil.swap_memory().total
+    if sys.platform == "linux" and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        limit = min(limit, cap)
+    if nbytes > limit:
+        raise ValueError(
+            f"{setting} would take about {decimal(int(nbytes))} of memory. "
+            f"The limit is the {decimal(limit)} that this process can have: lower it"
+        )
 
 
 def check_format(what: str, version: int, newest: int) -> None:
