@@ -1,40 +1,16 @@
 """Transformer Q-networks for Stable-Baselines3."""
 
-from sb3_dtqn.callbacks.checkpoint import ResumableCheckpointCallback
-from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback, EvalEpsilonCallback
-from sb3_dtqn.callbacks.evaluation import EpisodeEvalCallback
-from sb3_dtqn.callbacks.games import StopTrainingOnGames
-from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
-from sb3_dtqn.checkpoints.state import load_checkpoint
-from sb3_dtqn.envs.atari import AtariPreprocessing
-from sb3_dtqn.envs.history import HistoryWrapper
-from sb3_dtqn.envs.make import make_atari
-from sb3_dtqn.envs.repeat_penalty import VecRepeatPenalty
-from sb3_dtqn.learning.dtqn import DTQN
-from sb3_dtqn.learning.objectives import Objective
-from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
-from sb3_dtqn.replay.buffer import SequentialReplayBuffer
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "DTQN",
-    "AtariPreprocessing",
-    "ConvDTQNExtractor",
-    "DCQNExtractor",
-    "DTQNCallback",
-    "DTQNExtractor",
-    "EpisodeEpsilonCallback",
-    "EpisodeEvalCallback",
-    "EvalEpsilonCallback",
-    "HistoryWrapper",
-    "LossSwitchCallback",
-    "Objective",
-    "ProjectionDTQNExtractor",
-    "ResumableCheckpointCallback",
-    "SequentialReplayBuffer",
-    "StopTrainingOnGames",
-    "VecRepeatPenalty",
-    "load_checkpoint",
-    "make_atari",
-]
+# Importing loads PyTorch and registers the Atari games, which takes seconds. A bare --help needn't wait for that.
+if TYPE_CHECKING or sys.argv[1:] not in (["--help"], ["-h"], ["--version"]):
+    from sb3_dtqn.api import *  # noqa: F403
+    from sb3_dtqn.api import __all__ as __all__
+else:
+
+    def __getattr__(name: str) -> Any:
+        return getattr(import_module("sb3_dtqn.api"), name)

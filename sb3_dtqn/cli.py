@@ -1,30 +1,23 @@
-"""The ``sb3-dtqn`` command: argument parsing and nothing else. Commands import their own heavy modules."""
+"""The ``sb3-dtqn`` command: argument parsing and nothing else.
+
+Each command imports its own modules, and its flags are built only when it is named, so ``--help`` answers at once.
+"""
 
 import argparse
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
-import torch as th
-from rl_zoo3.utils import StoreDict
-
 from sb3_dtqn import __version__
-from sb3_dtqn.envs.make import VEC_ENVS
-from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS
-from sb3_dtqn.zoo import launch
-from sb3_dtqn.zoo.configs import short_names
-from sb3_dtqn.zoo.runs import RunFolder
-from sb3_dtqn.zoo.scores import score_run
 
-Commands = argparse._SubParsersAction
 Parser = argparse.ArgumentParser
 
 DEFAULT_ENV = "SpaceInvadersNoFrameskip-v4"
 SAVE_FREQ = 25_000
 EVAL_EPISODES = 10
-COMPARE_DEFAULTS = dict(env=[DEFAULT_ENV], seeds=[1, 2, 3], eval_episodes=EVAL_EPISODES, epsilon=EPSILON)
+COMPARE_DEFAULTS = dict(env=[DEFAULT_ENV], seeds=[1, 2, 3], eval_episodes=EVAL_EPISODES)
 PAPER_GRID = dict(
     env=[f"{game}NoFrameskip-v4" for game in ("Centipede", "Asteroids", "SpaceInvaders")],
     conf_file=[f"paper/{network}" for network in ("dcqn", "vit", "projection", "conv")],
@@ -32,39 +25,37 @@ PAPER_GRID = dict(
     eval_episodes=5,
     epsilon=0.0,
 )
-# The zoo and SB3 check their input with assert.
-_USERS_ERRORS = (ValueError, OSError, AssertionError, ModuleNotFoundError, gym.error.Error)
 _NOT_FOR_TUNE = (
     "tensorboard_log trained_agent truncate_last_trajectory trial_id eval_freq save_freq save_replay_buffer uuid "
     "optimize_hyperparameters no_optim_plots n_jobs track wandb_project_name wandb_entity wandb_group wandb_tags"
 )
 
 
-def _add_command(commands: Commands, name: str, summary: str, **kwargs: Any) -> Parser:
-    return commands.add_parser(name, help=summary, description=summary, **kwargs)
+def _add_zoo_flags(parser: Parser, command: str, without: str = "") -> None:
+    """The flags of the zoo's command, but for those named. Adding one of them again replaces it."""
+    from sb3_dtqn.compat.zoo import add_flags
 
-
-def _add_zoo_command(commands: Commands, name: str, zoo_command: str, summary: str, without: str = "") -> Parser:
-    """A command with the flags of the zoo's, but for those named. Adding one of them again replaces it."""
-    parser = _add_command(commands, name, summary, conflict_handler="resolve")
-    for action in launch.zoo_parser(zoo_command)._actions:
-        if action.dest not in without.split():
-            parser._add_action(action)
+    add_flags(parser, command, without.split())
     parser.add_argument("--env", default=DEFAULT_ENV, help="environment ID (default: %(default)s)")
     parser.add_argument(
         "-P", "--progress", action=argparse.BooleanOptionalAction, default=True, help="show a progress bar"
     )
-    return parser
 
 
 def _add_training_flags(parser: Parser, **conf_file: Any) -> None:
+    from sb3_dtqn.envs.make import VEC_ENVS
+    from sb3_dtqn.zoo.configs import ALGORITHMS, packaged
+
     add = parser.add_argument
-    add("--algo", choices=launch.ALGORITHMS, help="default: a packaged config's own, or dtqn")
-    add("-conf", "--conf-file", help=f"a config file, or one of: {', '.join(short_names())}", **conf_file)
+    add("--algo", choices=ALGORITHMS, help="default: a packaged config's own, or dtqn")
+    add("-conf", "--conf-file", help=f"a config file, or one of: {', '.join(packaged())}", **conf_file)
     add("--vec-env", choices=VEC_ENVS, default="dummy", help="'ale' runs the emulators on ale-py's threads")
 
 
-def _add_scoring_flags(parser: Parser, episodes: int | None, epsilon: float | None) -> None:
+def _add_scoring_flags(parser: Parser, with_defaults: bool) -> None:
+    from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS
+
+    episodes, epsilon = (EVAL_EPISODES, EPSILON) if with_defaults else (None, None)
     add = parser.add_argument
     add(
         "--eval-episodes", type=int, default=episodes, help=f"games for the agent and for random play ({EVAL_EPISODES})"
@@ -82,34 +73,41 @@ def _add_model_flags(parser: Parser) -> None:
     which.add_argument("--load-checkpoint", type=int, metavar="STEP", help="use the checkpoint of this step")
 
 
-def _add_run_commands(commands: Commands) -> None:
-    train = _add_zoo_command(commands, "train", "train", "train an agent, with the flags of rl_zoo3.train")
+def _train_flags(train: Parser) -> None:
+    _add_zoo_flags(train, "train")
     _add_training_flags(train)
     add = train.add_argument
     add("--save-freq", type=int, default=SAVE_FREQ, help="steps between checkpoints (default: %(default)s; -1: none)")
     add("--log-interval", type=int, default=40, help="episodes or lives between logs (default: 40; -2: none)")
     add("--resume", metavar="RUN_FOLDER", help="carry a stopped run on to its original budget")
 
-    add = _add_zoo_command(commands, "enjoy", "enjoy", "watch an agent, with the flags of rl_zoo3.enjoy").add_argument
-    add("--algo", choices=launch.ALGORITHMS, help="default: the one that the folder has runs of")
+
+def _enjoy_flags(enjoy: Parser) -> None:
+    from sb3_dtqn.zoo.configs import ALGORITHMS
+
+    _add_zoo_flags(enjoy, "enjoy")
+    add = enjoy.add_argument
+    add("--algo", choices=ALGORITHMS, help="default: the one that the folder has runs of")
     add("-f", "--folder", default="logs", help="log folder (default: %(default)s)")
     add("--video", metavar="FILE", help="record to this .mp4 or .gif file, with no window")
     add("--attention", action="store_true", help="lay the transformer's attention over the video")
 
-    score = _add_command(commands, "eval", "score a run beside random play and each held action")
+
+def _eval_flags(score: Parser) -> None:
     _add_model_flags(score)
-    _add_scoring_flags(score, EVAL_EPISODES, EPSILON)
+    _add_scoring_flags(score, with_defaults=True)
     score.add_argument("--seed", type=int, default=0, help="seeds the games (0)")
     score.add_argument("--num-threads", type=int, default=1, help="PyTorch threads (1)")
     score.add_argument("--json", metavar="FILE", help="also write every game's score to this file")
 
-    export = _add_command(commands, "export", "write a run's Q-network as ONNX")
+
+def _export_flags(export: Parser) -> None:
     _add_model_flags(export)
     export.add_argument("-o", "--out", metavar="FILE", help="default: beside the model, ending in .onnx")
 
 
-def _add_study_commands(commands: Commands) -> None:
-    tune = _add_zoo_command(commands, "tune", "train", "search for settings with Optuna", without=_NOT_FOR_TUNE)
+def _tune_flags(tune: Parser) -> None:
+    _add_zoo_flags(tune, "train", without=_NOT_FOR_TUNE)
     _add_training_flags(tune)
     add = tune.add_argument
     add("--n-trials", type=int, help="trials for this worker to run (default: 50, or up to --max-total-trials)")
@@ -120,9 +118,12 @@ def _add_study_commands(commands: Commands) -> None:
     # Workers that each took every core would together be slower than one.
     add("--num-threads", type=int, default=1, help="PyTorch threads of this worker (default: 1; -1: every core)")
 
-    compare = _add_command(commands, "compare", "run configs x games x seeds, and report on them")
+
+def _compare_flags(compare: Parser) -> None:
+    from rl_zoo3.utils import StoreDict
+
     _add_training_flags(compare, nargs="+")
-    _add_scoring_flags(compare, None, None)
+    _add_scoring_flags(compare, with_defaults=False)
     add = compare.add_argument
     add("--env", nargs="+", help=f"environment IDs ({DEFAULT_ENV})")
     add("--seeds", type=int, nargs="+", help="(1 2 3)")
@@ -139,17 +140,31 @@ def _add_study_commands(commands: Commands) -> None:
     add("--num-threads", type=int, help="cores for each run (an equal share; 1 on Ray)")
     add("--ray-address", help="run on this Ray cluster, such as auto or HOST:6379")
 
-    report = _add_command(commands, "report", "write an HTML report, and CSV and Markdown tables")
+
+def _report_flags(report: Parser) -> None:
     report.add_argument("folder", metavar="FOLDER", help="a study's folder, or any folder with runs of the zoo in it")
     report.add_argument("--out", metavar="FOLDER", help="where the report goes (default: that folder)")
+
+
+COMMANDS = {
+    "train": ("train an agent, with the flags of rl_zoo3.train", _train_flags),
+    "enjoy": ("watch an agent, with the flags of rl_zoo3.enjoy", _enjoy_flags),
+    "eval": ("score a run beside random play and each held action", _eval_flags),
+    "export": ("write a run's Q-network as ONNX", _export_flags),
+    "tune": ("search for settings with Optuna", _tune_flags),
+    "compare": ("run configs x games x seeds, and report on them", _compare_flags),
+    "report": ("write an HTML report, and CSV and Markdown tables", _report_flags),
+}
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser(prog="sb3-dtqn", description="Transformer Q-networks for Stable-Baselines3.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    _add_run_commands(commands)
-    _add_study_commands(commands)
+    for name, (summary, add_flags) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, conflict_handler="resolve")
+        if name in argv[:1]:
+            add_flags(command)
     try:
         args = parser.parse_args(argv)
     except (NameError, SyntaxError) as error:  # the zoo evaluates each value of a name:value list
@@ -157,11 +172,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             "A setting is name:value, as in gamma:0.9. Values are Python, "
             f"so text needs inner quotes, as in policy:\"'CnnPolicy'\" ({error})"
         ) from error
-    if getattr(args, "device", "auto") != "auto":
-        try:
-            th.device(args.device)
-        except RuntimeError as error:
-            raise ValueError(f"--device takes auto, cpu, cuda or the like, not {args.device}") from error
+    from sb3_dtqn.zoo.checking import check_device
+    from sb3_dtqn.zoo.configs import register
+
+    register()
+    check_device(getattr(args, "device", "auto"))
     return args
 
 
@@ -179,6 +194,11 @@ def _resume_flags(argv: list[str]) -> dict[str, Any]:
 
 
 def _eval(args: argparse.Namespace) -> None:
+    import torch as th
+
+    from sb3_dtqn.zoo.runs import RunFolder
+    from sb3_dtqn.zoo.scores import score_run
+
     if args.num_threads > 0:
         th.set_num_threads(args.num_threads)
     folder = RunFolder(args.folder)
@@ -200,21 +220,28 @@ def _dispatch(argv: list[str]) -> None:
     flags = vars(args)
     match flags.pop("command"):
         case "train" if flags.pop("resume") is None:
-            launch.train(**flags)
+            from sb3_dtqn.zoo.launch import train
+
+            train(**flags)
         case "train":
-            launch.resume(**_resume_flags(argv[1:]))
+            from sb3_dtqn.zoo.run import resume
+
+            resume(**_resume_flags(argv[1:]))
         case "enjoy" if args.video:
             from sb3_dtqn.viewing.video import record
 
             record(args)
         case "enjoy":
+            from sb3_dtqn.zoo.enjoy import enjoy
+
             if args.attention:
                 raise ValueError("--attention is drawn on a recording: add --video out.mp4")
-            launch.enjoy(args)
+            enjoy(args)
         case "eval":
             _eval(args)
         case "export":
             from sb3_dtqn.viewing.export import export_run
+            from sb3_dtqn.zoo.runs import RunFolder
 
             folder = RunFolder(args.folder)
             export_run(folder, folder.model_path(args.load_best, args.load_checkpoint), args.out)
@@ -223,9 +250,10 @@ def _dispatch(argv: list[str]) -> None:
 
             Tuner(flags).run()
         case "compare":
+            from sb3_dtqn.evaluation.play import EPSILON
             from sb3_dtqn.study.compare import compare
 
-            defaults = PAPER_GRID if args.paper else COMPARE_DEFAULTS
+            defaults = PAPER_GRID if args.paper else {**COMPARE_DEFAULTS, "epsilon": EPSILON}
             compare({**flags, **{name: value for name, value in defaults.items() if flags[name] is None}})
         case "report":
             from sb3_dtqn.study.report import write_report
@@ -234,12 +262,18 @@ def _dispatch(argv: list[str]) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
+    if argv is None:  # the process is ours, and its user has no use for our line numbers
+        warnings.formatwarning = lambda message, *_, **__: f"sb3-dtqn: warning: {message}\n"
     try:
         _dispatch(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         return 130
-    except _USERS_ERRORS as error:
-        if os.environ.get("SB3_DTQN_TRACEBACK") or not str(error):
+    except Exception as error:
+        from gymnasium.error import Error
+
+        # The zoo and SB3 check their input with assert.
+        by_user = isinstance(error, ValueError | OSError | AssertionError | ModuleNotFoundError | Error)
+        if os.environ.get("SB3_DTQN_TRACEBACK") or not (by_user and str(error)):
             raise
         print(f"sb3-dtqn: error: {error}", file=sys.stderr)
         return 1

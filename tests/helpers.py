@@ -91,6 +91,13 @@ def python(*arguments, cwd=None, **kwargs):
     return result.stdout
 
 
+def with_another_packaged_config(monkeypatch, text):
+    """As if a later release had this in dtqn.yml."""
+    Path("later").mkdir()
+    Path("later/dtqn.yml").write_text(text)
+    monkeypatch.setattr("sb3_dtqn.zoo.configs.PACKAGED", Path("later").resolve())
+
+
 def cli(*arguments):
     assert main(list(map(str, arguments))) == 0
 

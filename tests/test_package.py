@@ -3,13 +3,16 @@ import os
 import pickle
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 import sb3_dtqn
 from tests.helpers import BREAKOUT, ROOT, python
 
-LAYERS = "checks files spaces compat nets envs replay learning evaluation checkpoints callbacks zoo viewing study cli"
+LAYERS = (
+    "checks files spaces compat nets envs replay learning evaluation checkpoints callbacks zoo viewing study api cli"
+)
 
 # Saved models, buffers and configs name these. Moving one breaks users' files.
 STORED_NAMES = {
@@ -35,7 +38,8 @@ def imported_layers(path):
     assert not any(node.level for node in nodes if isinstance(node, ast.ImportFrom)), f"{path}: a relative import"
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [f"{node.module}.{a.name}" for node in nodes if isinstance(node, ast.ImportFrom) for a in node.names]
-    return {f"{name}.".split(".")[1] for name in names if name.split(".")[0] == "sb3_dtqn"} - {"__version__"}
+    assert not any(name.startswith("unittest") for name in names), f"{path} imports unittest"
+    return {name.split(".")[1] for name in names if name.startswith("sb3_dtqn.")} - {"__version__"}
 
 
 @pytest.mark.parametrize(
@@ -46,6 +50,19 @@ def test_each_layer_imports_only_from_those_before_it(layer):
     allowed = set(order[: order.index(path.stem) + 1]) - ({"nets"} if layer == "replay" else set())
     for module in path.rglob("*.py") if path.is_dir() else [path]:
         assert imported_layers(module) <= allowed, module
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_and_version_load_no_heavy_library(flag):
+    loaded = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "sb3_dtqn", flag], capture_output=True, text=True
+    )
+    assert loaded.returncode == 0 and ("compare" in loaded.stdout or sb3_dtqn.__version__ in loaded.stdout)
+    assert "argparse" in loaded.stderr and "numpy" not in loaded.stderr
+
+
+def test_a_users_script_that_is_asked_for_help_still_gets_the_names():
+    assert python("-c", "from sb3_dtqn import *; print(DTQN.__name__)", "--help") == "DTQN\n"
 
 
 def test_importing_patches_nothing_and_loads_no_extras():

@@ -1,6 +1,6 @@
 """What PyTorch can do, but offers no public call for."""
 
-from math import isfinite
+from math import inf, isfinite
 
 import torch as th
 
@@ -12,12 +12,13 @@ def has_native_bf16(device: th.device) -> bool:
     return device.type == "cpu" and th.backends.mkldnn.is_available() and th.cpu._is_avx512_bf16_supported()
 
 
-def clipped_step(optimizer: th.optim.Optimizer, loss: th.Tensor, max_grad_norm: float) -> th.Tensor:
+def clipped_step(optimizer: th.optim.Optimizer, loss: th.Tensor, max_grad_norm: float | None) -> th.Tensor:
     """Descends the loss, unless it or its gradient isn't finite. Returns the gradient's norm before clipping."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     for parameter in parameters:
         parameter.grad = None
     loss.backward()
+    max_grad_norm = inf if max_grad_norm is None else max_grad_norm
     norm = th.stack(th._foreach_norm([p.grad for p in parameters if p.grad is not None])).norm()
     if not loss.is_cpu and all(group.get("fused") for group in optimizer.param_groups):
         fused_step(optimizer, ((norm + 1e-6) / max_grad_norm).clamp(min=1), ~(norm + loss.detach()).isfinite())

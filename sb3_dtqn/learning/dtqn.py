@@ -2,24 +2,25 @@
 
 import io
 from inspect import signature
-from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
+from gymnasium.spaces import flatdim
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dtqn.checks import check_count, check_format, check_fraction
+from sb3_dtqn.checks import check_format, check_memory
 from sb3_dtqn.compat.buffers import owning_buffers
 from sb3_dtqn.compat.torch import has_native_bf16
 from sb3_dtqn.learning.learner import Learner
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import Objective, make_objective
+from sb3_dtqn.learning.settings import check_settings, warn_of_idle_settings, warn_of_short_run
 from sb3_dtqn.nets.history import HistoryExtractor, check_window
 from sb3_dtqn.nets.policies import ConvPolicy, HistoryPolicy, MultiInputPolicy, QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer, check_same_n_steps
@@ -84,7 +85,7 @@ class DTQN(Learner):
         exploration_fraction: float = 0.1,
         exploration_initial_eps: float = 1.0,
         exploration_final_eps: float = 0.01,
-        max_grad_norm: float = 10,
+        max_grad_norm: float | None = 10,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -107,6 +108,8 @@ class DTQN(Learner):
         compile: bool = False,
     ) -> None:
         given = {**locals(), "replay_buffer_class": replay_buffer_class or SequentialReplayBuffer}
+        check_settings(given)
+        warn_of_idle_settings(given)
         if hasattr(env, "observation_space"):  # SB3's own advice would lead away from memory in both cases
             if policy == "HistoryPolicy":
                 check_window(env.observation_space)
@@ -141,14 +144,13 @@ class DTQN(Learner):
     def __setattr__(self, name: str, value: Any) -> None:
         """Passes ``n_steps`` and ``gamma`` on to the buffer, so that its samples follow the model."""
         if name in ("n_steps", "gamma") and (buffer := vars(self).get("replay_buffer")) is not None:
-            self._check_horizon(**{name: value})
+            check_settings({name: value})
+            self._check_buffer(value if name == "n_steps" else 1)
             if isinstance(buffer, SequentialReplayBuffer):
                 setattr(buffer, name, value)
         super().__setattr__(name, value)
 
-    def _check_horizon(self, n_steps: int = 1, gamma: float = 1.0) -> None:
-        check_count("n_steps", n_steps)
-        check_fraction("gamma", gamma)
+    def _check_buffer(self, n_steps: int) -> None:
         if not self._has_own_buffer and (self.prioritized_replay or n_steps > 1):
             raise ValueError(
                 "prioritized_replay and n_steps need SequentialReplayBuffer: "
@@ -204,16 +206,9 @@ class DTQN(Learner):
 
     def _check_options(self) -> None:
         check_format("This model", self.format_version, FORMAT)
-        check_count("batch_size", self.batch_size)
-        check_count("random_shift", self.random_shift, minimum=0)
-        check_fraction("priority_alpha", self.priority_alpha)
-        check_fraction("priority_beta", self.priority_beta)
-        self._check_horizon(self.n_steps, self.gamma)
-        if self.bf16 not in (True, False, None, "auto"):
-            raise ValueError(f"bf16 must be True, False or 'auto', not {self.bf16!r}")
-        if not (isinstance(self.terminal_value, Real) and np.isfinite(self.terminal_value)):
-            raise ValueError(f"terminal_value must be a finite number, not {self.terminal_value!r}")
+        self._check_buffer(self.n_steps)
         space: Any = self.observation_space
+        check_memory(f"batch_size={self.batch_size}", 4 * self.batch_size * flatdim(space))
         self._takes_images = is_sb3_image(space) and frame_layout(space).shape[0] <= MAX_CHANNELS
         if self.random_shift and not self._takes_images:
             given = "HistoryPolicy's windows" if self._has_history else space
@@ -239,9 +234,15 @@ class DTQN(Learner):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> SelfDTQN:
+        if reset_num_timesteps:
+            warn_of_short_run(self, total_timesteps)
         super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         self.catch_up()
         return self
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout may overshoot, and a falling learning rate would go below zero.
+        self._current_progress_remaining = max(1 - num_timesteps / total_timesteps, 0.0)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         if self._calibrating:
@@ -263,13 +264,19 @@ class DTQN(Learner):
         needs_trajectories = self.prioritized_replay or self._has_history
         if type(buffer).sample is not SequentialReplayBuffer.sample and not needs_trajectories:
             return super()._sample(batch_size)  # another class, or a subclass that samples in its own way
-        beta = 1 - (1 - self.priority_beta) * max(self._current_progress_remaining, 0)
+        beta = 1 - (1 - self.priority_beta) * self._current_progress_remaining
         how = beta if self.prioritized_replay else None, self._vec_normalize_env, self._has_history
         return buffer.sample_trajectories(batch_size, buffer.n_steps, *how), buffer.gamma
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
         with self._precision():
             return super()._sample_action(*args, **kwargs)
+
+    @classmethod
+    def load(cls: type[SelfDTQN], path: Any, *args: Any, **kwargs: Any) -> SelfDTQN:
+        """As SB3's, with the settings that it is given checked like the constructor's."""
+        check_settings(kwargs)
+        return super().load(path, *args, **kwargs)
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         with owning_buffers(self):

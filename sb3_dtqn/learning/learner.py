@@ -10,6 +10,7 @@ import numpy as np
 import torch as th
 from stable_baselines3 import DQN
 
+from sb3_dtqn.checks import DivergenceError
 from sb3_dtqn.compat.torch import clipped_step
 from sb3_dtqn.learning.feed import make_batch, sample_transitions
 from sb3_dtqn.learning.loss_switch import LossSwitch
@@ -153,7 +154,7 @@ class Learner(DQN):
             self.logger.record("train/loss_switch", message, exclude=("stdout", "log"))
             self.logger.info(message)
         elif not isfinite(loss):
-            raise ValueError(
+            raise DivergenceError(
                 f"The {self.loss_in_use} loss or its gradient is not finite at step {self.num_timesteps}, "
                 "so the update was skipped. Look for NaN or infinite rewards and observations, "
                 "clip the rewards, or lower the learning rate."

@@ -74,7 +74,8 @@ def make_objective(loss: str | Objective, value_range: Any = None, n_bins: int =
             raise ValueError(f"only loss='hl_gauss' uses value_range: with loss={loss!r}, pass value_range=None")
         return loss if isinstance(loss, Objective) else SWITCHABLE["huber" if loss == "auto" else loss]
     check_count("n_bins", n_bins, minimum=2)
-    if np.shape(value_range) != (2,) or np.diff(value_range)[0] <= 0:
+    ends = np.asarray(value_range)
+    if ends.shape != (2,) or ends.dtype.kind not in "iuf" or not -inf < ends[0] < ends[1] < inf:
         raise ValueError(
             "loss='hl_gauss' needs value_range=(lowest, highest), wide enough for every discounted return: "
             f"(-10, 10) suits clipped Atari rewards. It got {value_range}"

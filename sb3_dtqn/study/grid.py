@@ -2,14 +2,25 @@
 
 import importlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from sb3_dtqn.checks import check_count, check_format, check_fraction
 from sb3_dtqn.files import PARTIAL_SUFFIX, atomic_write
-from sb3_dtqn.zoo.configs import PACKAGED, apply_flags, choose_config, plain, read_entry
+from sb3_dtqn.zoo.checking import checked
+from sb3_dtqn.zoo.configs import (
+    apply_flags,
+    choose_config,
+    find_config,
+    keeps_stored,
+    packaged,
+    plain,
+    read_located_entry,
+    short_name,
+)
+from sb3_dtqn.zoo.spec import RunSpec
 
 FORMAT = 1
 SETTINGS_FILE = "study.json"
@@ -40,19 +51,48 @@ class Grid:
         for seed in flags["seeds"]:
             check_count("each of --seeds", seed, minimum=0)
 
-        names, configs = [], {}
+        if flags["n_timesteps"] != -1:
+            check_count("-n", flags["n_timesteps"])
+
+        names, places = [], {}
+        configs: dict[str, Any] = {}
         for given in flags["conf_file"] or [str(choose_config(flags["algo"], None)[1])]:
-            algo, path = choose_config(None if _is_packaged(given) else flags["algo"], given)
-            names.append((path.relative_to(PACKAGED) if _is_packaged(given) else Path(path.name)).with_suffix(""))
-            entries = {env: apply_flags(read_entry(path, env), flags) for env in flags["env"]}
-            configs[names[-1].as_posix()] = {"algo": algo, "entries": entries}
+            short = short_name(find_config(given))
+            algo, path = choose_config(None if short else flags["algo"], given)
+            names.append(name := short or path.stem)
+            configs[name] = {"algo": algo, "entries": {}}
+            for env in flags["env"]:
+                entry, places[name, env] = read_located_entry(path, env)
+                places[name, env].update(dict.fromkeys(flags["hyperparams"] or {}, "Among the overrides"))
+                configs[name]["entries"][env] = apply_flags(entry, flags)
         if flags["algo"] and all(config["algo"] != flags["algo"] for config in configs.values()):
             raise ValueError(f"None of {', '.join(configs)} is a config for --algo {flags['algo']}: leave --algo out")
         for flag, values in {"--conf-file": names, "--env": flags["env"], "--seeds": flags["seeds"]}.items():
             if len({_slug(value).lower() for value in values}) < len(values):
                 raise ValueError(f"{flag} names one thing twice, or two files alike: {' '.join(map(str, values))}")
         others = {name: flags[name] for name in cls.__annotations__ if name not in ("configs", "envs")}
-        return cls(plain(configs), flags["env"], **others)
+        grid, root = cls(plain(configs), flags["env"], **others), Path(flags["out"]).resolve()
+        stored = cls.read(root) if (root / SETTINGS_FILE).exists() else None
+        if stored and any(job.run for job in stored.jobs(root)):
+            return grid._as_begun(stored, flags)
+        for name, env in places:
+            checked(grid.spec(Job(root, name, env, grid.seeds[0]), device="cpu"), places[name, env])
+        return grid
+
+    def _as_begun(self, stored: "Grid", flags: dict[str, Any]) -> "Grid":
+        """A packaged config may have improved since a study began. The study carries on with what it stored."""
+        configs = dict(self.configs)
+        for name in configs.keys() & stored.configs.keys() & packaged().keys():
+            begun, today = stored.configs[name]["entries"], configs[name]["entries"]
+            if begun.keys() == today.keys() and all(keeps_stored(name, begun[env], today[env], flags) for env in begun):
+                configs[name] = stored.configs[name]
+        return replace(self, configs=configs)
+
+    def spec(self, job: "Job", **options: Any) -> RunSpec:
+        config = self.configs[job.config]
+        shared = {name: getattr(self, name) for name in ("gym_packages", "vec_env", "eval_freq", "eval_episodes")}
+        run = dict(env=job.env, algo=config["algo"], settings=config["entries"][job.env], seed=job.seed)
+        return RunSpec(**run, **shared, conf_file=job.config, log_folder=str(job.folder), **options)
 
     @classmethod
     def read(cls, root: Path) -> "Grid":
@@ -69,7 +109,7 @@ class Grid:
         if (root / SETTINGS_FILE).exists():
             stored = Grid.read(root)
             begun = any(job.run for job in stored.jobs(root))  # if not, a mistyped setting can simply be corrected
-            if begun and (changed := _differences(asdict(stored), asdict(self))):
+            if begun and (changed := _differences(_as_meant(stored), _as_meant(self))):
                 raise ValueError(
                     f"{root} holds a study with other settings ({'; '.join(changed[:4])}): "
                     "repeat its command to carry on, or choose another --out"
@@ -119,8 +159,11 @@ class Job:
         return self.folder / "progress.txt"
 
 
-def _is_packaged(name: str) -> bool:
-    return choose_config("dqn", name)[1].is_relative_to(PACKAGED)
+def _as_meant(grid: Grid) -> dict[str, Any]:
+    settings = asdict(grid)
+    for config in settings["configs"].values():
+        config["entries"] = {env: apply_flags(entry, {}) for env, entry in config["entries"].items()}
+    return settings
 
 
 def _slug(name: object) -> str:

@@ -18,8 +18,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_dtqn.evaluation.baselines import play_baselines
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.study.grid import Grid, Job
-from sb3_dtqn.zoo import launch
-from sb3_dtqn.zoo.configs import write_config
+from sb3_dtqn.zoo.configs import register
+from sb3_dtqn.zoo.run import resume, run
 from sb3_dtqn.zoo.runs import RunFolder
 from sb3_dtqn.zoo.scores import FORMAT, score_run
 
@@ -39,14 +39,6 @@ class _Progress(BaseCallback):
             self.written = time.monotonic()
             self.path.write_text(str(self.num_timesteps))
         return True
-
-
-def train_flags(grid: Grid, job: Job, config_file: Path) -> dict[str, Any]:
-    """Writes the job's config file, and returns the flags that run it."""
-    config = grid.configs[job.config]
-    write_config(config_file, {job.env: config["entries"][job.env]})
-    flags = {name: getattr(grid, name) for name in ("gym_packages", "vec_env", "eval_freq", "eval_episodes")}
-    return {**flags, "algo": config["algo"], "conf_file": str(config_file), "env": job.env, "seed": job.seed}
 
 
 def baselines_path(grid: Grid, job: Job) -> Path:
@@ -77,27 +69,26 @@ def run_job(job: Job, save_freq: int, num_threads: int, device: str) -> None:
 def _train(grid: Grid, job: Job, save_freq: int, **machine: Any) -> None:
     callbacks = [_Progress(job.progress)]
     if job.run is not None:
-        launch.resume(job.run, callbacks, **machine)
+        resume(job.run, callbacks, **machine)
     else:
-        flags = train_flags(grid, job, job.folder / "config.yml")
-        launch.train(callbacks, **flags, **machine, log_folder=str(job.folder), save_freq=save_freq, log_interval=100)
+        run(grid.spec(job, save_freq=save_freq, log_interval=100, **machine), callbacks)
 
 
 def _score(grid: Grid, job: Job, device: str) -> None:
     assert job.run is not None
-    launch.register()
-    run, path = RunFolder(job.run), baselines_path(grid, job)
+    register()
+    trained, path = RunFolder(job.run), baselines_path(grid, job)
     if grid.held_episodes:
         with suppress(Timeout), FileLock(path.with_suffix(".lock"), blocking=False):  # or another job is at it
             if not path.exists():
-                env = run.make_env()
+                env = trained.make_env()
                 players = play_baselines(env, grid.eval_episodes, grid.held_episodes, grid.max_steps, EVALUATION_SEED)
                 record = {"format": FORMAT, "players": {name: asdict(games) for name, games in players.items()}}
                 with atomic_write(path) as file:
                     file.write(json.dumps(record).encode())
     score_run(
-        run,
-        run.final_model,
+        trained,
+        trained.final_model,
         n_games=grid.eval_episodes,
         held_games=0,
         epsilon=grid.epsilon,

@@ -1,27 +1,29 @@
 """``sb3-dtqn tune``: an Optuna study whose trials are ordinary runs."""
 
-import importlib
 import io
 import shlex
 import sys
 import tempfile
 import warnings
-from contextlib import nullcontext, redirect_stdout
+from contextlib import closing, nullcontext, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import optuna
 from filelock import FileLock
 from optuna.trial import TrialState
-from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_dtqn.callbacks.evaluation import StepEvalCallback
-from sb3_dtqn.checks import check_count, check_format
+from sb3_dtqn.checks import DivergenceError, check_count, check_format
+from sb3_dtqn.compat.zoo import make_pruner, make_sampler
 from sb3_dtqn.evaluation.play import Games
-from sb3_dtqn.zoo import launch
-from sb3_dtqn.zoo.configs import apply_flags, choose_config, plain, read_entry, write_config
+from sb3_dtqn.zoo.build import Builder
+from sb3_dtqn.zoo.checking import checked
+from sb3_dtqn.zoo.configs import apply_flags, choose_config, keeps_stored, plain, short_name, write_config
+from sb3_dtqn.zoo.launch import spec_of
+from sb3_dtqn.zoo.run import run
 from sb3_dtqn.zoo.search_space import SearchSpace
 from sb3_dtqn.zoo.tuning import open_storage
 
@@ -29,7 +31,7 @@ FORMAT = 1
 _DEFAULT_TRIALS = 50
 # A killed worker's trial stays "running" for ever, so running trials don't count towards the total.
 _COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
-_PASSED_ON = "env gym_packages eval_env_kwargs n_eval_envs vec_env device num_threads verbose log_interval progress"
+_STUDYS_OWN = ("env", "algo", "max_parameters", "n_evaluations", "eval_episodes", "eval_env_kwargs")
 
 
 class _TrialEvaluation(StepEvalCallback):
@@ -51,48 +53,53 @@ class Tuner:
 
     def __init__(self, flags: dict[str, Any]) -> None:
         self.flags, self.env = flags, flags["env"]
-        for package in flags["gym_packages"]:
-            importlib.import_module(package)
         self.algo, config = choose_config(flags["algo"], flags["conf_file"])
         if self.algo not in ("dqn", "dtqn"):
             raise ValueError(f"tune has search spaces for dqn and dtqn. For {self.algo}, use train -optimize")
-        self.entry = plain(apply_flags(read_entry(config, self.env), flags))
-        self.run_flags = {"algo": self.algo, **{name: flags[name] for name in _PASSED_ON.split()}}
-
         for name in ("n_trials", "max_total_trials", "n_evaluations", "eval_episodes"):
             if flags[name] is not None:
                 check_count(f"--{name.replace('_', '-')}", flags[name])
-        self.eval_freq = int(self.entry["n_timesteps"]) // flags["n_evaluations"]
-        check_count("the number of steps between evaluations", self.eval_freq)
-        model = launch.build(**self.run_flags, conf_file=str(config), hyperparams=self.entry)
-        model.env.close()
-        self.space = SearchSpace(self.entry, self.algo, model, flags["max_parameters"])
+        self.spec = spec_of(flags)
+        self._set_entry(plain(dict(self.spec.settings)))
 
         self.name = flags["study_name"] or f"{self.env}-{config.stem}"
         self.stem = Path(flags["log_folder"], self.algo, self.name.replace("/", "-"))
-        self.study = self._open_study()
+        self.study = self._open_study(packaged=short_name(config))
 
-    def _open_study(self) -> optuna.Study:
+    def _set_entry(self, entry: dict[str, Any]) -> None:
+        self.entry, self.eval_freq = entry, int(entry["n_timesteps"]) // self.flags["n_evaluations"]
+        check_count("the number of steps between evaluations", self.eval_freq)
+        builder = Builder(replace(self.spec, settings=entry, verbose=0))
+        with closing(builder.make_env(n_envs=1)) as env:
+            self.space = SearchSpace(entry, self.algo, builder.make_model(env), self.flags["max_parameters"])
+
+    def _settings(self) -> dict[str, Any]:
+        """What two trials must share to be comparable."""
+        own = {**self.flags, "algo": self.algo, "max_parameters": self.space.max_parameters}
+        return plain({**{name: own[name] for name in _STUDYS_OWN}, **self.entry})
+
+    def _open_study(self, packaged: str | None) -> optuna.Study:
         self.stem.parent.mkdir(parents=True, exist_ok=True)
         self.lock = FileLock(f"{self.stem}.lock")
         storage = self.flags["storage"] or f"{self.stem}.log"
-        scoring = {name: self.flags[name] for name in ("n_evaluations", "eval_episodes", "eval_env_kwargs")}
-        settings = {"env": self.env, "algo": self.algo, "max_parameters": self.space.max_parameters}
-        settings = plain({**settings, **scoring, **self.entry})
         with self.lock:
             study = optuna.create_study(
                 storage=open_storage(storage),
                 study_name=self.name,
-                pruner=ExperimentManager._create_pruner(SimpleNamespace(**self.flags), self.flags["pruner"]),  # type: ignore[arg-type]
+                pruner=make_pruner(self.flags["pruner"], **self.flags),
                 direction="maximize",
                 load_if_exists=True,
             )
             if not study.trials and "sb3_dtqn" not in study.user_attrs:
-                study.set_user_attr("sb3_dtqn", {"format": FORMAT, "settings": settings})
+                study.set_user_attr("sb3_dtqn", {"format": FORMAT, "settings": self._settings()})
         if "sb3_dtqn" not in study.user_attrs:
             raise ValueError(f"The study {self.name} wasn't made by sb3-dtqn tune: choose another --study-name")
         check_format(f"The study {self.name}", study.user_attrs["sb3_dtqn"]["format"], FORMAT)
         stored = study.user_attrs["sb3_dtqn"]["settings"]
+        begun = {name: value for name, value in stored.items() if name not in _STUDYS_OWN}
+        if packaged and begun != self.entry and keeps_stored(packaged, begun, self.entry, self.flags):
+            self._set_entry(apply_flags(begun, {}))
+        stored, settings = {**stored, **apply_flags(begun, {})}, self._settings()
         if changed := sorted(name for name in {*stored, *settings} if stored.get(name) != settings.get(name)):
             raise ValueError(
                 f"The study {self.name} was started with other settings for {', '.join(changed)}, so its trials "
@@ -124,8 +131,7 @@ class Tuner:
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0]) // 2
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            options: Any = SimpleNamespace(**{**self.flags, "seed": seed})
-            trial.study.sampler = ExperimentManager._create_sampler(options, self.flags["sampler"])
+            trial.study.sampler = make_sampler(self.flags["sampler"], **{**self.flags, "seed": seed})
         entry = self.space.sample(trial)
         trial.set_user_attr("config", entry)
         trial.set_user_attr("seed", seed)
@@ -133,14 +139,11 @@ class Tuner:
         evaluation = _TrialEvaluation(trial, eval_freq=self.eval_freq, n_eval_episodes=self.flags["eval_episodes"])
         quiet = nullcontext() if self.flags["verbose"] > 1 else redirect_stdout(io.StringIO())
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, quiet:
-            write_config(config := Path(scratch, "trial.yml"), {self.env: entry})
             kept = self.flags["optimization_log_path"]
             folder = str(Path(kept, f"trial_{trial.number}")) if kept else scratch
             try:
-                launch.train([evaluation], **self.run_flags, conf_file=str(config), log_folder=folder, seed=seed)
-            except ValueError as error:
-                if "not finite" not in str(error):
-                    raise
+                run(checked(replace(self.spec, settings=entry, log_folder=folder, seed=seed)), [evaluation])
+            except DivergenceError as error:
                 print(f"Trial {trial.number} diverged: {error}", file=sys.stderr)
                 raise optuna.TrialPruned from error
             finally:

@@ -23,7 +23,7 @@ from sb3_dtqn.envs.atari import FRAME_SKIP
 from sb3_dtqn.evaluation.play import EPSILON
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.viewing.attention import AttentionMap
-from sb3_dtqn.zoo.launch import find_model
+from sb3_dtqn.zoo.enjoy import find_model
 from sb3_dtqn.zoo.runs import describe, q_network
 
 _ATARI_FPS = 60 / FRAME_SKIP

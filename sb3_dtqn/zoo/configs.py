@@ -1,38 +1,67 @@
-"""Finding and reading the YAML files."""
+"""Finding a config, and its settings for one environment."""
 
 import difflib
 import json
 import re
+import warnings
+from ast import literal_eval
+from collections.abc import Mapping
 from contextlib import suppress
-from math import inf
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import yaml
+from rl_zoo3 import ALGOS
 from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
-from sb3_dtqn.checks import check_count
+from sb3_dtqn.compat import zoo
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.learning.dtqn import DTQN
+from sb3_dtqn.zoo.config_file import Located, locate, read_config
+from sb3_dtqn.zoo.spec import copied
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the files inside the package; a checkout holds them beside it.
 PACKAGED = _PACKAGE / "hyperparams" if (_PACKAGE / "hyperparams").is_dir() else _PACKAGE.parent / "hyperparams"
 DEFAULTS = {"dtqn": "dtqn", "dqn": "dqn/conv"}
+ALGORITHMS = ("dtqn", "dqn", "qrdqn", "ppo")
+_GIVEN_BY_FLAGS = {"env", "seed", "device", "verbose", "tensorboard_log", "_init_setup_model"}
+_COUNTS = "n_timesteps n_envs frame_stack buffer_size batch_size learning_starts target_update_interval train_freq "
+_COUNTS += "gradient_steps n_steps n_bins n_epochs"
 
 
-def short_names() -> list[str]:
-    return sorted(path.relative_to(PACKAGED).with_suffix("").as_posix() for path in PACKAGED.rglob("*.yml"))
+def register() -> None:
+    """Makes ``dtqn`` an algorithm of the zoo, in this process."""
+    ALGOS["dtqn"] = DTQN
+    HYPERPARAMS_SAMPLER["dtqn"] = HYPERPARAMS_SAMPLER["dqn"]
+    HYPERPARAMS_CONVERTER["dtqn"] = HYPERPARAMS_CONVERTER["dqn"]
 
 
-def find_config(name: str) -> Path:
+def setting_names(algo: str) -> set[str]:
+    register()
+    return {*zoo.OWN_KEYS.split(), *signature(ALGOS[algo]).parameters} - _GIVEN_BY_FLAGS
+
+
+def packaged() -> dict[str, Path]:
+    """The configs that go by a short name."""
+    own = {path.relative_to(PACKAGED).with_suffix("").as_posix(): path for path in PACKAGED.rglob("*.yml")}
+    return dict(sorted({**own, **{f"zoo/{algo}": zoo.CONFIGS / f"{algo}.yml" for algo in ALGORITHMS[1:]}}.items()))
+
+
+def short_name(config: Path) -> str | None:
+    return next((name for name, path in packaged().items() if path == config), None)
+
+
+def find_config(name: str, folder: Path = Path()) -> Path:
     """The user's file of that name or else the packaged one, such as ``paper/vit``."""
-    if Path(name).is_file():
-        return Path(name).resolve()
-    short = name.removeprefix("hyperparams/").removesuffix(".yml")
-    if short not in short_names():
-        raise ValueError(f"There is no config file {name!r}. Give a path, or one of: {', '.join(short_names())}")
-    return PACKAGED / f"{short}.yml"
+    if (folder / name).is_file():
+        return (folder / name).resolve()
+    if (short := str(name).removeprefix("hyperparams/").removesuffix(".yml")) not in packaged():
+        raise ValueError(f"There is no config file {name!r}. Give a path, or one of: {', '.join(packaged())}")
+    return packaged()[short]
 
 
 def choose_config(algo: str | None, name: str | None) -> tuple[str, Path]:
@@ -40,67 +69,126 @@ def choose_config(algo: str | None, name: str | None) -> tuple[str, Path]:
     if name is None:
         algo = algo or "dtqn"
         if algo not in DEFAULTS:
-            raise ValueError(f"No config is packaged for --algo {algo}: give one with --conf-file")
+            raise ValueError(f"--algo {algo} has no default config: give one with --conf-file, such as zoo/{algo}")
         name = DEFAULTS[algo]
     config = find_config(name)
     if algo is not None:
         return algo, config
-    if config.parent.name in ("dqn", "paper"):
-        return "dqn", config
-    if "dtqn" in (config.stem, config.parent.name):
-        return "dtqn", config
-    raise ValueError(f"Say which algorithm {config} is for: --algo dqn or --algo dtqn")
+    try:
+        lineage, fault = list(_lineage(config)), ""
+    except ValueError as error:
+        lineage, fault = [config], f". Also: {error}"
+    for path in lineage:
+        if path.parent == zoo.CONFIGS:
+            return path.stem, config
+        if path.parent.name in ("dqn", "paper"):
+            return "dqn", config
+        if "dtqn" in (path.stem, path.parent.name):
+            return "dtqn", config
+    raise ValueError(f"Say which algorithm {config} is for: --algo dqn or --algo dtqn{fault}")
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads ``1e-4`` as a number, where YAML 1.1 sees a string."""
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
+def _lineage(config: Path) -> dict[Path, Located]:
+    """The config, the one that it extends, and so on."""
+    files = {config: read_config(config)}
+    while (parent := files[config].get("extends")) is not None:
+        place = locate(config, files[config], "extends")
+        try:
+            config = find_config(str(parent), config.parent)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+        if config in files:
+            raise ValueError(f"{place}: extends leads back to {config}, in a circle")
+        files[config] = read_config(config)
+    return files
 
 
 def read_entry(config: Path, env_id: str) -> dict[str, Any]:
-    """The hyperparameters for one environment, chosen as the zoo chooses them."""
+    """The settings for one environment."""
+    return read_located_entry(config, env_id)[0]
+
+
+def read_located_entry(config: Path, env_id: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings for one environment, and where each was written."""
     if env_id not in gym.registry:
         closest = difflib.get_close_matches(env_id, gym.registry, n=1)
-        raise ValueError(f"There is no environment {env_id}. Try {closest[0] if closest else '--gym-packages'}")
-    try:
-        entries = yaml.load(config.read_bytes(), _Loader)
-    except yaml.YAMLError as error:
-        raise ValueError(f"{config} isn't valid YAML: {error}") from error
-    fallback = "atari" if ExperimentManager.is_atari(env_id) else "default"
-    entry = entries.get(env_id, entries.get(fallback)) if isinstance(entries, dict) else None
-    if not isinstance(entry, dict):
-        raise ValueError(f"{config} has no settings for {env_id}: add an entry named {env_id} or {fallback}")
-    return dict(entry)
+        advice = f"You maybe meant {closest[0]}. Try {closest[0]}, or" if closest else "Try"
+        raise ValueError(f"There is no environment {env_id}. {advice} --gym-packages with the module that adds it")
+    names = [env_id, "atari" if ExperimentManager.is_atari(env_id) else "default"]
+    settings: dict[str, Any] = {}
+    places, found = {}, False
+    for path, entries in reversed(_lineage(config).items()):
+        _check_top_level(path, entries, names)
+        if isinstance(entry := entries.get(names[0], entries.get(names[1])), dict):
+            settings, found = _merged(settings, copied(entry)), True
+            places.update({key: locate(path, entry, key) for key in entry})
+    if not found:
+        raise ValueError(f"{config} has no settings for {env_id}: add an entry named {' or '.join(names)}")
+    return settings, places
 
 
-def apply_flags(entry: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """The entry with ``--hyperparams``, ``--env-kwargs`` and ``-n`` folded in."""
+def _check_top_level(path: Path, entries: Located, names: list[str]) -> None:
+    """The zoo passes over what it doesn't look for, such as a misspelt id or a setting that lost its indent."""
+    settings = set().union(*map(setting_names, ALGORITHMS))
+    for key, value in entries.items():
+        place, text = locate(path, entries, key), str(key).strip().lower()
+        if key in (*names, "extends") or key in gym.registry or key in entries.anchored:
+            continue
+        if key in settings:
+            raise ValueError(f"{place}: {key} stands outside every entry. Indent it under the one that it belongs to")
+        if names[0] not in entries and (meant := [name for name in names if name.lower() == text]):
+            raise ValueError(f"{place}: the entry {key} would be passed over. Did you mean {meant[0]}?")
+        if names[0] not in entries and difflib.get_close_matches(text, [names[0].lower()], cutoff=0.9):
+            warnings.warn(f"{place}: the entry {key} names no environment. Did you mean {names[0]}?", stacklevel=2)
+        elif not isinstance(value, dict):
+            warnings.warn(f"{place}: {key} stands outside every entry, and has no effect", stacklevel=2)
+
+
+def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    both = {key for key in own if isinstance(own[key], dict) and isinstance(base.get(key), dict)}
+    return {**base, **{key: _merged(base[key], value) if key in both else value for key, value in own.items()}}
+
+
+def apply_flags(entry: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The entry with ``--hyperparams``, ``--env-kwargs`` and ``-n`` folded in, and its values as they were meant."""
     entry = {**entry, **(flags.get("hyperparams") or {})}
     if flags.get("env_kwargs"):
-        entry["env_kwargs"] = {**entry.get("env_kwargs", {}), **flags["env_kwargs"]}
+        entry["env_kwargs"] = {**(entry.get("env_kwargs") or {}), **flags["env_kwargs"]}
     if flags.get("n_timesteps", -1) != -1:
-        check_count("-n", flags["n_timesteps"])
         entry["n_timesteps"] = flags["n_timesteps"]
-    if missing := {"policy", "n_timesteps"} - entry.keys():
-        raise ValueError(f"The config's entry for this environment lacks {' and '.join(sorted(missing))}")
-    for name in ("n_envs", "frame_stack"):
-        if entry.get(name) is not None:
-            check_count(name, entry[name])
-    _check_learning_rate(entry.get("learning_rate", 0))
-    return entry
+    entry = {key: value if key == "env_kwargs" else _as_meant(key, value) for key, value in entry.items()}
+    return {key: value for key, value in entry.items() if value is not None or key not in zoo.OWN_KEYS.split()}
 
 
-def _check_learning_rate(rate: object) -> None:
-    """The zoo takes any prefix for ``lin_``, so that ``cos_1e-3`` would silently fall in a straight line."""
-    with suppress(ValueError):
-        value = float(rate[4:]) if isinstance(rate, str) and rate.startswith("lin_") else rate
-        if isinstance(value, int | float) and 0 <= value < inf:
-            return
-    raise ValueError(f"learning_rate must be a number such as 1e-4, or lin_1e-4 to fall to zero, not {rate!r}")
+def _as_meant(key: Any, value: Any) -> Any:
+    """YAML leaves ``(0, 10)``, ``5,000`` and ``None`` as text, and makes ``1e5`` a fraction."""
+    if type(value) is list:
+        return [_as_meant(None, item) for item in value]
+    if isinstance(value, dict):
+        return {inner: _as_meant(inner, item) for inner, item in value.items()}
+    if isinstance(value, str) and re.fullmatch(r"None|\(.*\)", value):
+        with suppress(ValueError, SyntaxError):
+            value = literal_eval(value)
+            return list(value) if isinstance(value, tuple) else value
+    if key in _COUNTS.split():
+        if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+|\d+", value):
+            return int(value.replace(",", ""))
+        if isinstance(value, float) and value.is_integer():
+            return int(value)
+    return value
+
+
+def keeps_stored(name: str, stored: dict[str, Any], today: dict[str, Any], flags: Mapping[str, Any]) -> bool:
+    """Whether a study of a packaged config, which may have improved since, carries on with the entry that it stored.
+
+    It does unless the flags ask for something else.
+    """
+    stored = apply_flags(stored, {})
+    if plain(apply_flags(stored, flags)) != stored:
+        return False
+    if changed := sorted(key for key in {*stored, *today} if stored.get(key) != today.get(key)):
+        warnings.warn(f"{name} carries on with the {', '.join(changed)} that the study began with", stacklevel=2)
+    return True
 
 
 def plain(settings: Any) -> Any:

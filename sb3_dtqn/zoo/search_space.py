@@ -109,7 +109,7 @@ class SearchSpace:
         elif self.algo == "dqn":
             entry["callback"].insert(0, {"sb3_dtqn.LossSwitchCallback": dict(_LOSS_RULES[loss])})
         elif loss != "hl_gauss":
-            entry.update(loss=loss, value_range=None)
+            entry.update(loss=loss, value_range=None, n_bins=51)  # the default, which draws no warning
 
 
 def _scaled(width: int, factor: float) -> int:

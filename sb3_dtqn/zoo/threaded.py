@@ -11,7 +11,7 @@ from sb3_dtqn.envs.threaded import ThreadedAtari
 _WRAPPER = "sb3_dtqn.AtariPreprocessing"
 
 
-def threaded_factory(env_id: str, env_wrapper: Any) -> Callable[..., VecEnv]:
+def threaded_factory(env_id: str, env_wrapper: Any, num_threads: int | None) -> Callable[..., VecEnv]:
     """A stand-in for ``make_vec_env``, given the ``env_wrapper`` setting of a config."""
     wrapper = env_wrapper[0] if isinstance(env_wrapper, list) and len(env_wrapper) == 1 else env_wrapper
     if wrapper != _WRAPPER and not (isinstance(wrapper, dict) and list(wrapper) == [_WRAPPER]):
@@ -29,7 +29,9 @@ def threaded_factory(env_id: str, env_wrapper: Any) -> Callable[..., VecEnv]:
         monitor_kwargs: dict,
         **unused: Any,
     ) -> VecEnv:
-        env = ThreadedAtari(env_id, n_envs, protocol, env_kwargs, monitor_dir, **monitor_kwargs)
+        env = ThreadedAtari(
+            env_id, n_envs, protocol, env_kwargs, monitor_dir, num_threads=num_threads, **monitor_kwargs
+        )
         env.seed(seed)
         return env
 

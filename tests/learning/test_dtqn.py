@@ -1,4 +1,5 @@
 import warnings
+from inspect import signature
 
 import gymnasium as gym
 import numpy as np
@@ -108,7 +109,7 @@ def test_it_neither_warns_of_n_steps_nor_inspects_the_stack(monkeypatch):
     monkeypatch.setattr("sb3_dtqn.compat.buffers.inspect", None)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        model = small(DTQN, n_steps=5, device="cpu").learn(24)
+        model = small(DTQN, n_steps=5, exploration_fraction=1, device="cpu").learn(24)
         model.save_replay_buffer("buffer")
         model.load_replay_buffer("buffer")
     assert model.replay_buffer.n_steps == 5
@@ -245,6 +246,22 @@ def test_fast_paths_agree_with_the_plain_one(device, option, tolerance, tmp_path
     assert th.equal(weights(loaded), weights(fast)) and not getattr(loaded, option)
 
 
+NUMBERS = [name for name, own in signature(DTQN).parameters.items() if isinstance(own.default, int | float)]
+
+
+@pytest.mark.parametrize("name", [name for name in NUMBERS if name not in ("verbose", "_init_setup_model")])
+@pytest.mark.parametrize("value", ["false", "10", float("nan"), [[1]]], ids=str)
+def test_every_boolean_and_number_is_checked(name, value):
+    with pytest.raises(ValueError, match=name):
+        small(DTQN, **{name: value})
+    with pytest.raises(ValueError, match=name):
+        DTQN.load("unread.zip", **{name: value})
+
+
+def test_a_falling_rate_stops_at_zero():
+    assert small(DTQN, learning_rate=lambda left: left).learn(41).policy.optimizer.param_groups[0]["lr"] == 0
+
+
 def test_a_newer_format_is_refused(tmp_path):
     model = small(DTQN)
     model.format_version = 99
@@ -264,8 +281,11 @@ def test_a_newer_format_is_refused(tmp_path):
         (dict(policy_kwargs=dict(dueling=False)), "ask for the head"),
         (dict(replay_buffer_class=ReplayBuffer), "need SequentialReplayBuffer"),
         (dict(bf16="false"), "bf16"),
+        (dict(double_q="false"), "double_q must be True or False"),
+        (dict(loss="hl_gauss", value_range="(0, 10)"), "needs value_range"),
+        (dict(loss="hl_gauss", value_range=(0, float("nan"))), "needs value_range"),
         (dict(priority_alpha=2), "priority_alpha"),
-        (dict(terminal_value=float("nan")), "terminal_value must be a finite number"),
+        (dict(terminal_value=float("nan")), "terminal_value must be a number"),
         (dict(**HL_GAUSS, terminal_value=-11), "outside value_range"),
     ],
 )

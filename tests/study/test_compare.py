@@ -12,7 +12,8 @@ import pytest
 from sb3_dtqn import DTQN
 from sb3_dtqn.study import workers
 from sb3_dtqn.study.grid import Grid
-from tests.helpers import cli, refused
+from sb3_dtqn.study.job import run_job
+from tests.helpers import cli, refused, with_another_packaged_config
 
 COMPARE = ["compare", "--env", "CartPole-v1", "--algo", "dtqn", "--eval-episodes", "2", "--seeds", "1"]
 
@@ -20,7 +21,10 @@ COMPARE = ["compare", "--env", "CartPole-v1", "--algo", "dtqn", "--eval-episodes
 @pytest.fixture(autouse=True)
 def configs():
     Path("good.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 2400, learning_starts: 400}")
-    Path("bad.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 10, gama: 1}")
+    Path("bad.yml").write_text(
+        "default: {policy: MlpPolicy, n_timesteps: 200, learning_starts: 8, learning_rate: 1e30}"
+    )
+    Path("typo.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 10, gama: 1}")
 
 
 def test_a_study_outlives_a_signal_and_a_failed_run(capsys):
@@ -44,7 +48,7 @@ def test_a_study_outlives_a_signal_and_a_failed_run(capsys):
     with open("study/report_scores.csv") as file:
         rows = {row["player"]: row for row in csv.DictReader(file)}
     assert (rows["good"]["source"], rows["good"]["steps"], rows["bad"]["flags"]) == ("final model", "2400", "1 failed")
-    assert rows["random"]["source"] == "measured" and "gama" in Path("study/report.html").read_text()
+    assert rows["random"]["source"] == "measured" and "not finite" in Path("study/report.html").read_text()
 
     with patch("sb3_dtqn.study.compare.LocalWorkers") as local, patch("sb3_dtqn.study.compare._watch"):
         cli(*command)
@@ -68,8 +72,31 @@ def test_a_study_with_no_run_yet_takes_corrected_settings():
     assert list(Grid.read(Path("study")).configs) == ["good"]
 
 
+def test_a_study_carries_on_with_its_stored_settings_when_a_packaged_config_has_changed(monkeypatch, capsys):
+    command = [*COMPARE, "--env", "CartPoleNoVel-v1", "-conf", "dtqn", "-n", 16]
+    with patch("sb3_dtqn.study.compare._watch"), patch("sb3_dtqn.study.compare.LocalWorkers"):
+        cli(*command)
+        begun, root = Grid.read(Path("study")), Path("study").resolve()
+        run_job(begun.jobs(root)[0], save_freq=100, num_threads=1, device="cpu")
+        with_another_packaged_config(monkeypatch, "default: {policy: MlpPolicy, n_timesteps: 99, gamma: 0.1}")
+        cli(*command)
+        assert Grid.read(root) == begun
+        assert "other settings" in refused(capsys, *command, "-params", "gamma:0.1")
+
+
+def test_the_zoos_ppo_is_a_config_like_any_other():
+    with patch("sb3_dtqn.study.compare._watch"), patch("sb3_dtqn.study.compare.LocalWorkers"):
+        cli("compare", "--env", "CartPole-v1", "-conf", "zoo/ppo", "--seeds", 1, "-n", 256, "--eval-episodes", 2)
+    (job,) = Grid.read(Path("study")).jobs(Path("study").resolve())
+    run_job(job, save_freq=100, num_threads=1, device="cpu")
+    cli("report", "study")
+    assert (
+        json.loads(job.scores.read_text())["steps"] == 256 and "zoo/ppo" in Path("study/report_scores.csv").read_text()
+    )
+
+
 def test_the_papers_grid():
-    with patch("sb3_dtqn.study.compare.print_estimates") as estimates:
+    with patch("sb3_dtqn.study.compare.print_estimates") as estimates, patch("sb3_dtqn.study.grid.checked"):
         cli("compare", "--paper", "--dry-run")
     grid, jobs, _ = estimates.call_args.args
     assert (len(jobs), grid.seeds, grid.eval_episodes, grid.epsilon) == (12, [42], 5, 0)
@@ -99,6 +126,7 @@ def test_cores_and_gpus_are_shared_out(gpus, asked, expected, monkeypatch):
         (["-conf", "good.yml", "--env", "CartPol-v1"], "Try CartPole-v1"),
         (["-conf", "dqn/vit", "--env", "ALE/Pong-v5"], "leave --algo out"),
         (["-conf", "dqn/vit"], "no settings for CartPole-v1"),
+        (["-conf", "good.yml", "typo.yml"], "typo.yml, line 1: gama is no setting"),
         (["-conf", "good.yml", "--out", "."], "isn't empty"),
         (["-conf", "good.yml", "--n-jobs", 0], "--n-jobs"),
         (["-conf", "good.yml", "-params", "policy_kwargs:object"], "numbers, text, lists or dicts"),

@@ -1,18 +1,21 @@
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import optuna
 import pytest
 import torch as th
 import yaml
 
-from sb3_dtqn import DTQN
-from sb3_dtqn.zoo import launch
+from sb3_dtqn import DTQN, make_agent
 from sb3_dtqn.zoo.configs import find_config, read_entry, write_config
 from sb3_dtqn.zoo.runs import count_parameters
 from sb3_dtqn.zoo.search_space import SearchSpace
 from sb3_dtqn.zoo.tuning import open_storage
-from tests.helpers import BREAKOUT, cli, refused
+from tests.helpers import BREAKOUT, Toy, cli, refused, with_another_packaged_config
 
 MEMORY = "CartPoleNoVel-v1"
 TUNE = ["tune", "--env", MEMORY, "-n", 64, "--n-evaluations", 2, "--eval-episodes", 1, "--seed", 0, "--no-progress"]
@@ -26,12 +29,12 @@ def trials(storage=f"logs/dtqn/{MEMORY}-dtqn.log", name=f"{MEMORY}-dtqn"):
 def draw(config, n, cap=None, **overrides):
     algo = "dtqn" if config == "dtqn" else "dqn"
     entry = {**read_entry(find_config(config), BREAKOUT), "n_envs": 1, "buffer_size": 10, **overrides}
-    space = SearchSpace(entry, algo, launch.build(env=BREAKOUT, conf_file=config, hyperparams=entry), cap)
+    space = SearchSpace(entry, algo, make_agent(BREAKOUT, config, **entry), cap)
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     for _ in range(n):
         trial = study.ask()
         write_config(Path("trial.yml"), {BREAKOUT: space.sample(trial)})
-        yield trial.params, launch.build(env=BREAKOUT, algo=algo, conf_file="trial.yml")
+        yield trial.params, make_agent(BREAKOUT, "trial.yml", algo=algo)
 
 
 @pytest.mark.parametrize("config", ["dtqn", "dqn/vit", "dqn/projection", "dqn/dcqn"])
@@ -78,6 +81,29 @@ def test_a_study_resumes_and_its_export_trains_the_best_trial(capsys):
     assert "other settings for n_timesteps" in refused(capsys, *TUNE, "-n", 128)
     study.set_user_attr("sb3_dtqn", {"format": 99})
     assert "upgrade" in refused(capsys, *TUNE)
+
+
+def test_a_worker_killed_with_the_journals_lock_holds_nobody_up():
+    holder = "import os; from optuna.storages.journal import JournalFileSymlinkLock as Own; import filelock, sys\n"
+    holder += "Own('s.log').acquire(); lock = filelock.FileLock('s.log.flock'); lock.acquire(); os.kill(os.getpid(), 9)"
+    assert subprocess.run([sys.executable, "-c", holder]).returncode == -9
+    cli(*TUNE, "--storage", "s.log", "--n-trials", 1)
+    assert trials("s.log")[0].state.name == "COMPLETE"
+
+
+def test_a_trial_that_diverges_is_pruned():
+    gym.register("Endless-v0", lambda: Toy(reward=np.inf))
+    Path("mine.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 64, learning_starts: 8}")
+    cli("tune", "--algo", "dtqn", "--env", "Endless-v0", "-conf", "mine.yml", "--n-trials", 1)
+    assert trials("logs/dtqn/Endless-v0-mine.log", None)[0].state.name == "PRUNED"
+
+
+def test_a_study_carries_on_with_its_stored_settings_when_a_packaged_config_has_changed(monkeypatch, capsys):
+    cli(*TUNE, "--n-trials", 1)
+    with_another_packaged_config(monkeypatch, f"{MEMORY}: {{policy: MlpPolicy, n_timesteps: 99, gamma: 0.1}}")
+    cli(*TUNE, "--n-trials", 1)
+    assert [trial.user_attrs["config"]["gamma"] for trial in trials()] == [0.99, 0.99]
+    assert "other settings for" in refused(capsys, *TUNE, "gamma:0.1")
 
 
 def test_a_worker_leaves_the_other_cores_to_other_workers():

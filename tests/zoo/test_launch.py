@@ -1,15 +1,17 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from ale_py.vector_env import AtariVectorEnv
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import load_results
@@ -21,7 +23,7 @@ from sb3_dtqn.cli import main
 from sb3_dtqn.evaluation.baselines import action_names, hold_action
 from sb3_dtqn.zoo.configs import find_config, read_entry
 from sb3_dtqn.zoo.runs import RunFolder
-from tests.helpers import BREAKOUT, ROOT, cli, python
+from tests.helpers import BREAKOUT, ROOT, cli, python, refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has collapsed")
 
@@ -127,6 +129,36 @@ def test_resume_needs_no_other_flag_and_keeps_the_logs_continuous(capsys, monkey
 
     cli("train", "--resume", CARTPOLE_RUN)
     assert "finished already" in capsys.readouterr().out
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_not_trained_over(capsys):
+    train_cartpole(cut_at=300)
+    shutil.rmtree(CARTPOLE_RUN / "checkpoints")
+    before = {path: path.read_bytes() for path in CARTPOLE_RUN.rglob("*.*")}
+    error = refused(capsys, "train", "--resume", CARTPOLE_RUN)
+    assert "checkpoints are missing" in error and "rl_model_200_steps.zip" in error
+    assert before == {path: path.read_bytes() for path in CARTPOLE_RUN.rglob("*.*")}
+
+
+def test_any_folder_name_works(capsys):
+    for _ in range(2):
+        train_cartpole("-f", "logs[a]", "-n", 8)
+    cli("enjoy", "--env", "CartPole-v1", "-f", "logs[a]", "--no-render", "-n", 2, "--load-last-checkpoint")
+    assert "logs[a]/dtqn/CartPole-v1_2/rl_model_8_steps.zip" in capsys.readouterr().out
+
+
+def test_num_threads_limits_the_emulators_too():
+    with patch("sb3_dtqn.envs.threaded.AtariVectorEnv", wraps=AtariVectorEnv) as made:
+        cli("train", "--env", BREAKOUT, "-n", 1, "--vec-env", "ale", "--num-threads", 1, "--eval-freq", -1)
+    assert made.call_args.kwargs["num_threads"] == 1
+
+
+def test_track_hands_the_run_to_wandb():
+    with patch.dict(sys.modules, wandb=Mock()):
+        train_cartpole("-n", 8, "--track", "--wandb-project-name", "mine")
+        started = sys.modules["wandb"].init.call_args.kwargs
+    assert (started["project"], started["config"]["saved_hyperparams"]["n_envs"]) == ("mine", 2)
+    assert any(Path("runs", started["name"]).rglob("events.*"))
 
 
 def test_resume_before_the_first_checkpoint_starts_again():

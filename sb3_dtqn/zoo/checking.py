@@ -1,0 +1,233 @@
+"""Making a ``RunSpec`` that is known to work, before any file is written."""
+
+import difflib
+import importlib
+import re
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from inspect import Parameter, signature
+from math import inf, prod
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from rl_zoo3.utils import get_class_by_name
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback, EvalEpsilonCallback
+from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
+from sb3_dtqn.checks import check_choice, check_count, check_limit, check_memory, check_number
+from sb3_dtqn.envs.make import MAX_ENVS, VEC_ENVS
+from sb3_dtqn.learning.settings import check_settings
+from sb3_dtqn.replay.buffer import SequentialReplayBuffer
+from sb3_dtqn.zoo.build import Builder
+from sb3_dtqn.zoo.configs import ALGORITHMS, apply_flags, choose_config, read_located_entry, setting_names
+from sb3_dtqn.zoo.pretrained import with_its_network
+from sb3_dtqn.zoo.spec import RunSpec
+
+MAX_FRAME_STACK = 4096
+_NEED_AN_ALGORITHM = (LossSwitchCallback, DTQNCallback, EpisodeEpsilonCallback, EvalEpsilonCallback)
+# The zoo and SB3 check some input with assert, and meet the rest with whatever Python raises.
+_UNUSABLE = (TypeError, AttributeError, ImportError, NameError, SyntaxError, KeyError, AssertionError, RuntimeError)
+
+
+def make_spec(
+    env: str,
+    conf_file: str | None = None,
+    algo: str | None = None,
+    *,
+    seed: int = -1,
+    hyperparams: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    n_timesteps: int = -1,
+    **options: Any,
+) -> RunSpec:
+    """The checked run of a config and its overrides. A negative seed draws one. ``options`` are the other fields."""
+    for package in options.get("gym_packages", ()):
+        importlib.import_module(package)
+    algo, config = choose_config(algo, conf_file)
+    check_choice("algo", algo, ALGORITHMS)
+    entry, places = read_located_entry(config, env)
+    places.update(dict.fromkeys(hyperparams or {}, "Among the overrides"))
+    if n_timesteps != -1:
+        check_count("-n", n_timesteps)
+    settings = apply_flags(entry, dict(hyperparams=hyperparams, env_kwargs=env_kwargs, n_timesteps=n_timesteps))
+    for name in ("tensorboard_log", "trained_agent"):  # a resume may start from another directory
+        options[name] = str(Path(options[name]).resolve()) if options.get(name) else ""
+    check_number("seed", seed, high=2**32 - 1)
+    seed = int(np.random.default_rng().integers(2**32 - 1)) if seed < 0 else seed
+    return checked(RunSpec(env=env, algo=algo, settings=settings, seed=seed, conf_file=str(config), **options), places)
+
+
+def checked(spec: RunSpec, places: Mapping[str, str] | None = None) -> RunSpec:
+    """The run as it will be recorded. Its real classes judge it: one environment and one model are made and dropped.
+
+    :param places: where each setting was written, for the errors
+    """
+    _check_flags(spec)
+    with _naming_places(spec, places or {}):
+        _check_entry(spec)
+        builder = Builder(replace(spec, vec_env=spec.vec_env.replace("subproc", "dummy")))
+        # PPO judges its batch size by the number of environments.
+        with closing(builder.make_env(n_envs=None if spec.algo == "ppo" else 1)) as env:
+            _check_frame_skip(spec, env)
+            _check_sizes(builder, env)
+            if not spec.trained_agent:
+                _check_policy_kwargs(builder)
+            model = builder.make_model(env, device="cpu", verbose=0)
+            if spec.trained_agent:
+                spec = with_its_network(spec, builder.arguments, model)
+            for callback in builder.callbacks:
+                if isinstance(callback, _NEED_AN_ALGORITHM) and callback not in _listed(spec.settings.get("callback")):
+                    callback.init_callback(model)
+    return spec
+
+
+@contextmanager
+def _naming_places(spec: RunSpec, places: Mapping[str, str]) -> Iterator[None]:
+    """Puts the file and line of the setting that an error speaks of in front of it."""
+    try:
+        yield
+    except (ValueError, MemoryError, gym.error.Error, *_UNUSABLE) as error:
+        words = re.findall(r"\w+", str(error))
+        key = next((word for word in words if word in spec.settings), None)
+        key = next((name for name, value in spec.settings.items() if _holds(value, words[:1])), key)
+        cause = "" if isinstance(error, ValueError) else "a setting can't be used: "
+        raise ValueError(f"{places.get(key or '', spec.conf_file)}: {cause}{error}") from error
+
+
+def _holds(value: Any, keys: Collection[str]) -> bool:
+    if isinstance(value, dict):
+        return any(key in keys or _holds(item, keys) for key, item in value.items())
+    return isinstance(value, list) and any(_holds(item, keys) for item in value)
+
+
+def _check_flags(spec: RunSpec) -> None:
+    check_count("seed", spec.seed, minimum=0)
+    check_choice("vec_env", spec.vec_env, VEC_ENVS)
+    check_count("--n-eval-envs", spec.n_eval_envs)
+    check_limit("--n-eval-envs", spec.n_eval_envs, MAX_ENVS, spec.n_eval_envs * 1e6)
+    if spec.eval_freq > 0:
+        check_count("--eval-episodes", spec.eval_episodes)
+    check_device(spec.device)
+    if spec.trained_agent and not (spec.trained_agent.lower().endswith(".zip") and Path(spec.trained_agent).is_file()):
+        raise ValueError(f"-i takes the path of a saved model, ending in .zip. There is none at {spec.trained_agent}")
+
+
+def check_device(device: Any) -> None:
+    try:
+        device == "auto" or th.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"--device takes auto, cpu, cuda or the like, not {device}") from error
+
+
+def _check_entry(spec: RunSpec) -> None:
+    settings = spec.settings
+    _check_keys(settings, setting_names(spec.algo), f"--algo {spec.algo}")
+    if missing := {"policy", "n_timesteps"} - settings.keys():
+        raise ValueError(f"the entry for {spec.env} lacks {' and '.join(sorted(missing))}")
+    check_number("n_timesteps", settings["n_timesteps"], 1, 2**63)
+    for name, limit, bytes_each in (("n_envs", MAX_ENVS, 1e6), ("frame_stack", MAX_FRAME_STACK, 1e6)):
+        check_count(name, settings.get(name, 1))
+        check_limit(name, settings.get(name, 1), limit, settings.get(name, 1) * bytes_each)
+    if isinstance(normalize := settings.get("normalize"), str) and not normalize.lstrip().startswith(("dict", "{")):
+        raise ValueError(f"normalize must be true, false or VecNormalize's arguments, not {normalize!r}")
+    for name in ("learning_rate", "clip_range"):
+        _check_schedule(name, settings.get(name, 0))
+    check_settings({name: value for name, value in settings.items() if name != "learning_rate"})
+    for name in ("env_wrapper", "vec_env_wrapper", "callback"):
+        for item in _listed(settings.get(name)):
+            _check_part(name, item)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _check_keys(given: Collection[str], known: Collection[str], owner: str) -> None:
+    for key in given:
+        if key not in known:
+            close = difflib.get_close_matches(str(key), known, n=1)
+            advice = f"Did you mean {close[0]}?" if close else f"It takes: {', '.join(sorted(known))}"
+            raise ValueError(f"{key} is no setting of {owner}. {advice}")
+
+
+def _check_schedule(name: str, value: Any) -> None:
+    """The zoo takes any prefix for ``lin_``, so that ``cos_1e-3`` would silently fall in a straight line."""
+    try:
+        start = float(value[4:]) if isinstance(value, str) and value.startswith("lin_") else value
+        if callable(start) or 0 <= start < inf:
+            return
+    except (ValueError, TypeError):
+        pass
+    raise ValueError(f"{name} must be a number such as 1e-4, or lin_1e-4 to fall to zero, not {value!r}")
+
+
+def _check_part(name: str, item: Any) -> None:
+    """A wrapper or callback: its dotted name, or ``{name: arguments}``."""
+    if isinstance(item, dict) and (len(item) != 1 or not isinstance(next(iter(item.values())), dict)):
+        raise ValueError(f"{name} takes a class's name, with any arguments indented beneath it, not {item}")
+    path, arguments = next(iter(item.items())) if isinstance(item, dict) else (item, {})
+    if not isinstance(path, str):
+        return  # a class or an instance, from Python
+    try:
+        parameters = signature(get_class_by_name(path)).parameters
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"{name} names {path}, which can't be imported as package.Class ({error})") from error
+    if not any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values()):
+        _check_keys(arguments, parameters, path)
+    for key, value in arguments.items():
+        if key in parameters and isinstance(parameters[key].default, bool) and isinstance(value, str):
+            raise ValueError(f"{key} of {path} must be True or False, not {value!r}")
+
+
+def _check_policy_kwargs(builder: Builder) -> None:
+    policy = builder.arguments["policy"]
+    if isinstance(policy, str):
+        check_choice("policy", policy, builder.algorithm.policy_aliases)
+        policy = builder.algorithm.policy_aliases[policy]
+    known: set[str] = set()
+    for base in policy.__mro__:  # as far as one passes its other arguments on
+        if "__init__" in vars(base):
+            parameters = signature(base).parameters
+            known |= {name for name, each in parameters.items() if each.kind is not Parameter.VAR_KEYWORD}
+            if known >= parameters.keys():
+                break
+    given = builder.arguments.get("policy_kwargs") or {}
+    if not isinstance(given, dict):
+        raise ValueError(f"policy_kwargs must be the policy's arguments by name, not {given!r}")
+    _check_keys(
+        given, known - {"observation_space", "action_space", "lr_schedule"}, f"policy_kwargs of {policy.__name__}"
+    )
+
+
+def _check_frame_skip(spec: RunSpec, env: VecEnv) -> None:
+    skip = {**gym.spec(spec.env).kwargs, **spec.settings.get("env_kwargs", {})}.get("frameskip", 1)
+    own_wrapper = "AtariPreprocessing" in str(spec.settings.get("env_wrapper"))
+    if skip != 1 and not own_wrapper and any(env.env_is_wrapped(MaxAndSkipEnv)):
+        warnings.warn(
+            f"{spec.env} skips frames itself (frameskip={skip}), and the config's wrapper skips again, so a step is "
+            "16 frames or so, not 4. Use <Game>NoFrameskip-v4, or pass --env-kwargs frameskip:1",
+            stacklevel=2,
+        )
+
+
+def _check_sizes(builder: Builder, env: VecEnv) -> None:
+    """Our own buffer checks itself."""
+    space, arguments = env.observation_space, builder.arguments
+    parts = space.values() if isinstance(space, gym.spaces.Dict) else [space]
+    size = sum(prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts)
+    check_memory(f"batch_size={arguments.get('batch_size', 32)}", arguments.get("batch_size", 32) * 4 * size)
+    check_memory(f"n_envs={builder.experiment.n_envs}", builder.experiment.n_envs * 4 * size)
+    buffer = arguments.get("replay_buffer_class")
+    compressed = issubclass(buffer, SequentialReplayBuffer) if buffer else builder.spec.algo == "dtqn"
+    if issubclass(builder.algorithm, OffPolicyAlgorithm) and not compressed:
+        # Only one of SB3's two arrays of observations, since memory that is never written is never taken.
+        capacity = arguments.get("buffer_size", signature(builder.algorithm).parameters["buffer_size"].default)
+        check_memory(f"buffer_size={capacity}, in SB3's buffer,", capacity * size)

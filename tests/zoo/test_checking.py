@@ -1,0 +1,264 @@
+"""Settings as people write them: each gives the run that was meant, or an error that says where it went wrong."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+
+import pytest
+import torch as th
+from stable_baselines3 import DQN
+
+from sb3_dtqn import DTQN, DTQNExtractor, SequentialReplayBuffer, make_agent
+from sb3_dtqn.zoo.checking import make_spec
+from sb3_dtqn.zoo.configs import packaged, read_entry
+from sb3_dtqn.zoo.runs import RunFolder
+from tests.helpers import BREAKOUT, cli, refused, weights
+
+ENTRY = """\
+CartPole-v1:
+  policy: MlpPolicy
+  n_timesteps: 200
+  learning_starts: 100
+  exploration_fraction: 0.6
+  buffer_size: 5000
+"""
+TRAIN = ["train", "--algo", "dtqn", "--env", "CartPole-v1", "-conf", "mine.yml", "--eval-freq", -1, "--no-progress"]
+RUN = Path("logs/dtqn/CartPole-v1_1")
+
+
+def config(line="", name="mine.yml"):
+    """The entry with that line at its end, which is line 7 unless it replaces one."""
+    key = line.split(":")[0] + ":"
+    Path(name).write_text("".join(own for own in ENTRY.splitlines(True) if not own.startswith(key)) + line)
+    return name
+
+
+def agent(line, algo="dtqn"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        return make_agent("CartPole-v1", config(line), algo=algo, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("  gamma: 0.9\n  gamma: 0.5", "lines 7 and 8: gamma is given twice"),
+        ("\nCartPole-v1: {}", "CartPole-v1 is given twice"),
+        ("gamma: 0.5", "line 7: gamma stands outside every entry"),
+        ("policy_kwargs:\n  net_arch: [8]", "line 7: policy_kwargs stands outside"),
+        ("  gama: 0.5", "line 7: gama is no setting of --algo dtqn. Did you mean gamma?"),
+        ("  seed: 3", "line 7: seed is no setting"),
+        ("  gamma: 0,99", "line 7: gamma must lie between 0 and 1"),
+        ("  n_timesteps: -5", "line 6: n_timesteps must be"),
+        ("  n_timesteps: 1M", "line 6: n_timesteps must be"),
+        ("  exploration_final_eps: 10", "line 7: exploration_final_eps must lie"),
+        ("  double_q: flase", "line 7: double_q must be True or False"),
+        ("  double_q: 'false'", "line 7: double_q must be True or False"),
+        ("  normalize: 'false'", "line 7: normalize must be"),
+        ("  max_grad_norm: -1", "line 7: max_grad_norm must be"),
+        ("  train_freq: 0", "line 7: train_freq must be"),
+        ("  policy: MLPPolicy", "line 6: policy must be one of"),
+        ("  policy_kwargs: {net_ach: [8]}", "line 7: net_ach is no setting of policy_kwargs of QPolicy. Did you"),
+        ("  policy_kwargs: {activation_fn: Tanh}", "Tanh"),
+        ("  callback: sb3_dtqn.Nope", "line 7: callback names sb3_dtqn.Nope"),
+        ("  callback: [{sb3_dtqn.EvalEpsilonCallback: {epsilom: 0}}]", "line 7: epsilom is no setting"),
+        ("  callback: [{sb3_dtqn.EvalEpsilonCallback: {epsilon: 7}}]", "line 7: epsilon must lie"),
+        ("  env_wrapper:\n    - sb3_dtqn.HistoryWrapper:\n      context_length: 4", "line 7: env_wrapper takes"),
+        ("  env_kwargs: {gravity: 3}", "gravity"),
+        ("  loss: hl_gauss\n  value_range: [0, 9]\n  callback: sb3_dtqn.DTQNCallback", "leave it out"),
+        ("  buffer_size: 1e12", "line 6: buffer_size=1"),
+        (
+            "  batch_size: 1e9",
+            "line 7: batch_size is 1,000,000,000, which would take about 1.0 TB of memory. The limit",
+        ),
+        ("  n_bins: 1e9", "line 7: n_bins is 1,000,000,000"),
+        ("  n_envs: 100000", "line 7: n_envs is 100,000"),
+        ("  frame_stack: 1e9", "line 7: frame_stack is"),
+        ("extends: mine.yml", "line 7: extends leads back"),
+        ("extends: nothing", "line 7: There is no config file 'nothing'"),
+    ],
+)
+def test_a_bad_setting_is_named_with_its_line_before_anything_is_made(line, message, capsys):
+    config(line)
+    error = refused(capsys, *TRAIN)
+    assert "mine.yml" in error and message in error and not Path("logs").exists()
+
+
+def test_sb3s_buffer_has_a_limit_too():
+    with pytest.raises(
+        ValueError, match=r"line 6: buffer_size=1000000000000, in SB3's buffer, would take about 16.0 TB"
+    ):
+        agent("  buffer_size: 1e12", "dqn")
+
+
+@pytest.mark.parametrize(
+    ("line", "read", "expected"),
+    [
+        ("  loss: hl_gauss\n  value_range: (0, 10)", lambda model: model.objective.bounds, (0, 10)),
+        ("  buffer_size: 5,000", lambda model: model.replay_buffer.buffer_size, 5000),
+        ("  batch_size: 6.4e1", lambda model: model.batch_size, 64),
+        ("  train_freq: (2, 'step')", lambda model: model.train_freq.frequency, 2),
+        ("  dueling: no", lambda model: model.q_net.dueling, False),
+        ("  frame_stack: None", lambda model: model.observation_space.shape, (4,)),
+        ("  policy_kwargs:\n    net_arch: (8, 9)", lambda model: model.q_net.net_arch, [8, 9]),
+        ("  policy_kwargs: {activation_fn: torch.nn.ELU}", lambda model: model.q_net.activation_fn, th.nn.ELU),
+        (
+            "  replay_buffer_class: sb3_dtqn.SequentialReplayBuffer",
+            lambda m: type(m.replay_buffer),
+            SequentialReplayBuffer,
+        ),
+        ("gamma: &gamma 0.5", lambda model: model.gamma, 0.99),
+    ],
+)
+def test_a_setting_as_people_type_it_means_what_they_meant(line, read, expected):
+    assert read(agent(line).learn(200)) == expected
+
+
+@pytest.mark.parametrize("algo", ["dtqn", "dqn", "qrdqn"])
+def test_no_clipping(algo):
+    def trained(limit):
+        config(f"  max_grad_norm: {limit}")
+        return make_agent("CartPole-v1", "mine.yml", 0, algo=algo).learn(200).policy.parameters_to_vector()
+
+    assert (trained("null") == trained(1e9)).all()
+
+
+def test_an_extractor_is_named_under_policy_kwargs():
+    Path("mine.yml").write_text(
+        "extends: dtqn\natari:\n  policy_kwargs:\n    features_extractor_class: sb3_dtqn.DTQNExtractor"
+    )
+    assert type(make_agent(BREAKOUT, "mine.yml", n_envs=1).q_net.features_extractor) is DTQNExtractor
+
+
+@pytest.mark.parametrize("name", ["C.YML", "c.Yaml", "c.txt"])
+def test_a_configs_suffix_changes_nothing(name):
+    assert make_spec("CartPole-v1", config("  gamma: 0.5", name), "dtqn").settings["gamma"] == 0.5
+
+
+def test_a_python_config():
+    Path("mine.py").write_text("hyperparams = {'default': dict(policy='MlpPolicy', n_timesteps=9, learning_rate=abs)}")
+    assert make_agent("CartPole-v1", "mine.py", algo="dqn").lr_schedule(0.25) == 0.25
+
+
+def test_an_entry_that_nearly_names_the_environment():
+    Path("mine.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 9}\nCartpole-v1: {gamma: 0.5}")
+    with pytest.raises(ValueError, match=r"line 2: the entry Cartpole-v1 .* Did you mean CartPole-v1"):
+        make_spec("CartPole-v1", "mine.yml", "dtqn")
+    Path("mine.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 9}\nCartPol-v1: {gamma: 0.5}")
+    with pytest.warns(UserWarning, match="Did you mean CartPole-v1"):
+        make_spec("CartPole-v1", "mine.yml", "dtqn")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("  n_timesteps: 50", "No update will run: all 50 steps fall within learning_starts=100"),
+        ("  exploration_fraction: 0.1", "Exploration is spent before the first update"),
+        ("  n_bins: 11", "n_bins=11 has no effect without loss='hl_gauss'"),
+        ("  priority_alpha: 0.7", "priority_alpha=0.7 has no effect"),
+        ("  gamma: 0.5\n  gamma: 0.5", "gamma is given twice"),
+        ("author: me", "author stands outside every entry"),
+    ],
+)
+def test_a_harmless_oddity_gets_a_warning(line, message):
+    config(line)
+    with pytest.warns(UserWarning, match=message):
+        cli(*TRAIN)
+    assert (RUN / "CartPole-v1.zip").exists()
+
+
+def test_stock_dqn_warns_of_a_run_too_short():
+    config("  n_timesteps: 50")
+    with pytest.warns(UserWarning, match="No update will run"):
+        cli(*TRAIN, "--algo", "dqn")
+
+
+@pytest.mark.parametrize("algo", ["dtqn", "dqn", "qrdqn"])
+def test_a_falling_rate_stops_at_zero(algo):
+    assert agent("  learning_rate: lin_1e-3", algo).learn(203).policy.optimizer.param_groups[0]["lr"] == 0
+
+
+def test_a_wrapper_that_skips_frames_again_is_pointed_out():
+    small = dict(hyperparams=dict(buffer_size=10))
+    with pytest.warns(UserWarning, match="16 frames"):
+        make_spec("ALE/Breakout-v5", "zoo/dqn", **small)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        make_spec("ALE/Breakout-v5", "zoo/dqn", env_kwargs=dict(frameskip=1), **small)
+        make_spec("ALE/Breakout-v5", "dqn/vit", **small)
+
+
+def test_qrdqn_takes_a_dqn_configs_network():
+    with pytest.warns(UserWarning, match="LossSwitchCallback is left out"):
+        cli("train", "--algo", "qrdqn", "-conf", "dqn/vit", "--env", BREAKOUT, "-n", 12, "-params", "learning_starts:4")
+    run = RunFolder(f"logs/qrdqn/{BREAKOUT}_1")
+    model = run.load_model(run.final_model)
+    assert (type(model.quantile_net.features_extractor), model.quantile_net.net_arch) == (DTQNExtractor, [])
+    assert model._n_updates == 2
+
+
+def test_a_run_from_a_model_records_that_models_network(capsys):
+    DTQN("MlpPolicy", "CartPole-v1", policy_kwargs=dict(net_arch=[7], activation_fn=th.nn.Tanh)).save("seven")
+    config("  policy: sb3_dtqn.nets.policies.ViTPolicy")
+    with pytest.warns(UserWarning, match="No update will run"), pytest.warns(UserWarning, match="not the config's"):
+        cli(*TRAIN, "-i", "seven.zip", "-n", 20)
+    recorded = RunFolder(RUN).config
+    assert recorded["policy"] == "sb3_dtqn.nets.policies.QPolicy"
+    assert recorded["policy_kwargs"] == dict(net_arch=[7], activation_fn="torch.nn.modules.activation.Tanh")
+
+    config("  policy_kwargs: dict(net_arch=[8])")
+    assert "line 7: policy_kwargs asks for net_arch=[8], but seven.zip has [7]" in refused(
+        capsys, *TRAIN, "-i", "seven.zip"
+    )
+    cli(*TRAIN, "-i", "seven.zip", "-params", "policy_kwargs:dict(net_arch=[7])")
+
+
+@pytest.mark.filterwarnings("ignore:Exploration is spent", "ignore:`n_steps=")
+@pytest.mark.parametrize(
+    ("env", "name", "steps"), [(BREAKOUT, "dtqn", 96), (BREAKOUT, "dqn/vit", 48), ("CartPoleNoVel-v1", "dtqn", 96)]
+)
+def test_make_agent_learns_the_commands_weights(env, name, steps):
+    cli("train", "--env", env, "-conf", name, "--seed", 3, "-n", steps, "-params", "learning_starts:32")
+    run = RunFolder(next(Path("logs").glob("*/*")))
+    model = make_agent(env, name, seed=3, learning_starts=32)
+    before = weights(model)
+    assert th.equal(weights(model.learn(steps)), weights(run.load_model(run.final_model)))
+    assert not th.equal(weights(model), before)
+
+
+def test_make_agent_runs_the_configs_callbacks_and_saves_none():
+    model, calls = agent("  callback: sb3_dtqn.LossSwitchCallback", "dqn"), []
+    model.learn(120, lambda *_: calls.append(1) or True)
+    assert (type(model), model.loss_switch.updates, len(calls)) == (DQN, 5, 120)
+    model.save("model")
+    assert DQN.load("model", model.env).learn(120).loss_switch.updates == 5
+    assert sorted(path.name for path in Path().iterdir()) == ["mine.yml", "model.zip"]
+
+
+def test_a_spec_cannot_change():
+    overrides = dict(policy_kwargs=dict(net_arch=[8]))
+    spec = make_spec("CartPole-v1", config(), "dtqn", hyperparams=overrides)
+    overrides["policy_kwargs"]["net_arch"].append(9)
+    assert spec.settings["policy_kwargs"] == dict(net_arch=[8])
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        spec.seed = 1
+    with pytest.raises(TypeError):
+        spec.settings["gamma"] = 1
+
+
+def test_a_config_extends_another():
+    Path("sub").mkdir()
+    Path("sub/middle.yml").write_text("extends: paper/vit\natari: {gamma: 0.5, policy_kwargs: {net_arch: [8]}}")
+    Path("sub/top.yml").write_text("extends: middle.yml\natari: {tau: 0.1, policy_kwargs: {dueling: true}}")
+    entry = read_entry(Path("sub/top.yml"), "AsteroidsNoFrameskip-v4")
+    assert [entry[key] for key in ("gamma", "tau", "target_update_interval")] == [0.5, 0.1, 100]
+    assert entry["policy_kwargs"] == dict(net_arch=[8], dueling=True)
+
+
+@pytest.mark.parametrize("name", [name for name in packaged() if not name.startswith("paper")])
+def test_every_packaged_config_passes_without_a_warning(name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", "`n_steps=")
+        spec = make_spec(BREAKOUT, name, hyperparams={} if name == "zoo/ppo" else dict(buffer_size=10))
+    assert spec.algo == (name.split("/")[1] if name.startswith("zoo") else name.split("/")[0])
