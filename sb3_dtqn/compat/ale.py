@@ -8,6 +8,12 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 from stable_baselines3.common.monitor import Monitor
 
 
+def take_frameskip(game: AtariEnv) -> object:
+    """Makes the game play one frame a step, and returns the ``frameskip`` that it had."""
+    frameskip, game._frameskip = game._frameskip, 1
+    return frameskip
+
+
 def can_run_unseen(env: gym.Env) -> bool:
     """Whether it is a ``Monitor`` with no wrapper inside that would miss a frame."""
     inner: Any = env.env if type(env) is Monitor else None

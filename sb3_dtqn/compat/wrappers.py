@@ -1,0 +1,76 @@
+"""What SB3's environment wrappers know, but offer no public call for."""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from typing import Any
+
+from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
+from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepReturn
+from stable_baselines3.common.vec_env import (
+    VecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+    unwrap_vec_wrapper,
+)
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+
+
+class LifeLossTerminal(EpisodicLifeEnv):
+    """SB3's wrapper, except that only the reset straight after a lost life carries the game on."""
+
+    def step(self, action: int) -> AtariStepReturn:
+        result = super().step(action)
+        self.was_real_done = self.was_real_done or not result[2]
+        return result
+
+    def reset(self, **kwargs: Any) -> AtariResetReturn:
+        self.was_real_done = self.was_real_done or kwargs.get("seed") is not None
+        result = super().reset(**kwargs)
+        self.was_real_done = True
+        return result
+
+
+def abandon_games(env: VecEnv) -> None:
+    """Makes the next reset a true one. SB3's life-loss wrapper would carry the last game on."""
+    if all(env.env_is_wrapped(EpisodicLifeEnv)):
+        env.env_method("set_wrapper_attr", "was_real_done", True)
+
+
+def running_score(env: VecEnv, index: int) -> float:
+    """The raw score of an unfinished game, from its ``VecMonitor`` or ``Monitor``."""
+    if isinstance(monitor := unwrap_vec_wrapper(env, VecMonitor), VecMonitor):
+        return float(monitor.episode_returns[index])
+    return float(sum(env.get_attr("rewards", index)[0]))
+
+
+def stack_depth(env: VecEnv) -> int:
+    """How many frames its ``VecFrameStack`` holds, and 1 without one."""
+    stack = unwrap_vec_wrapper(env, VecFrameStack)
+    return stack.stacked_obs.n_stack if isinstance(stack, VecFrameStack) else 1
+
+
+def take_seeds(env: VecEnv) -> Sequence[int | None]:
+    """The seeds that ``env.seed`` left for the next reset, and for that one only."""
+    seeds = env._seeds
+    env._reset_seeds()
+    return seeds
+
+
+def count_chosen(env: VecEnv, indices: VecEnvIndices) -> int:
+    """How many environments an ``indices`` argument stands for."""
+    return len(list(env._get_indices(indices)))
+
+
+def copy_normalization(source: VecEnv, target: VecEnv) -> None:
+    """As SB3's ``sync_envs_normalization``, which fails unless both have the same wrappers in the same order."""
+    for theirs, ours in zip(_normalizers(source), _normalizers(target), strict=False):
+        vars(ours).update(deepcopy({name: vars(theirs)[name] for name in vars(theirs).keys() & {"obs_rms", "ret_rms"}}))
+
+
+def _normalizers(env: VecEnv) -> Iterator[VecNormalize]:
+    while isinstance(env, VecEnvWrapper):
+        if isinstance(env, VecNormalize):
+            yield env
+        env = env.venv
