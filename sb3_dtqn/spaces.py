@@ -6,10 +6,13 @@ from typing import NamedTuple
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_dtqn.checks import check_limit
+
 # The keys of a window. Each holds (context_length, ...), with padding first and the newest step last.
 VECTOR, IMAGE, ACTION, REWARD, MASK = "vector", "image_", "previous_action", "previous_reward", "history_mask"
 
 MAX_CHANNELS = 128  # that OpenCV handles in one image
+MAX_TOKENS = 4_096  # patches of an image, or steps of a window
 _SMALLEST_PICTURE = 16  # a smaller grid is better flattened than strided over
 
 
@@ -60,6 +63,11 @@ def stack_axis(shape: tuple[int, ...]) -> int:
 def window_length(space: spaces.Space) -> int:
     """The context length of a ``HistoryWrapper``'s observation space, and 0 for any other space."""
     return space[MASK].shape[0] if isinstance(space, spaces.Dict) and MASK in space.spaces else 0  # type: ignore[index]
+
+
+def check_tokens(name: str, tokens: int, heads: int = 1) -> None:
+    """Attention weighs every pair of tokens. The memory named is one block's, for a batch of 32."""
+    check_limit(name, tokens, MAX_TOKENS, 32 * 4 * int(heads) * int(tokens) ** 2)
 
 
 def one_step(window: spaces.Space) -> spaces.Box:

@@ -8,6 +8,7 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_dtqn.compat.models import sample_on_host
 from sb3_dtqn.replay.trajectories import Returns, Trajectories
 from sb3_dtqn.spaces import MASK
 
@@ -17,7 +18,7 @@ class Batch(NamedTuple):
 
     observations: Any
     next_observations: Any
-    actions: th.Tensor  # (batch, steps, 1)
+    actions: th.Tensor  # (batch, steps, 1), as the environment got them
     weights: th.Tensor | None
     rewards: th.Tensor  # (batch, steps), like the rest
     discounts: th.Tensor
@@ -80,11 +81,7 @@ def sample_transitions(
     buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, gamma: float
 ) -> tuple[Trajectories, float | np.ndarray]:
     """Any SB3 buffer's samples as trajectories of one step, and their discount: the buffer's own if it sums steps."""
-    device, buffer.device = buffer.device, th.device("cpu")
-    try:
-        samples = buffer.sample(batch_size, env=env)
-    finally:
-        buffer.device = device
+    samples = sample_on_host(buffer, batch_size, env)
 
     def array(values: Any) -> Any:
         return (

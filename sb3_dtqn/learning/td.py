@@ -38,4 +38,5 @@ def taken_outputs(network: Any, batch: Batch, n_outputs: int) -> th.Tensor:
         outputs = network.outputs(batch.observations)[:, None]
     else:  # any Q-network will do, SB3's included
         outputs = network(batch.observations).float()[:, None, :, None]
-    return outputs.take_along_dim(batch.actions.long()[..., None], dim=-2).squeeze(-2)
+    columns = batch.actions.long() - getattr(network, "first_action", 0)
+    return outputs.take_along_dim(columns[..., None], dim=-2).squeeze(-2)

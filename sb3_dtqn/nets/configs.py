@@ -1,11 +1,14 @@
 """The settings of each kind of network. Every field is an override that its extractor accepts."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from math import inf
 from typing import Any, TypeVar
 
-from sb3_dtqn.checks import check_choice, check_count, check_fraction
+from sb3_dtqn.checks import check_choice, check_count, check_fraction, check_limit, check_number
 from sb3_dtqn.nets.block import GATES
+from sb3_dtqn.nets.limits import MAX_DEPTH, WEIGHT_BYTES, check_weights
 from sb3_dtqn.nets.readouts import READOUTS
 from sb3_dtqn.nets.tokenizers import ConvSpec
 
@@ -26,6 +29,10 @@ class NetConfig:
         for width in self.dense:
             check_count("each width in dense", width)
 
+    def idle(self, planes: int) -> dict[str, str]:
+        """The settings that have nothing to act on, with the reason, for images of that many planes."""
+        return {}
+
 
 @dataclass(frozen=True, kw_only=True)
 class PixelConfig(NetConfig):
@@ -39,18 +46,29 @@ class StemConfig(PixelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.motion_gain > 0:
-            raise ValueError(f"motion_gain must be positive (1 turns it off), not {self.motion_gain!r}")
+        check_number("motion_gain", self.motion_gain)
+        if not 0 < self.motion_gain < inf:
+            raise ValueError(f"motion_gain must be positive and finite (1 turns it off), not {self.motion_gain!r}")
+        wanted = "each layer of stem must be (channels, kernel, stride) with stride <= kernel"
         for spec in self.stem if isinstance(self.stem, Sequence) else [self.stem]:
-            if not isinstance(spec, Sequence) or len(spec) != 3 or not (spec[0] > 0 and spec[1] >= spec[2] > 0):
-                raise ValueError(
-                    f"each layer of stem must be (channels, kernel, stride) with stride <= kernel, not {spec!r}"
-                )
+            if not isinstance(spec, Sequence) or len(spec) != 3:
+                raise ValueError(f"{wanted}, not {spec!r}")
+            for number in spec:
+                check_count("each number in stem", number)
+            if spec[2] > spec[1]:
+                raise ValueError(f"{wanted}, not {spec!r}")
+
+    def idle(self, planes: int) -> dict[str, str]:
+        return {"motion_gain": "on a single frame"} if planes == 1 else {}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DCQNConfig(StemConfig):
     batch_norm: bool = False
+
+    def idle(self, planes: int) -> dict[str, str]:
+        no_stem = {} if self.stem else dict.fromkeys(["motion_gain", "batch_norm"], "without a stem")
+        return super().idle(planes) | no_stem | ({} if self.dense else {"layer_norm": "without dense layers"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +86,16 @@ class BlockConfig(NetConfig):
         if self.width % self.heads:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
         check_choice("gate", self.gate, GATES)
+        squares = 4 + 2 * int(self.ff_ratio) + {"sigmoid": 4, "gru": 12}.get(self.gate, 0)
+        weights = int(self.depth) * squares * int(self.width) ** 2
+        check_limit("depth", self.depth, MAX_DEPTH, WEIGHT_BYTES * weights)
+        check_weights(f"width={self.width}, depth={self.depth} and ff_ratio={self.ff_ratio}", weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryConfig(BlockConfig):
+    def idle(self, planes: int) -> dict[str, str]:
+        return {} if self.dense else {"layer_norm": "without dense layers"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,14 +117,34 @@ class PatchConfig(TransformerConfig, StemConfig):
         super().__post_init__()
         check_count("patch_size", self.patch_size)
 
+    def idle(self, planes: int) -> dict[str, str]:
+        if planes == 1:
+            return dict.fromkeys(["motion_gain", "per_frame"], "on a single frame")
+        return {"motion_gain": "with per_frame=True"} if self.per_frame else {}
+
 
 Config = TypeVar("Config", bound=NetConfig)
 
 
 def resolve(presets: Mapping[str, Config], size: str, overrides: Mapping[str, Any]) -> Config:
-    """The preset of that size, with the user's overrides."""
+    """The preset of that size, with the user's overrides.
+
+    ``features_dim``, as SB3's extractors take it, replaces the preset's last dense width, or follows the user's own.
+    """
     check_choice("size", size, presets)
-    known = sorted(field.name for field in fields(presets[size]))
+    known = sorted(["features_dim", *(field.name for field in fields(presets[size]))])
     if unknown := sorted(set(overrides) - set(known)):
         raise ValueError(f"This extractor has no setting {', '.join(unknown)}. It takes: size, {', '.join(known)}")
-    return replace(presets[size], **overrides)
+    config = replace(presets[size], **{name: value for name, value in overrides.items() if name != "features_dim"})
+    if (features_dim := overrides.get("features_dim")) is None:
+        return config
+    check_count("features_dim", features_dim)
+    replaces = "dense" not in overrides or features_dim in config.dense[-1:]
+    return replace(config, dense=(*(config.dense[:-1] if replaces else config.dense), features_dim))
+
+
+def warn_if_idle(config: NetConfig, overrides: Mapping[str, Any], planes: int = 0) -> None:
+    """Only of what the user turned on: a preset serves every space."""
+    for name, reason in config.idle(planes).items():
+        if name in overrides and overrides[name] != (1 if name == "motion_gain" else False):
+            warnings.warn(f"{name}={overrides[name]!r} has no effect {reason}", stacklevel=3)

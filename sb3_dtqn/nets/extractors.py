@@ -10,10 +10,11 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_dtqn.nets.block import GatedBlock
-from sb3_dtqn.nets.configs import DCQNConfig, PatchConfig, TransformerConfig, resolve
+from sb3_dtqn.nets.configs import DCQNConfig, PatchConfig, TransformerConfig, resolve, warn_if_idle
 from sb3_dtqn.nets.frames import Frames
 from sb3_dtqn.nets.readouts import make_dense, make_readout
 from sb3_dtqn.nets.tokenizers import PatchTokenizer, ProjectionTokenizer, Shape, make_stem
+from sb3_dtqn.spaces import check_tokens
 
 _PAPER: dict[str, Any] = dict(layer_norm=False, centre_pixels=True)
 _NATURE_STEM = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -34,7 +35,10 @@ class TransformerExtractor(BaseFeaturesExtractor):
     def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
         config = resolve(self.presets, size, overrides)
         frames = Frames(observation_space, config.centre_pixels)
+        warn_if_idle(config, overrides, frames.shape[0])
         tokenizer = _make_tokenizer(frames.shape, config)
+        cut = f"patch_size={config.patch_size}" if isinstance(config, PatchConfig) else "one token a plane"
+        check_tokens(f"The number of tokens for {cut} on {frames.shape} images", tokenizer.n_tokens, config.heads)
         readout, pooled = make_readout(config.readout, tokenizer.n_tokens, config.width)
         super().__init__(observation_space, features_dim=[pooled, *config.dense][-1])
 
@@ -65,7 +69,7 @@ class TransformerExtractor(BaseFeaturesExtractor):
 
     def forward_bytes(self, pixels: th.Tensor) -> th.Tensor:
         """As ``forward(pixels / 255)`` under a CPU's bfloat16 autocast, and much faster."""
-        return self._features(self.tokenizer.forward_bytes(pixels))  # type: ignore[operator]
+        return self._features(self.tokenizer.forward_bytes(self.frames.planes(pixels)))  # type: ignore[operator]
 
     def _features(self, tokens: th.Tensor) -> th.Tensor:
         tokens = self.token_norm(tokens)  # (batch, tokens, width)
@@ -145,7 +149,7 @@ class DCQNExtractor(BaseFeaturesExtractor):
 
     :param observation_space: grey or colour images of any size, single or stacked
     :param size: ``"small"`` (trains on a laptop) or ``"paper"``
-    :param overrides: ``stem``, ``dense``, ``dropout`` and the other fields of :class:`DCQNConfig`
+    :param overrides: ``stem``, ``dense``, ``features_dim``, ``dropout`` and the other fields of :class:`DCQNConfig`
     """
 
     presets: ClassVar = {
@@ -156,6 +160,7 @@ class DCQNExtractor(BaseFeaturesExtractor):
     def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
         config = resolve(self.presets, size, overrides)
         frames = Frames(observation_space, config.centre_pixels)
+        warn_if_idle(config, overrides, frames.shape[0])
         # One group normalises each sample on its own, so that a batch's samples can't affect each other.
         norm = nn.BatchNorm2d if config.batch_norm else partial(nn.GroupNorm, 1)
         stem, shape = make_stem(frames.shape, config.stem, config.motion_gain, norm)

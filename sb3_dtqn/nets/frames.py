@@ -1,6 +1,7 @@
 """Brings every accepted image layout to one form."""
 
 import warnings
+from math import prod
 
 import numpy as np
 import torch as th
@@ -39,12 +40,24 @@ class Frames(nn.Module):
             warnings.warn(
                 "These images have no upper bound, so they aren't scaled: give 0-255 pixels high=255", stacklevel=2
             )
-        self.centre = centre
+        self.centre, self.space_shape = centre, space.shape
+
+    def planes(self, observations: th.Tensor) -> th.Tensor:
+        """The same pixels as (batch, planes, height, width). Only shapes are read, so it compiles to no work."""
+        frames = observations.movedim(-1, -3) if self.channels_last and observations.ndim > 2 else observations
+        if frames.shape[1:] == self.shape:
+            return frames
+        # Reshaping is sound only if a row, a plane and a stack each fill whole axes of one sample.
+        spans = [prod(frames.shape[axis:]) for axis in range(1, frames.ndim + 1)]
+        if any(prod(self.shape[axis:]) not in spans for axis in range(3)) and observations.shape != self.space_shape:
+            raise ValueError(
+                f"This extractor was built for observations of shape {self.space_shape}, but got a batch of shape "
+                f"{tuple(observations.shape)}: put the batch first, and the other axes in that order"
+            )
+        return frames.reshape(-1, *self.shape)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        frames = observations.movedim(-1, -3) if self.channels_last else observations
-        if frames.shape[1:] != self.shape:
-            frames = frames.reshape(-1, *self.shape)
+        frames = self.planes(observations)
         if self.scale:
             frames = frames / 255
         if self.centre:

@@ -1,8 +1,11 @@
 """How a network's outputs for an action stand for its Q-value."""
 
 from dataclasses import dataclass
+from math import inf
 
 import torch as th
+
+from sb3_dtqn.checks import check_count, check_number
 
 
 class Head:
@@ -24,6 +27,13 @@ class Histogram(Head):
     low: float
     high: float
     n_bins: int
+
+    def __post_init__(self) -> None:
+        check_count("n_bins", self.n_bins, minimum=2)
+        for end in (self.low, self.high):
+            check_number("each end of a histogram's value_range", end)
+        if not -inf < self.low < self.high < inf:
+            raise ValueError(f"A histogram's value_range must be finite, lowest first, not {self.low, self.high}")
 
     @property
     def n_outputs(self) -> int:

@@ -12,11 +12,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from sb3_dtqn.nets.block import GatedBlock
-from sb3_dtqn.nets.configs import BlockConfig, resolve
+from sb3_dtqn.nets.configs import HistoryConfig, resolve, warn_if_idle
 from sb3_dtqn.nets.frames import Frames
+from sb3_dtqn.nets.limits import check_weights, dense_weights
 from sb3_dtqn.nets.readouts import make_dense
 from sb3_dtqn.nets.tokenizers import make_stem
-from sb3_dtqn.spaces import ACTION, IMAGE, MASK, REWARD, VECTOR, one_step, window_length
+from sb3_dtqn.spaces import ACTION, IMAGE, MASK, REWARD, VECTOR, check_tokens, one_step, window_length
 
 _DISTANCE_GAIN = 10  # Adam moves a weight by about the learning rate, and sharp attention needs logits of several units
 
@@ -39,6 +40,7 @@ class ImageEmbedding(nn.Module):
         self.space, self.frames = space, Frames(space)
         first = (16, 8, 4) if min(self.frames.shape[1:]) >= 64 else (16, 4, 2)
         self.stem, shape = make_stem(self.frames.shape, [first, (32, 4, 2)], motion_gain=1.0)
+        check_weights(f"width={width} on images of shape {space.shape}", dense_weights([prod(shape), width]))
         self.linear = nn.Linear(prod(shape), width)
 
     def forward(self, images: th.Tensor) -> th.Tensor:
@@ -53,7 +55,7 @@ class HistoryExtractor(BaseFeaturesExtractor):
     :param overrides: ``width``, ``depth``, ``heads``, ``gate`` and the other fields of :class:`BlockConfig`
     """
 
-    presets: ClassVar = {"small": BlockConfig(width=48, depth=2, heads=4, dense=(128,))}
+    presets: ClassVar = {"small": HistoryConfig(width=48, depth=2, heads=4, dense=(128,))}
     running_mean: th.Tensor  # the names that PyTorch and SB3 give statistics
     running_var: th.Tensor
     calibrated: th.Tensor
@@ -62,6 +64,8 @@ class HistoryExtractor(BaseFeaturesExtractor):
     def __init__(self, observation_space: spaces.Dict, size: str = "small", **overrides: Any) -> None:
         check_window(observation_space)
         config = resolve(self.presets, size, overrides)
+        warn_if_idle(config, overrides)
+        check_tokens("context_length", window_length(observation_space), config.heads)
         super().__init__(observation_space, features_dim=[config.width, *config.dense][-1])
         self.size, self.config = size, config
         steps = {key: one_step(space) for key, space in observation_space.items()}
@@ -95,6 +99,11 @@ class HistoryExtractor(BaseFeaturesExtractor):
 
     def forward(self, windows: TensorDict) -> th.Tensor:
         valid = windows[MASK] > 0  # (batch, steps)
+        if valid.shape[1:] != self.distances.shape[1:]:
+            raise ValueError(
+                f"This extractor was built for a {MASK} of shape (batch, {len(self.distances)}), but got "
+                f"{tuple(valid.shape)}: use the context_length that it was trained with"
+            )
         # asinh tames values far beyond those seen when calibrating.
         numbers = ((_numbers(windows) - self.running_mean) * self.running_var.rsqrt()).asinh()
         tokens = self.embed(th.cat([numbers, windows[ACTION], _earlier(windows[MASK][..., None])], dim=-1))

@@ -4,6 +4,7 @@ The zoo can't resolve our classes inside ``policy_kwargs``, and its tuner replac
 So a YAML file names one of these classes, and the architecture, size and optimizer travel with it.
 """
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch as th
@@ -13,9 +14,12 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 
+from sb3_dtqn.checks import check_count, check_flag
+from sb3_dtqn.compat.models import network_arguments
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
 from sb3_dtqn.nets.heads import Head
 from sb3_dtqn.nets.history import HistoryExtractor
+from sb3_dtqn.nets.limits import check_weights, dense_weights
 from sb3_dtqn.nets.q_network import Bins, HistoryQNetwork, QHeadNetwork
 from sb3_dtqn.spaces import MASK
 
@@ -52,6 +56,11 @@ class QPolicy(DQNPolicy):
         extractor = features_extractor_class or self.extractor
         if net_arch is None:
             net_arch = [64, 64] if extractor in (FlattenExtractor, CombinedExtractor) else []
+        if isinstance(net_arch, dict | str) or not isinstance(net_arch, Iterable):
+            raise ValueError(f"net_arch must be a list of layer widths, such as [64, 64], not {net_arch!r}")
+        for width in net_arch:
+            check_count("each width in net_arch", width)
+        check_flag("normalize_images", kwargs.get("normalize_images"))
         if optimizer_class is th.optim.AdamW:
             optimizer_kwargs = {"fused": True, "eps": self.adam_eps, **(optimizer_kwargs or {})}
         self.dueling, self.histogram, self.head = dueling, histogram, head
@@ -68,7 +77,9 @@ class QPolicy(DQNPolicy):
         )
 
     def make_q_net(self) -> QNetwork:
-        arguments = self._update_features_extractor(self.net_args, features_extractor=None)
+        arguments = network_arguments(self)
+        widths = [arguments["features_dim"], *arguments["net_arch"], int(arguments["action_space"].n)]
+        check_weights(f"net_arch={arguments['net_arch']} with {widths[-1]} actions", dense_weights(widths))
         return self.network(**arguments, **self._head_kwargs()).to(self.device)
 
     def _head_kwargs(self) -> dict[str, Any]:

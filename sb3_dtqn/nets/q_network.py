@@ -1,5 +1,6 @@
 """The Q-network of our policies: SB3's, with optional dueling and histogram outputs."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,25 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
+from sb3_dtqn.checks import check_count, check_flag, check_limit
 from sb3_dtqn.nets.heads import Head, Histogram
+from sb3_dtqn.nets.limits import MAX_BINS, WEIGHT_BYTES, check_weights, dense_weights
 from sb3_dtqn.spaces import is_sb3_image
 
 Bins = tuple[float, float, int]  # the lowest value, the highest, and the number of bins
+
+
+def _make_head(histogram: Bins | None, head: Head | None) -> Head:
+    if head is not None:
+        if histogram is not None:
+            warnings.warn("histogram has no effect beside a head", stacklevel=2)
+        if not hasattr(head, "n_outputs") or isinstance(head, type):
+            raise ValueError(f"head must be an instance of Head, such as an Objective, not {head!r}")
+        check_count("the head's n_outputs", head.n_outputs)
+        return head
+    if histogram is not None and np.shape(histogram) != (3,):
+        raise ValueError(f"histogram must be (lowest, highest, n_bins) or None, not {histogram!r}")
+    return Head() if histogram is None else Histogram(*histogram)
 
 
 class QHeadNetwork(QNetwork):
@@ -23,16 +39,22 @@ class QHeadNetwork(QNetwork):
     :param head: in its place, any other way to read a Q-value from an action's outputs
     """
 
+    first_action = 0  # the action that column 0 stands for
+
     def __init__(
         self, *args: Any, dueling: bool = False, histogram: Bins | None = None, head: Head | None = None, **kwargs: Any
     ) -> None:
+        check_flag("dueling", dueling)
         super().__init__(*args, **kwargs)
-        self.dueling, self.histogram = dueling, histogram
-        self.head = head or (Head() if histogram is None else Histogram(*histogram))
+        self.dueling, self.histogram, self.head = bool(dueling), histogram, _make_head(histogram, head)
+        self.first_action = int(self.action_space.start)
         self.scales_images = self.normalize_images and is_sb3_image(self.observation_space)
         if dueling or self.head.n_outputs > 1:
-            outputs = (int(self.action_space.n) + dueling) * self.head.n_outputs
-            self.q_net[-1] = nn.Linear([self.features_dim, *self.net_arch][-1], outputs)
+            name, each = "n_bins" if isinstance(self.head, Histogram) else "n_outputs", int(self.head.n_outputs)
+            widths = [self.features_dim, *self.net_arch][-1], (int(self.action_space.n) + self.dueling) * each
+            check_limit(name, each, MAX_BINS, WEIGHT_BYTES * dense_weights(widths))
+            check_weights(f"{name}={each} with {self.action_space.n} actions", dense_weights(widths))
+            self.q_net[-1] = nn.Linear(*widths)
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
         """As SB3's, whose test for images runs at every call and cuts a compiled graph into pieces."""
@@ -59,6 +81,10 @@ class QHeadNetwork(QNetwork):
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
         return self.values(self.outputs(obs))
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
+        columns = super()._predict(observation, deterministic)
+        return columns + self.first_action if self.first_action else columns
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch as th
 from torch import nn
 
+from sb3_dtqn.nets.limits import check_weights, dense_weights
+
 READOUTS = ("flatten", "attention", "mean")
 
 
@@ -35,6 +37,8 @@ def make_readout(kind: str, n_tokens: int, width: int) -> tuple[nn.Module, int]:
 
 
 def make_dense(features: int, widths: Sequence[int], layer_norm: bool) -> nn.Sequential:
+    settings = f"dense={list(widths)} (its last width is features_dim) on {features:,} features"
+    check_weights(settings, dense_weights([features, *widths]))
     layers = nn.Sequential()
     for width in widths:
         layers.append(nn.Linear(features, width))

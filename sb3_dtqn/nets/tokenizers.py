@@ -2,10 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from math import prod
 
 import torch as th
 from torch import nn
+from torch.nn import functional as F
 
+from sb3_dtqn.checks import check_memory
+from sb3_dtqn.nets.limits import check_weights, dense_weights
 from sb3_dtqn.nets.patches import NestedPatches
 
 Shape = tuple[int, int, int]  # channels, height, width
@@ -25,8 +29,8 @@ class MotionConv2d(nn.Conv2d):
         if th.is_autocast_enabled(frames.device.type):
             # The magnified weights cancel on a still background, which bfloat16 does coarsely.
             with th.autocast(frames.device.type, enabled=False):
-                return self._conv_forward(frames.float(), self.magnified(), self.bias)
-        return self._conv_forward(frames, self.magnified(), self.bias)
+                return F.conv2d(frames.float(), self.magnified(), self.bias, self.stride, self.padding)
+        return F.conv2d(frames, self.magnified(), self.bias, self.stride, self.padding)
 
     def magnified(self) -> th.Tensor:
         return self.weight.mean(dim=1, keepdim=True).lerp(self.weight, self.gain)
@@ -55,13 +59,20 @@ def make_conv(shape: Shape, spec: ConvSpec, motion_gain: float = 1.0, pad: bool 
     return conv, (channels, cells[0], cells[1])
 
 
+def _conv_weights(channels: int, specs: Sequence[ConvSpec]) -> int:
+    inputs = [channels, *(spec[0] for spec in specs)]
+    return sum(int(before) * int(spec[0]) * int(spec[1]) ** 2 for before, spec in zip(inputs, specs, strict=False))
+
+
 def make_stem(
     shape: Shape, specs: Sequence[ConvSpec], motion_gain: float, norm: Callable[[int], nn.Module] | None = None
 ) -> tuple[nn.Sequential, Shape]:
     """Convolutions with ReLUs, and the shape of their output."""
+    check_weights(f"stem={list(specs)}", _conv_weights(shape[0], specs))
     layers = nn.Sequential()
     for spec in specs:
         conv, shape = make_conv(shape, spec, 1.0 if layers else motion_gain)
+        check_memory(f"One image's feature map under stem={list(specs)}", 4 * prod(map(int, shape)))
         layers.extend([conv, *([norm(shape[0])] if norm else []), nn.ReLU(inplace=True)])
     return layers, shape
 
@@ -79,6 +90,8 @@ class PatchTokenizer(nn.Module):
         super().__init__()
         self.groups, (_, height, width) = shape[0] if per_frame else 1, shape
         self.stem, shape = make_stem((shape[0] // self.groups, *shape[1:]), stem, motion_gain)
+        settings = f"width={patch[0]} and patch_size={patch[1]} on {shape[0]:,} channels"
+        check_weights(settings, _conv_weights(shape[0], [patch]))
         self.embed, (_, rows, columns) = make_conv(shape, patch, 1.0 if stem else motion_gain, pad)
         self.n_tokens = self.groups * rows * columns
         suits = self.groups == 1 and NestedPatches.suit(self.convs, width)
@@ -109,6 +122,7 @@ class ProjectionTokenizer(nn.Module):
     def __init__(self, shape: Shape, width: int) -> None:
         super().__init__()
         self.n_tokens = shape[0]
+        check_weights(f"width={width} on frames of {shape[1]}x{shape[2]}", dense_weights([shape[1] * shape[2], width]))
         self.embed = nn.Linear(shape[1] * shape[2], width)
 
     def forward(self, frames: th.Tensor) -> th.Tensor:

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch as th
@@ -153,3 +155,47 @@ def test_trains_and_reloads_under_other_algorithms(cls, algorithm, tmp_path):
     assert np.array_equal(
         algorithm.load(tmp_path / "model").policy.parameters_to_vector(), model.policy.parameters_to_vector()
     )
+
+
+@pytest.mark.parametrize("cls", EXTRACTORS)
+@pytest.mark.parametrize(
+    ("built", "given"),
+    [
+        ((4, 84, 84), (2, 84, 84, 4)),
+        ((84, 84, 4), (2, 4, 84, 84)),
+        ((4, 20, 24, 1), (2, 4, 20, 24)),
+        ((4, 20, 24), (2, 4, 24, 20)),
+        ((4, 20, 24), (2, 8, 20, 24)),
+        ((4, 20, 24), (2, 2, 20, 24)),
+        ((20, 24, 4), (2, 1920)),
+    ],
+)
+def test_another_shape_is_refused_with_both(cls, built, given):
+    with pytest.raises(ValueError, match=re.escape(f"shape {built}, but got a batch of shape {given}")):
+        cls(images(*built))(th.zeros(given))
+
+
+def test_forward_bytes_checks_the_shape_too():
+    with pytest.raises(ValueError, match=re.escape("(4, 84, 84), but got a batch of shape (2, 84, 84, 4)")):
+        ConvDTQNExtractor(ATARI).forward_bytes(th.zeros((2, 84, 84, 4), dtype=th.uint8))
+
+
+@pytest.mark.parametrize("shape", [(4, 20, 24), (4, 20, 24, 1), (20, 24)])
+def test_no_batch_axis_or_two_still_work_and_the_check_compiles_as_one_graph(shape):
+    extractor, frames = DTQNExtractor(images(*shape)), th.rand(6, *shape)
+    features = extractor(frames)
+    th.testing.assert_close(extractor(frames[0]), features[:1], atol=1e-4, rtol=1e-4)
+    th.testing.assert_close(extractor(frames.unflatten(0, (2, 3))), features)
+    th.testing.assert_close(th.compile(extractor, backend="eager", fullgraph=True)(frames), features)
+
+
+@pytest.mark.parametrize("cls", EXTRACTORS)
+def test_features_dim_is_the_width_of_the_output(cls):
+    extractor = cls(ATARI, features_dim=32)
+    assert extractor.features_dim == 32 and extractor(th.rand(2, 4, 84, 84)).shape == (2, 32)
+    assert extractor.config.dense == (*cls.presets["small"].dense[:-1], 32)
+
+
+@pytest.mark.parametrize(("dense", "widths"), [([], (32,)), ([64], (64, 32)), ([64, 32], (64, 32))])
+def test_features_dim_follows_the_users_own_layers(dense, widths):
+    assert DTQNExtractor(ATARI, dense=dense, features_dim=32).config.dense == widths

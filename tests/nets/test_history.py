@@ -3,6 +3,7 @@ import torch as th
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_dtqn import HistoryWrapper
+from sb3_dtqn.nets.history import HistoryExtractor
 from sb3_dtqn.nets.policies import HistoryPolicy
 from tests.helpers import SPACES, Toy
 
@@ -54,3 +55,14 @@ def test_every_parameter_gets_a_gradient():
     network, window = setting(steps=3)
     network(window).square().sum().backward()
     assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in network.parameters())
+
+
+def test_features_dim_and_a_window_of_another_length():
+    extractor = HistoryExtractor(HistoryWrapper(Toy(), 4).observation_space, features_dim=32)
+    right, wrong = (
+        {key: th.from_numpy(rows)[None] for key, rows in HistoryWrapper(Toy(), length).reset()[0].items()}
+        for length in (4, 1)
+    )
+    assert extractor(right).shape == (1, 4, 32)
+    with pytest.raises(ValueError, match=r"shape \(batch, 4\), but got \(1, 1\)"):
+        extractor(wrong)
