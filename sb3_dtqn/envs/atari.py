@@ -9,7 +9,6 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.atari_wrappers import (
     ClipRewardEnv,
-    EpisodicLifeEnv,
     FireResetEnv,
     MaxAndSkipEnv,
     NoopResetEnv,
@@ -19,8 +18,9 @@ from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepReturn
 
-from sb3_dtqn.checks import check_choice
-from sb3_dtqn.compat.ale import can_run_unseen, run_unseen
+from sb3_dtqn.checks import check_choice, check_flag
+from sb3_dtqn.compat.ale import can_run_unseen, run_unseen, take_frameskip
+from sb3_dtqn.compat.wrappers import LifeLossTerminal
 
 FRAME_SKIP = 4
 NOOP_MAX = 30
@@ -44,9 +44,10 @@ _PROTOCOLS = {
 
 def get_protocol(preprocessing: str = "standard", **overrides: bool) -> Protocol:
     check_choice("preprocessing", preprocessing, _PROTOCOLS)
-    for name in overrides:
+    for name, value in overrides.items():
         check_choice("an override of the preprocessing", name, vars(_PROTOCOLS[preprocessing]))
-    return replace(_PROTOCOLS[preprocessing], **overrides)
+        check_flag(name, value)
+    return replace(_PROTOCOLS[preprocessing], **{name: bool(value) for name, value in overrides.items()})
 
 
 def frames_per_step(frameskip: object) -> int:
@@ -67,34 +68,29 @@ def crop_centre(frames: np.ndarray) -> np.ndarray:
 class _MaxAndSkip(MaxAndSkipEnv):
     """SB3's wrapper, but faster: OpenCV takes the maximum, and skipped frames aren't drawn."""
 
-    def __init__(self, env: NoopResetEnv, skip: int) -> None:
+    def __init__(self, env: gym.Env, skip: int) -> None:
         super().__init__(env, skip)
         self.game: Any = env.unwrapped
-        self.monitor: Any = env.env if can_run_unseen(env.env) else None
+        inner = env.env if isinstance(env, NoopResetEnv) else env
+        self.monitor: Any = inner if can_run_unseen(inner) else None
+        self.unseen_frames, self.earlier = skip - 1, self.game.ale.getScreenRGB()
 
     def step(self, action: int) -> AtariStepReturn:
         if self.monitor is None:
             return super().step(action)
-        unseen = run_unseen(self.monitor, self.game, action, self._skip - 1)
-        earlier = self._obs_buffer[0]
-        self.game.ale.getScreenRGB(earlier)
+        unseen = run_unseen(self.monitor, self.game, action, self.unseen_frames)
+        self.game.ale.getScreenRGB(self.earlier)
         frame, reward, terminated, truncated, info = self.monitor.step(action)
-        return cv2.max(earlier, frame), unseen + float(reward), terminated, truncated, info
+        return cv2.max(self.earlier, frame), unseen + float(reward), terminated, truncated, info
 
 
-class _LifeLossTerminal(EpisodicLifeEnv):
-    """SB3's wrapper, except that only the reset straight after a lost life carries the game on."""
-
-    def step(self, action: int) -> AtariStepReturn:
-        result = super().step(action)
-        self.was_real_done = self.was_real_done or not result[2]
-        return result
+class _FireFirst(gym.Wrapper):
+    """For the board games that have no NOOP, so that FIRE is action 0. SB3's wrapper refuses them."""
 
     def reset(self, **kwargs: Any) -> AtariResetReturn:
-        self.was_real_done = self.was_real_done or kwargs.get("seed") is not None
-        result = super().reset(**kwargs)
-        self.was_real_done = True
-        return result
+        self.env.reset(**kwargs)
+        frame, *_, info = self.env.step(0)
+        return frame, info
 
 
 class _PaperFrame(WarpFrame):
@@ -125,16 +121,16 @@ class AtariPreprocessing(gym.Wrapper):
                 "leave obs_type at 'rgb', and apply no other preprocessing first."
             )
         # Take the skipping over from v5 ids. Theirs would multiply with ours, and has no maximum over two frames.
-        skip = frames_per_step(game._frameskip)
-        game._frameskip = 1
+        skip = frames_per_step(take_frameskip(game))
         self.game_spec, self.protocol = game.spec, protocol  # enough to make a twin for evaluation
 
         if not is_wrapped(env, Monitor):  # or SB3 would add one outside, and report clipped rewards life by life
             env = Monitor(env)
-        env = _MaxAndSkip(NoopResetEnv(env, NOOP_MAX), skip)
+        actions = game.get_action_meanings()
+        env = _MaxAndSkip(NoopResetEnv(env, NOOP_MAX) if "NOOP" in actions else env, skip)
         if protocol.terminal_on_life_loss:
-            env = _LifeLossTerminal(env)
-        if protocol.fire_on_reset and "FIRE" in game.get_action_meanings():
-            env = FireResetEnv(env)
+            env = LifeLossTerminal(env)
+        if protocol.fire_on_reset and "FIRE" in actions:
+            env = FireResetEnv(env) if "NOOP" in actions else _FireFirst(env)
         env = _PaperFrame(env) if protocol.centre_crop else WarpFrame(env, SIDE, SIDE)
         super().__init__(ClipRewardEnv(env) if protocol.clip_reward else env)

@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_dtqn.checks import check_count
-from sb3_dtqn.spaces import ACTION, IMAGE, MASK, REWARD, VECTOR, is_picture, window_length
+from sb3_dtqn.checks import check_count, check_memory
+from sb3_dtqn.spaces import ACTION, IMAGE, MASK, REWARD, VECTOR, check_tokens, is_picture, window_length
 
 Window = dict[str, np.ndarray]
 
@@ -48,9 +48,13 @@ class HistoryWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         if window_length(env.observation_space):
             raise ValueError("This environment is under HistoryWrapper already: wrap it once")
         check_count("context_length", context_length)
+        check_tokens("context_length", context_length)
         gym.utils.RecordConstructorArgs.__init__(self, context_length=context_length)
         gym.Wrapper.__init__(self, env)
         leaves = list(_leaves(env.observation_space))
+        # A Box keeps four arrays of its own shape, and the window is a fifth.
+        step_bytes = 5 * sum(spaces.flatdim(space) for _, space in leaves)
+        check_memory(f"context_length={context_length} with these observations", int(context_length) * step_bytes)
         self._images = [(path, space) for path, space in leaves if is_picture(space)]
         self._vectors = [(path, space) for path, space in leaves if not is_picture(space)]
 

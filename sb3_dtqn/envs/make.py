@@ -3,29 +3,44 @@
 from functools import partial
 
 import ale_py
+import cv2
 import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import (
-    DummyVecEnv,
-    SubprocVecEnv,
-    VecEnv,
-    VecFrameStack,
-    VecTransposeImage,
-    unwrap_vec_wrapper,
-)
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecTransposeImage
 
-from sb3_dtqn.checks import check_choice, check_count
+from sb3_dtqn.checks import check_choice, check_count, check_limit, check_memory
+from sb3_dtqn.compat.subproc import DetachedVecEnv
+from sb3_dtqn.compat.wrappers import stack_depth
 from sb3_dtqn.envs.atari import AtariPreprocessing, get_protocol
 from sb3_dtqn.envs.threaded import ThreadedAtari
 
 VEC_ENVS = ("dummy", "subproc", "ale")
+MAX_ENVS = 4_096
+_GAME_BYTES = {"dummy": 1e6, "subproc": 1e8, "ale": 5e5}  # at the least; a subprocess imports PyTorch
+_FOR_A_WINDOW = "For a window, use make_atari(..., render_mode='human') with the default vec_env"
 
 gym.register_envs(ale_py)
 
 
-def _make_game(env_id: str) -> gym.Env:
+class _AtariStack(VecFrameStack):
+    """Stacks channels-first, since whole frames are quicker to stack and store than channels."""
+
+    def __init__(self, venv: VecEnv, n_stack: int) -> None:
+        super().__init__(VecTransposeImage(venv), n_stack, channels_order="first")
+
+    def render(self, mode: str | None = None) -> np.ndarray | None:
+        if mode == "human" and isinstance(self.unwrapped, ThreadedAtari):
+            raise ValueError(f"vec_env='ale' draws no pictures. {_FOR_A_WINDOW}")
+        try:
+            return super().render(mode)
+        except cv2.error as error:
+            raise ValueError(f"This build of OpenCV can't show pictures. {_FOR_A_WINDOW}") from error
+
+
+def _make_game(env_id: str, render_mode: str) -> gym.Env:
     # A subprocess imports this module to find this function, which registers the games there too.
-    return gym.make(env_id, render_mode="rgb_array")
+    return gym.make(env_id, render_mode=render_mode)
 
 
 def make_atari(
@@ -35,6 +50,7 @@ def make_atari(
     preprocessing: str = "standard",
     *,
     vec_env: str = "dummy",
+    render_mode: str = "rgb_array",
     **overrides: bool,
 ) -> VecEnv:
     """A preprocessed Atari game whose observations are stacks of shape (4, 84, 84), as uint8.
@@ -44,10 +60,19 @@ def make_atari(
     :param seed: seeds the first game of each environment
     :param preprocessing: ``"standard"`` (the RL Zoo's) or ``"paper"``
     :param vec_env: ``"dummy"`` (one process), ``"subproc"`` (a process each) or ``"ale"`` (ale-py's threads)
+    :param render_mode: ``"human"`` plays each game in the emulator's own window, at its true speed
     :param overrides: as for :class:`AtariPreprocessing`
     """
     check_count("n_envs", n_envs)
     check_choice("vec_env", vec_env, VEC_ENVS)
+    check_limit("n_envs", n_envs, MAX_ENVS, n_envs * _GAME_BYTES[vec_env])
+    check_memory(f"n_envs={n_envs} with vec_env={vec_env!r}", n_envs * _GAME_BYTES[vec_env])
+    if seed is not None:
+        check_count("seed", seed, minimum=0)
+        seed = int(seed)  # Gymnasium refuses NumPy's integers
+    check_choice("render_mode", render_mode, ["rgb_array", "human"])
+    if render_mode == "human" and vec_env == "ale":
+        raise ValueError(f"vec_env='ale' draws no pictures. {_FOR_A_WINDOW}")
     protocol = get_protocol(preprocessing, **overrides)
     if "AtariEnv" not in str(gym.spec(env_id).entry_point):
         raise ValueError(
@@ -60,14 +85,14 @@ def make_atari(
         env.seed(seed)
     else:
         env = make_vec_env(
-            partial(_make_game, env_id),
+            partial(_make_game, env_id, render_mode),
             n_envs,
             seed,
             wrapper_class=AtariPreprocessing,
             wrapper_kwargs=vars(protocol),
-            vec_env_cls=SubprocVecEnv if vec_env == "subproc" else DummyVecEnv,
+            vec_env_cls=DetachedVecEnv if vec_env == "subproc" else DummyVecEnv,
         )
-    return VecFrameStack(VecTransposeImage(env), 4)  # whole frames are quicker to stack and store than channels
+    return _AtariStack(env, 4)
 
 
 def make_twin(env: VecEnv) -> VecEnv:
@@ -75,7 +100,6 @@ def make_twin(env: VecEnv) -> VecEnv:
     if not env.has_attr("game_spec"):
         raise ValueError("Only games under AtariPreprocessing can be copied for evaluation: pass an eval_env")
     spec, protocol = env.get_attr("game_spec", 0)[0], env.get_attr("protocol", 0)[0]
-    twin = make_vec_env(spec.make, wrapper_class=AtariPreprocessing, wrapper_kwargs=vars(protocol))
-    if isinstance(stack := unwrap_vec_wrapper(env, VecFrameStack), VecFrameStack):
-        twin = VecFrameStack(twin, stack.stacked_obs.n_stack)
-    return VecTransposeImage(twin)
+    make = partial(spec.make, render_mode="rgb_array")  # with no second window
+    twin = make_vec_env(make, wrapper_class=AtariPreprocessing, wrapper_kwargs=vars(protocol))
+    return _AtariStack(twin, stack_depth(env))

@@ -1,11 +1,12 @@
 """The penalty on repeated actions that the paper suggests against collapse."""
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, is_vecenv_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_dtqn.checks import check_count
+from sb3_dtqn.checks import check_count, check_number
 
 
 def monitored(env: VecEnv) -> VecEnv:
@@ -25,8 +26,9 @@ class VecRepeatPenalty(VecEnvWrapper):
 
     def __init__(self, venv: VecEnv, penalty: float = 0.01, patience: int = 8) -> None:
         check_count("patience", patience)
-        if not penalty >= 0:
-            raise ValueError(f"penalty is subtracted from the reward, so it must be 0 or more, not {penalty!r}")
+        check_number("penalty", penalty, 0, float(np.finfo(np.float32).max))
+        if not (isinstance(venv, VecEnv) and isinstance(venv.action_space, spaces.Discrete)):
+            raise ValueError(f"VecRepeatPenalty needs a VecEnv with Discrete actions, as from make_atari, not {venv}")
         super().__init__(monitored(venv))
         self.penalty, self.patience = penalty, patience
         self.held_action = np.zeros(self.num_envs, int)

@@ -12,6 +12,8 @@ from ale_py.vector_env import AtariVectorEnv
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
+from sb3_dtqn.checks import check_count, check_flag
+from sb3_dtqn.compat.wrappers import count_chosen, take_seeds
 from sb3_dtqn.envs.atari import NOOP_MAX, PAPER_HEIGHT, SIDE, Protocol, crop_centre, frames_per_step
 
 
@@ -20,6 +22,9 @@ class ThreadedAtari(VecEnv):
 
     ale-py's own life-loss options restart the game or garble the last frame, so lives are watched here.
     It can't step one game alone either: FIRE replaces the agent's first action after a lost life.
+    With sticky actions it replaces a game's first action too, since ale-py presses FIRE for just one frame.
+
+    :param num_threads: the most threads that the emulators run on; by default, one for each game up to one a core
     """
 
     def __init__(
@@ -30,12 +35,19 @@ class ThreadedAtari(VecEnv):
         env_kwargs: dict[str, Any] | None = None,
         monitor_dir: str | Path | None = None,
         override_existing: bool = True,
+        *,
+        num_threads: int | None = None,
     ) -> None:
+        check_count("n_envs", n_envs)
+        check_flag("override_existing", override_existing)
         settings = {**gym.spec(env_id).kwargs, **(env_kwargs or {})}
         if "game" not in settings:
             raise ValueError(f"The 'ale' vector environment runs Atari games only, not {env_id}")
         self.game_spec, self.protocol = replace(gym.spec(env_id), kwargs=dict(settings)), protocol
         settings["frameskip"] = frames_per_step(settings["frameskip"])
+        if num_threads is not None:
+            check_count("num_threads", num_threads)
+            settings["num_threads"] = min(num_threads, n_envs)
         self.games = AtariVectorEnv(
             num_envs=n_envs,
             autoreset_mode="SameStep",
@@ -50,6 +62,7 @@ class ThreadedAtari(VecEnv):
         action_set = self.games.ale.get_action_set()
         self.action_names = [action.name for action in action_set]
         self.fires = protocol.fire_on_reset and ale_py.Action.FIRE in action_set
+        self.sticky = settings.get("repeat_action_probability", 0) > 0
         self.frame_skip = settings["frameskip"]
         self.render_mode = None
         super().__init__(
@@ -69,37 +82,36 @@ class ThreadedAtari(VecEnv):
         return crop_centre(frames) if self.protocol.centre_crop else frames
 
     def reset(self) -> np.ndarray:
-        seeds = np.array([-1 if seed is None else seed % 2**31 for seed in self._seeds])
-        self._reset_seeds()
+        seeds = np.array([-1 if seed is None else seed % 2**31 for seed in take_seeds(self)])
         observations, info = self.games.reset(seed=seeds)
         self.lives = info["lives"].copy()
-        self.lost_life = np.zeros(self.num_envs, bool)
+        self.must_fire = np.full(self.num_envs, self.sticky)
         self.scores, self.steps = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         return self._frames(observations)
 
     def step_async(self, actions: np.ndarray) -> None:
         actions = np.array(actions, dtype=np.int64)
         if self.fires:
-            actions[self.lost_life] = self.action_names.index("FIRE")
+            actions[self.must_fire] = self.action_names.index("FIRE")
         self.games.send(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, terminated, truncated, info = self.games.recv()
         frames, over, lives = self._frames(observations), terminated | truncated, info["lives"].copy()
-        self.lost_life = (lives > 0) & (lives < self.lives) & ~over & self.protocol.terminal_on_life_loss
-        self.lives = lives
+        lost_life = (lives > 0) & (lives < self.lives) & ~over & self.protocol.terminal_on_life_loss
+        self.lives, self.must_fire = lives, lost_life | (over & self.sticky)
         self.scores += rewards
         self.steps += 1
 
         infos: list[dict[str, Any]] = [{"lives": int(left)} for left in lives]
-        for i in np.flatnonzero(self.lost_life):
+        for i in np.flatnonzero(lost_life):
             infos[i]["terminal_observation"] = frames[i].copy()
         for i in np.flatnonzero(over):
             infos[i]["terminal_observation"] = self._frames(info["final_obs"])[i]
             infos[i]["TimeLimit.truncated"] = bool(truncated[i] and not terminated[i])
             infos[i]["episode"] = self._finish_game(int(i))
         rewards = np.sign(rewards) if self.protocol.clip_reward else rewards
-        return frames, rewards.astype(np.float32), over | self.lost_life, infos
+        return frames, rewards.astype(np.float32), over | lost_life, infos
 
     def _finish_game(self, i: int) -> dict[str, float]:
         # The length is in frames, as from a Monitor under the frame skip.
@@ -121,7 +133,7 @@ class ThreadedAtari(VecEnv):
         return self.action_names
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return [getattr(self, attr_name) for _ in self._get_indices(indices)]
+        return [getattr(self, attr_name)] * count_chosen(self, indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         setattr(self, attr_name, value)
@@ -133,4 +145,4 @@ class ThreadedAtari(VecEnv):
         return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
+        return [wrapper_class is Monitor] * count_chosen(self, indices)

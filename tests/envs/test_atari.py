@@ -1,6 +1,9 @@
+from itertools import pairwise
+
 import cv2
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
@@ -113,8 +116,8 @@ def test_threaded_time_limit_and_monitor_file(tmp_path):
 
 def test_games_are_registered_in_fresh_processes():
     code = "import sb3_dtqn; e = sb3_dtqn.make_atari('ALE/Pong-v5', 2, vec_env='subproc')"
-    code += "; print(e.reset().shape); e.close()"
-    assert "(2, 4, 84, 84)" in python("-c", code)
+    code += "; print(e.reset().shape, type(e.unwrapped).__name__); e.close()"
+    assert "(2, 4, 84, 84) DetachedVecEnv" in python("-c", code)
 
 
 @pytest.mark.parametrize(
@@ -138,3 +141,62 @@ def test_bad_input_is_named(make, message):
 def test_a_hand_wrapped_game_reports_its_raw_score():
     env = DQN._wrap_env(AtariPreprocessing(gym.make(INVADERS)))
     assert hold_action(env, 1, n_games=1).scores == [285]
+
+
+@pytest.mark.parametrize("vec_env", ["dummy", "ale"])
+@pytest.mark.parametrize("game", ["Backgammon", "VideoCheckers", "Adventure", "Freeway"])
+def test_games_with_no_noop_a_tall_screen_or_no_fire(game, vec_env):
+    env = make_atari(f"ALE/{game}-v5", seed=0, vec_env=vec_env)
+    first = env.reset()[0, -1]
+    frames = [env.step(np.array([step // 8 % env.action_space.n]))[0][0, -1] for step in range(40)]
+    assert first.shape == (84, 84) and any((frame != first).any() for frame in frames)
+
+
+def test_sticky_actions_dont_swallow_the_opening_fire():
+    env = ThreadedAtari("ALE/Breakout-v5", 2, get_protocol(), dict(max_num_frames_per_episode=200))
+    env.seed(1)
+    env.reset()
+    rows = [env.step(np.zeros(2, int))[3] for _ in range(500)]
+    # A ball that was served falls past a still paddle, in games that began with a reset or by themselves.
+    served = [earlier[i]["lives"] < 5 for earlier, row in pairwise(rows) for i in range(2) if "episode" in row[i]]
+    assert len(served) >= 20 and all(served)
+
+
+def test_num_threads_limits_the_emulators_threads():
+    before = {thread.id for thread in psutil.Process().threads()}
+    env = ThreadedAtari(BREAKOUT, 3, get_protocol(), num_threads=1)
+    assert len({thread.id for thread in psutil.Process().threads()} - before) == 1
+    assert env.reset().shape == (3, 84, 84, 1)
+
+
+@pytest.mark.parametrize("depth", [1, 3, 4])
+def test_a_twin_sees_what_either_order_of_stacking_sees(depth):
+    zoo = make_vec_env(BREAKOUT, wrapper_class=AtariPreprocessing)
+    env = make_atari(BREAKOUT) if depth == 4 else VecTransposeImage(VecFrameStack(zoo, depth) if depth > 1 else zoo)
+    twin = make_twin(env)
+    assert twin.observation_space == env.observation_space
+    env.seed(1), twin.seed(1)
+    assert np.array_equal(env.reset(), twin.reset())
+    for action in np.random.randint(4, size=(60, 1)):
+        assert np.array_equal(env.step(action)[0], twin.step(action)[0])
+
+
+@pytest.mark.parametrize("vec_env", ["dummy", "ale"])
+def test_render_says_how_to_get_a_window(vec_env, monkeypatch):
+    def headless(*_):
+        raise cv2.error("The function is not implemented")
+
+    monkeypatch.setattr(cv2, "imshow", headless)
+    env = make_atari(BREAKOUT, vec_env=vec_env)
+    env.reset()
+    with pytest.raises(ValueError, match="render_mode='human'"):
+        env.render("human")
+
+
+def test_the_emulators_own_window(monkeypatch):
+    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        monkeypatch.setenv(driver, "dummy")
+    env = make_atari(BREAKOUT, render_mode="human")
+    env.reset()
+    assert env.render("human") is None and env.get_attr("ale")[0].getBool("display_screen")
+    assert not make_twin(env).get_attr("ale")[0].getBool("display_screen")
