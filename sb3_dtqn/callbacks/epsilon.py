@@ -4,8 +4,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import ConstantSchedule
 
-from sb3_dtqn.callbacks.games import GameCallback
+from sb3_dtqn.callbacks.games import GameCallback, check_verbose
 from sb3_dtqn.checks import check_count, check_fraction
+from sb3_dtqn.compat.models import check_first_action
 from sb3_dtqn.evaluation.play import EPSILON
 
 
@@ -14,6 +15,7 @@ def _check_epsilon_greedy(callback: BaseCallback, model: BaseAlgorithm) -> None:
         raise ValueError(
             f"{type(callback).__name__} needs an epsilon-greedy model, such as DQN, not {type(model).__name__}"
         )
+    check_first_action(model)
 
 
 class EpisodeEpsilonCallback(GameCallback):
@@ -27,6 +29,8 @@ class EpisodeEpsilonCallback(GameCallback):
     """
 
     def __init__(self, start: float = 1.0, end: float = 0.1, decay_episodes: int = 10_000, verbose: int = 0) -> None:
+        check_fraction("start", start)
+        check_fraction("end", end)
         if not 0 < end <= start <= 1:
             raise ValueError(f"An exponential decay needs 0 < end <= start <= 1, not start={start} and end={end}")
         check_count("decay_episodes", decay_episodes)
@@ -62,6 +66,7 @@ class EvalEpsilonCallback(BaseCallback):
 
     def __init__(self, epsilon: float = EPSILON, verbose: int = 0) -> None:
         check_fraction("epsilon", epsilon)
+        check_verbose(verbose)
         super().__init__(verbose)
         self.epsilon = epsilon
 

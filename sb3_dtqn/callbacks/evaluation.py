@@ -1,6 +1,6 @@
 """Evaluation during training."""
 
-import json
+import os
 import warnings
 import zipfile
 from contextlib import suppress
@@ -12,12 +12,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
-from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_dtqn.callbacks.games import GameCallback
 from sb3_dtqn.checks import check_count, check_fraction
+from sb3_dtqn.compat.models import saved_attribute, wrap_as_in_training
+from sb3_dtqn.compat.wrappers import copy_normalization
 from sb3_dtqn.envs.make import make_twin
-from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, count_actions, greedy, play
+from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, greedy, list_actions, play
 from sb3_dtqn.files import atomic_write
 
 
@@ -51,6 +53,11 @@ class EpisodeEvalCallback(GameCallback):
         for what, value in dict(eval_freq=eval_freq, n_eval_episodes=n_eval_episodes, max_steps=max_steps).items():
             check_count(what, value)
         check_fraction("epsilon", epsilon)
+        for what, folder in dict(best_model_save_path=best_model_save_path, log_path=log_path).items():
+            if not isinstance(folder, str | os.PathLike | None):
+                raise ValueError(f"{what} must be a folder or None, not {folder!r}")
+        if not (eval_env is None or hasattr(eval_env, "step")):
+            raise ValueError(f"eval_env must be an environment or None, not {eval_env!r}")
         super().__init__(verbose)
         self.eval_env, self.eval_freq, self.n_eval_episodes = eval_env, eval_freq, n_eval_episodes
         self.epsilon, self.max_steps = epsilon, max_steps
@@ -60,8 +67,10 @@ class EpisodeEvalCallback(GameCallback):
 
     def _init_callback(self) -> None:
         super()._init_callback()
-        self.env = make_twin(self.training_env) if self.eval_env is None else self.model._wrap_env(self.eval_env)
-        count_actions(self.env)
+        self.env = (
+            make_twin(self.training_env) if self.eval_env is None else wrap_as_in_training(self.model, self.eval_env)
+        )
+        self.actions = list_actions(self.env)
         if self.env.unwrapped is self.training_env.unwrapped:
             raise ValueError(
                 "eval_env is the training environment, whose games evaluation would cut short: make a second one"
@@ -87,8 +96,8 @@ class EpisodeEvalCallback(GameCallback):
             self._write_results(self._file(self.log_path, "evaluations.npz"))
         if self.best_model_save_path is not None:
             path = self._file(self.best_model_save_path, "best_model.zip")
-            with suppress(FileNotFoundError, zipfile.BadZipFile, KeyError, IndexError), zipfile.ZipFile(path) as saved:
-                scores = json.loads(saved.read("data"))[self.saved_as][-1]["scores"]
+            with suppress(FileNotFoundError, zipfile.BadZipFile, KeyError, IndexError):
+                scores = saved_attribute(path, self.saved_as)[-1]["scores"]
                 self.best_mean = max(self.best_mean, fmean(scores))
 
     def _on_training_start(self) -> None:
@@ -107,8 +116,7 @@ class EpisodeEvalCallback(GameCallback):
         return True
 
     def _evaluate(self) -> None:
-        if self.model.get_vec_normalize_env() is not None:
-            sync_envs_normalization(self.training_env, self.env)
+        copy_normalization(self.training_env, self.env)
         games = play(
             self.env, greedy(self.model), self.n_eval_episodes, self.epsilon, self.max_steps, self.num_timesteps
         )
@@ -132,7 +140,7 @@ class EpisodeEvalCallback(GameCallback):
         self.logger.dump(self.num_timesteps)
         if games.collapsed:
             warnings.warn(
-                f"At step {self.num_timesteps} the policy has collapsed onto action {games.top_action} "
+                f"At step {self.num_timesteps} the policy has collapsed onto action {self.actions[games.top_action]} "
                 f"({games.top_action_share:.0%} of steps): its score is what holding one button earns.",
                 stacklevel=2,
             )

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_dtqn.checks import check_count
+from sb3_dtqn.compat.models import check_first_action
 from sb3_dtqn.envs.repeat_penalty import monitored
+
+
+def check_verbose(verbose: object) -> None:
+    if not isinstance(verbose, bool | None):
+        check_count("verbose", verbose, minimum=0)
 
 
 @dataclass
@@ -20,7 +26,12 @@ class GameCount:
 class GameCallback(BaseCallback):
     """The base of callbacks that go by whole games."""
 
+    def __init__(self, verbose: int = 0) -> None:
+        check_verbose(verbose)
+        super().__init__(verbose)
+
     def _init_callback(self) -> None:
+        check_first_action(self.model)
         self.count: GameCount = vars(self.model).setdefault("game_count", GameCount())
         self.count.counted_step = -1
         self.has_monitor = monitored(self.training_env) is self.training_env

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
 from sb3_dtqn.checks import check_count, check_fraction
+from sb3_dtqn.compat.wrappers import abandon_games, running_score
 from sb3_dtqn.envs.repeat_penalty import monitored
 from sb3_dtqn.envs.threaded import ThreadedAtari
 
@@ -25,7 +25,7 @@ COLLAPSE_SHARE = 0.9
 class Games:
     scores: list[float]
     lengths: list[int]
-    capped: list[bool]  # stopped at the step cap, with the score that they had then
+    capped: list[bool]  # stopped at the step cap or the emulator's frame limit, with the score that they had then
     action_counts: list[int]  # of the player's own choices, before epsilon replaces any
 
     @property
@@ -34,6 +34,7 @@ class Games:
 
     @property
     def top_action(self) -> int:
+        """Its place in ``action_counts``, which begins with the first action whatever number that has."""
         return int(np.argmax(self.action_counts))
 
     @property
@@ -49,10 +50,11 @@ def greedy(model: BaseAlgorithm) -> Player:
     return lambda observations: model.predict(observations, deterministic=True)[0]  # type: ignore[arg-type]
 
 
-def count_actions(env: VecEnv) -> int:
+def list_actions(env: VecEnv) -> range:
     if not isinstance(env.action_space, spaces.Discrete):
         raise ValueError(f"Evaluation needs discrete actions, not {env.action_space}: use SB3's EvalCallback")
-    return int(env.action_space.n)
+    first = int(env.action_space.start)
+    return range(first, first + int(env.action_space.n))
 
 
 def play(
@@ -61,29 +63,34 @@ def play(
     """Plays fresh games, one for each environment at a time, so that short ones aren't favoured.
 
     It draws on no global random generator, so evaluating doesn't change how training goes on.
+    A time limit that is part of the task, such as CartPole's, is a normal end. An Atari game has no such limit.
     """
     check_count("the number of games", n_games)
     check_count("max_steps", max_steps)
     check_fraction("epsilon", epsilon)
-    env, n_actions, random = monitored(env), count_actions(env), np.random.default_rng(seed)
-    games = Games([], [], [], [0] * n_actions)
+    check_count("seed", seed, minimum=0)
+    env, choices, random = monitored(env), list_actions(env), np.random.default_rng(seed)
+    is_atari = isinstance(env.unwrapped, ThreadedAtari) or env.has_attr("ale")
+    games = Games([], [], [], [0] * len(choices))
     while len(games.scores) < n_games:
         observations = _start_games(env, int(random.integers(2**30)))
         playing = np.arange(env.num_envs) < n_games - len(games.scores)
         for step in range(1, max_steps + 1):
             actions = player(observations)
             for action in actions[playing]:
-                games.action_counts[action] += 1
+                if not choices.start <= action < choices.stop:
+                    raise ValueError(f"The player chose action {action}, which isn't in {env.action_space}")
+                games.action_counts[action - choices.start] += 1
             explore = random.random(env.num_envs) < epsilon
             observations, _, _, infos = env.step(
-                np.where(explore, random.integers(n_actions, size=env.num_envs), actions)
+                np.where(explore, random.integers(choices.start, choices.stop, env.num_envs), actions)
             )
             for i in np.flatnonzero(playing):
                 over = "episode" in infos[i]  # a lost life sets done, but not this
                 if over or step == max_steps:
                     games.scores.append(float(infos[i]["episode"]["r"]) if over else _score_so_far(env, int(i)))
                     games.lengths.append(step)
-                    games.capped.append(not over)
+                    games.capped.append(not over or (is_atari and bool(infos[i].get("TimeLimit.truncated"))))
                     playing[i] = False
             if not playing.any():
                 break
@@ -91,8 +98,7 @@ def play(
 
 
 def _start_games(env: VecEnv, seed: int) -> VecEnvObs:
-    if all(env.env_is_wrapped(EpisodicLifeEnv)):
-        env.env_method("set_wrapper_attr", "was_real_done", True)  # or SB3's wrapper would carry the last game on
+    abandon_games(env)
     env.seed(seed)
     return env.reset()
 
@@ -100,6 +106,4 @@ def _start_games(env: VecEnv, seed: int) -> VecEnvObs:
 def _score_so_far(env: VecEnv, index: int) -> float:
     if isinstance(env.unwrapped, ThreadedAtari):
         return float(env.unwrapped.scores[index])
-    if isinstance(monitor := unwrap_vec_wrapper(env, VecMonitor), VecMonitor):
-        return float(monitor.episode_returns[index])
-    return float(sum(env.get_attr("rewards", index)[0]))
+    return running_score(env, index)

@@ -26,10 +26,15 @@ class _QValues(nn.Module):
 
 
 def export_onnx(model: Any, path: Path) -> None:
-    """The input is ``observations``, or one for each key of a Dict; the output is ``q_values``."""
+    """The input is ``observations``, or one for each key of a Dict; the output is ``q_values``.
+
+    Its column ``i`` is action ``first_action + i``, and ``first_action`` is in the file's metadata.
+    """
     if not find_spec("onnxscript"):
         raise ValueError("export needs ONNX: install sb3-dtqn with its [onnx] extra")
-    space = model.observation_space
+    if not isinstance(model.action_space, spaces.Discrete) or not hasattr(model, "exploration_schedule"):
+        raise ValueError(f"export needs a model with Q-values, such as DTQN, DQN or QR-DQN, not {type(model).__name__}")
+    space, first = model.observation_space, int(model.action_space.start)
     inputs: dict[str, Any] = dict(space) if isinstance(space, spaces.Dict) else {"observations": space}
     # A batch of two, since the exporter takes a size of one for a constant.
     examples = [th.from_numpy(np.zeros((2, *part.shape), part.dtype)) for part in inputs.values()]
@@ -47,10 +52,13 @@ def export_onnx(model: Any, path: Path) -> None:
             verbose=False,
         )
     assert program is not None
+    program.model.metadata_props["first_action"] = str(first)
     with atomic_write(path) as file:
         file.write(program.model_proto.SerializeToString())
     described = (f"{name} {part.dtype} {('batch', *part.shape)}".replace("'", "") for name, part in inputs.items())
     print(f"Saved {path}. It takes {', '.join(described)}, and gives q_values (batch, {model.action_space.n})")
+    if first:
+        print(f"The first column is action {first}: play q_values.argmax(axis=1) {first:+}")
 
 
 def export_run(run: RunFolder, model_path: Path, path: str | None) -> None:

@@ -3,7 +3,9 @@ import pytest
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_dtqn import make_atari
+from sb3_dtqn import AtariPreprocessing, make_atari
+from sb3_dtqn.envs.atari import get_protocol
+from sb3_dtqn.envs.threaded import ThreadedAtari
 from sb3_dtqn.evaluation.baselines import action_names, hold_action, play_randomly
 from sb3_dtqn.evaluation.play import play
 from tests.helpers import BREAKOUT, Toy
@@ -38,3 +40,19 @@ def test_epsilon_is_applied_and_global_generators_are_left_alone():
     assert play(env, lambda _: np.array([0]), 20, epsilon=1.0).mean > 1.5 * hold_action(env, 0, 20).mean
     assert play_randomly(env, 5, seed=1) == play_randomly(env, 5, seed=1) != play_randomly(env, 5, seed=2)
     assert all(map(np.array_equal, state, np.random.get_state()[1:3]))
+
+
+@pytest.mark.parametrize("vec_env", ["dummy", "ale"])
+def test_a_game_that_the_emulator_cuts_is_capped(vec_env):
+    limit = dict(max_num_frames_per_episode=200)
+    if vec_env == "ale":
+        env = ThreadedAtari(BREAKOUT, 1, get_protocol("paper"), limit)
+    else:
+        env = make_vec_env(BREAKOUT, env_kwargs=limit, wrapper_class=lambda game: AtariPreprocessing(game, "paper"))
+    games = hold_action(env, 0, n_games=2)
+    assert (games.scores, games.capped) == ([0, 0], [True, True]) and max(games.lengths) <= 50
+
+
+def test_a_tasks_own_time_limit_is_a_normal_end():
+    games = hold_action(make_vec_env("MountainCar-v0"), 0, n_games=1)
+    assert (games.lengths, games.capped) == ([200], [False])

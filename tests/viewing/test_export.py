@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import torch as th
 from sb3_contrib import QRDQN
-from stable_baselines3 import DQN
+from stable_baselines3 import DQN, PPO
 
 from sb3_dtqn import DTQN, ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, HistoryWrapper, ProjectionDTQNExtractor
 from sb3_dtqn.viewing.export import export_onnx
@@ -56,3 +56,15 @@ def test_the_command(capsys):
     assert "ending in .onnx" in refused(capsys, "export", "logs/dtqn/CartPole-v1_1", "-o", "mine.yml")
     cli(*train, "-params", "normalize:True")
     assert "normalises observations" in refused(capsys, "export", "logs/dtqn/CartPole-v1_2")
+
+
+def test_a_stack_of_colour_frames_exports_at_any_batch_size():
+    env = Toy(images(2, 3, 16, 16))
+    model = small(DTQN, env, "CnnPolicy")
+    export_onnx(model, Path("q.onnx"))
+    assert agrees("q.onnx", model.q_net, env.observation_space) == "tensor(uint8)"
+
+
+def test_a_model_without_q_values_is_refused():
+    with pytest.raises(ValueError, match="not PPO"):
+        export_onnx(PPO("MlpPolicy", Toy()), Path("q.onnx"))
