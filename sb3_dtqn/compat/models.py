@@ -25,7 +25,7 @@ def network_arguments(policy: DQNPolicy) -> dict[str, Any]:
 
 def check_first_action(model: BaseAlgorithm) -> None:
     """SB3's own Q-network plays the number of its best column, wherever the actions start."""
-    if type(getattr(model, "q_net", None)) is QNetwork and getattr(model.action_space, "start", 0):
+    if type(getattr(model, "q_net", None)) is QNetwork and getattr(model.action_space, "start", False):
         raise ValueError(
             f"SB3's {type(model.policy).__name__} plays actions from 0, but these are {model.action_space}: "
             "use DTQN with one of its own policies, or renumber them with gymnasium.wrappers.TransformAction"

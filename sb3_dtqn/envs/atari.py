@@ -73,7 +73,7 @@ class _MaxAndSkip(MaxAndSkipEnv):
         self.game: Any = env.unwrapped
         inner = env.env if isinstance(env, NoopResetEnv) else env
         self.monitor: Any = inner if can_run_unseen(inner) else None
-        self.unseen_frames, self.earlier = skip - 1, self.game.ale.getScreenRGB()
+        self.unseen_frames, self.earlier = skip - 1, np.zeros(env.observation_space.shape or (), np.uint8)
 
     def step(self, action: int) -> AtariStepReturn:
         if self.monitor is None:

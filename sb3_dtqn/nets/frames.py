@@ -49,7 +49,9 @@ class Frames(nn.Module):
             return frames
         # Reshaping is sound only if a row, a plane and a stack each fill whole axes of one sample.
         spans = [prod(frames.shape[axis:]) for axis in range(1, frames.ndim + 1)]
-        if any(prod(self.shape[axis:]) not in spans for axis in range(3)) and observations.shape != self.space_shape:
+        # Not `in`, which torch.compile gets wrong on symbolic sizes.
+        fits = all(any(prod(self.shape[axis:]) == span for span in spans) for axis in range(3))
+        if not fits and observations.shape != self.space_shape:
             raise ValueError(
                 f"This extractor was built for observations of shape {self.space_shape}, but got a batch of shape "
                 f"{tuple(observations.shape)}: put the batch first, and the other axes in that order"

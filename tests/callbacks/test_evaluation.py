@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_dtqn import EpisodeEvalCallback, make_atari
+from sb3_dtqn import EpisodeEvalCallback, VecRepeatPenalty, make_atari
 from tests.helpers import BREAKOUT, Toy, small, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has collapsed")
@@ -108,3 +108,9 @@ def test_a_wrong_environment_is_refused_at_the_start(eval_env, message):
     model = small()
     with pytest.raises(ValueError, match=message):
         model.learn(1, EpisodeEvalCallback(eval_env(model)))
+
+
+def test_statistics_reach_an_evaluation_environment_with_other_wrappers():
+    env, eval_env = VecRepeatPenalty(VecNormalize(make_vec_env(Toy))), VecNormalize(make_vec_env(Toy), training=False)
+    small(env=env).learn(8, EpisodeEvalCallback(eval_env, eval_freq=1, n_eval_episodes=1))
+    assert eval_env.obs_rms.count == pytest.approx(6, abs=0.01)  # the reset and five steps

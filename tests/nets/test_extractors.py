@@ -186,7 +186,7 @@ def test_no_batch_axis_or_two_still_work_and_the_check_compiles_as_one_graph(sha
     features = extractor(frames)
     th.testing.assert_close(extractor(frames[0]), features[:1], atol=1e-4, rtol=1e-4)
     th.testing.assert_close(extractor(frames.unflatten(0, (2, 3))), features)
-    th.testing.assert_close(th.compile(extractor, backend="eager", fullgraph=True)(frames), features)
+    th.testing.assert_close(th.compile(extractor, backend="eager", fullgraph=True, dynamic=True)(frames), features)
 
 
 @pytest.mark.parametrize("cls", EXTRACTORS)
