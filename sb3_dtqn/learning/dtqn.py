@@ -16,6 +16,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.checks import check_format, check_memory
 from sb3_dtqn.compat.buffers import owning_buffers
+from sb3_dtqn.compat.models import check_first_action
 from sb3_dtqn.compat.torch import has_native_bf16
 from sb3_dtqn.learning.learner import Learner
 from sb3_dtqn.learning.loss_switch import LossSwitch
@@ -138,6 +139,7 @@ class DTQN(Learner):
         with owning_buffers(self):
             super()._setup_model()
         self.n_steps = n_steps
+        check_first_action(self)
         large = sum(parameter.numel() for parameter in self.q_net.parameters()) >= _BF16_PARAMETERS
         self._bf16_pays = large and has_native_bf16(self.device)
 

@@ -7,6 +7,7 @@ from math import ceil, inf
 from typing import Any
 
 from sb3_dtqn.checks import check_count, check_flag, check_fraction, check_limit, check_number
+from sb3_dtqn.nets.limits import MAX_BINS
 
 
 def _count(limit: int, bytes_each: int) -> Callable[[str, Any], None]:
@@ -45,7 +46,7 @@ _RULES: dict[str, Callable[[str, Any], None]] = {
     "stats_window_size": _or_none(partial(check_count, minimum=0)),
     "batch_size": _count(1_000_000, 1_000),  # at least so many bytes, with the smallest of networks
     "n_steps": _count(1_000_000, 1_000),
-    "n_bins": _or_none(_count(100_000, 4_000)),
+    "n_bins": _or_none(_count(MAX_BINS, 4_000)),
     "n_quantiles": _count(10_000, 4_000),
     "buffer_size": partial(check_number, low=1, high=1e18),
     "learning_starts": check_number,
