@@ -31,6 +31,7 @@ ALGORITHMS = ("dtqn", "dqn", "qrdqn", "ppo")
 _GIVEN_BY_FLAGS = {"env", "seed", "device", "verbose", "tensorboard_log", "_init_setup_model"}
 _COUNTS = "n_timesteps n_envs frame_stack buffer_size batch_size learning_starts target_update_interval train_freq "
 _COUNTS += "gradient_steps n_steps n_bins n_epochs"
+_FRACTIONS = "learning_rate gamma tau exploration_fraction exploration_initial_eps exploration_final_eps"
 
 
 def register() -> None:
@@ -161,7 +162,7 @@ def apply_flags(entry: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str,
 
 
 def _as_meant(key: Any, value: Any) -> Any:
-    """YAML leaves ``(0, 10)``, ``5,000`` and ``None`` as text, and makes ``1e5`` a fraction."""
+    """YAML leaves ``(0, 10)``, ``5,000``, ``None`` and a number in quotes as text, and makes ``1e5`` a fraction."""
     if type(value) is list:
         return [_as_meant(None, item) for item in value]
     if isinstance(value, dict):
@@ -170,11 +171,13 @@ def _as_meant(key: Any, value: Any) -> Any:
         with suppress(ValueError, SyntaxError):
             value = literal_eval(value)
             return list(value) if isinstance(value, tuple) else value
-    if key in _COUNTS.split():
-        if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+|\d+", value):
-            return int(value.replace(",", ""))
-        if isinstance(value, float) and value.is_integer():
-            return int(value)
+    if isinstance(value, str) and key in _COUNTS.split() and re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", value):
+        return int(value.replace(",", ""))
+    if isinstance(value, str) and key in (*_COUNTS.split(), *_FRACTIONS.split()):
+        with suppress(ValueError):
+            value = float(value)
+    if isinstance(value, float) and key in _COUNTS.split() and value.is_integer():
+        return int(value)
     return value
 
 

@@ -98,6 +98,7 @@ def test_sb3s_buffer_has_a_limit_too():
         ("  buffer_size: 5,000", lambda model: model.replay_buffer.buffer_size, 5000),
         ("  batch_size: 6.4e1", lambda model: model.batch_size, 64),
         ("  train_freq: (2, 'step')", lambda model: model.train_freq.frequency, 2),
+        ("  learning_rate: '1e-3'", lambda model: model.lr_schedule(1), 0.001),
         ("  dueling: no", lambda model: model.q_net.dueling, False),
         ("  frame_stack: None", lambda model: model.observation_space.shape, (4,)),
         ("  policy_kwargs:\n    net_arch: (8, 9)", lambda model: model.q_net.net_arch, [8, 9]),
