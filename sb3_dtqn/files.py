@@ -1,6 +1,8 @@
-"""Writing files so that a crash leaves the old version or the new one, never part of one."""
+"""Writing that survives a crash, which leaves the old version of a file or the new one, and a hang-up."""
 
 import os
+import select
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedWriter
@@ -28,6 +30,18 @@ def atomic_write(path: str | Path) -> Iterator[BufferedWriter]:
     finally:
         partial.unlink(missing_ok=True)
     _sync_folder(path.parent)
+
+
+def drop_dead_output() -> None:
+    """Sends output nowhere once its terminal or pipe has gone, since printing there would raise."""
+    if sys.platform != "win32":
+        streams = select.poll()
+        for descriptor in (1, 2):
+            streams.register(descriptor, select.POLLOUT)
+        for descriptor, events in streams.poll(0):
+            if events & (select.POLLERR | select.POLLHUP):
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), descriptor)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Checkpoints during training, and on Ctrl-C or SIGTERM."""
+"""Checkpoints during training, and on Ctrl-C, SIGTERM or SIGHUP."""
 
 import signal
 import threading
@@ -11,14 +11,19 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.checkpoints.state import last_saved, save_checkpoint
-from sb3_dtqn.checks import check_count
+from sb3_dtqn.checks import check_count, check_number
+from sb3_dtqn.compat.rollouts import finish_step, running_learn
+from sb3_dtqn.files import drop_dead_output
 from sb3_dtqn.learning.learner import Learner
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 class ResumableCheckpointCallback(BaseCallback):
     """Saves all that ``load_checkpoint`` needs to carry on: model, replay buffer and random generators.
 
-    It also saves when training ends, and before Ctrl-C or SIGTERM takes effect. A second signal acts at once.
+    It also saves when training ends, and before Ctrl-C, SIGTERM or SIGHUP takes effect.
+    A second Ctrl-C acts at once.
 
     :param save_freq: steps between checkpoints, summed over all environments
     :param save_path: the folder, which only one run can use
@@ -30,10 +35,12 @@ class ResumableCheckpointCallback(BaseCallback):
     def __init__(self, save_freq: int, save_path: str | Path, keep: int = 3, verbose: int = 0) -> None:
         check_count("save_freq", save_freq)
         check_count("keep", keep)
+        check_number("verbose", verbose or 0)
         super().__init__(verbose)
         self.save_freq, self.folder, self.keep = save_freq, CheckpointFolder(save_path), keep
         self.their_handlers: dict[int, Any] = {}
         self.signal: int | None = None  # received, and waiting for a checkpoint
+        self.learning: FrameType | None = None  # the call of `learn` that the handlers serve
 
     def _init_callback(self) -> None:
         if not isinstance(self.model, OffPolicyAlgorithm):
@@ -45,23 +52,26 @@ class ResumableCheckpointCallback(BaseCallback):
                 f"{self.folder.root} already holds checkpoints. To carry on from them, use load_checkpoint and "
                 "learn(..., reset_num_timesteps=False); to start again, choose another save_path"
             )
-        self.saved_step, self.signal = self.model.num_timesteps, None
+        self.saved_step, self.signal, self.in_rollout = self.model.num_timesteps, None, False
 
     def _on_training_start(self) -> None:
         self._restore_handlers()
+        self.learning = running_learn(self.model)
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _SIGNALS:
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self.their_handlers[number] = signal.signal(number, self._postpone)
 
     def _postpone(self, number: int, frame: FrameType | None) -> None:
-        self._restore_handlers()
-        while frame and not (frame.f_code.co_name == "learn" and frame.f_locals.get("self") is self.model):
-            frame = frame.f_back
-        if frame is None:  # an exception ended training, and left this handler in place
+        # Only Ctrl-C can insist: one hang-up or shutdown often sends the other two more than once.
+        insists = self.signal is not None and number == signal.SIGINT
+        # An exception that ends training leaves this handler in place.
+        if insists or running_learn(self.model) is not self.learning:
+            self._restore_handlers()
             signal.raise_signal(number)
         else:
-            self.signal = number
+            self.signal = self.signal or number
+            drop_dead_output()
 
     def _restore_handlers(self) -> None:
         while self.their_handlers:
@@ -72,19 +82,29 @@ class ResumableCheckpointCallback(BaseCallback):
         if self.signal is not None or self.model.num_timesteps // self.save_freq > self.saved_step // self.save_freq:
             self._save()
             self._deliver_signal()
+        self.in_rollout = True
 
     def _on_step(self) -> bool:
+        if self.signal is not None:  # it may since have ended the reader of our output, and SB3 is about to print
+            drop_dead_output()
         return True
+
+    def _on_rollout_end(self) -> None:
+        self.in_rollout = False
 
     def _on_training_end(self) -> None:
         if self.lock.is_locked:  # the zoo calls this twice
+            if self.in_rollout:  # a callback has stopped it
+                finish_step(self.model, self.locals)
             self._save()
             self._restore_handlers()
+            self.learning = None
             self.lock.release()
             self._deliver_signal()
 
     def _deliver_signal(self) -> None:
         if self.signal is not None:
+            self._restore_handlers()
             number, self.signal = self.signal, None
             signal.raise_signal(number)
 

@@ -2,14 +2,19 @@
 
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback
+from sb3_dtqn.checks import check_number
+from sb3_dtqn.compat.rollouts import lend_class
 from sb3_dtqn.learning.learner import Learner
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import SWITCHABLE
+
+_own_classes: WeakKeyDictionary[DQN, type[Any]] = WeakKeyDictionary()  # of the models that have Learner on loan
 
 
 class LossSwitchCallback(BaseCallback):
@@ -35,6 +40,7 @@ class LossSwitchCallback(BaseCallback):
         spike_ratio: float = LossSwitch.spike_ratio,
         verbose: int = 0,
     ) -> None:
+        check_number("verbose", verbose or 0)
         super().__init__(verbose)
         self.rule = LossSwitch(initial_loss, window, cooldown, flat_tolerance, spike_ratio)
 
@@ -44,12 +50,9 @@ class LossSwitchCallback(BaseCallback):
                 f"LossSwitchCallback replaces DQN's loss, which {type(self.model).__name__} doesn't use: "
                 "use DQN or DTQN, or leave this callback out"
             )
-        # Swapping the class changes this one model, and leaves nothing of the swap in its zip.
-        self.own_class = own = type(self.model)
-        if own is DQN:
-            self.model.__class__ = Learner
-        elif not issubclass(own, Learner):
-            self.model.__class__ = type(own.__name__, (own, Learner), {})
+        # After an exception, the model still has the class that it was lent then.
+        self.own_class = _own_classes.setdefault(self.model, type(self.model))
+        lend_class(self.model, Learner)
         if self.model.objective not in SWITCHABLE.values():
             raise ValueError(
                 f"LossSwitchCallback chooses between Huber and MSE: leave it out with loss={self.model.loss!r}"
@@ -82,7 +85,7 @@ class LossSwitchCallback(BaseCallback):
             if isinstance(self.model, Learner):  # the zoo calls this twice
                 self.model.catch_up()
         finally:
-            self.model.__class__ = self.own_class
+            self.model.__class__ = _own_classes.pop(self.model, self.own_class)
             vars(self.model).pop("_progress", None)
 
 

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedWriter
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,13 @@ def _crc32(path: Path) -> int:
 
 def _entries(manifest: Manifest) -> list[Entry]:
     return [manifest["model"], manifest["state"], *manifest["replay"]]
+
+
+def _remove(*paths: Path) -> None:
+    """In order. Windows can't remove a file that a reader has open, so the rest wait for the next checkpoint."""
+    with suppress(PermissionError):
+        for path in paths:
+            path.unlink(missing_ok=True)
 
 
 class CheckpointFolder:
@@ -69,7 +76,8 @@ class CheckpointFolder:
         with atomic_write(self.inner / f"{step}.json") as file:
             file.write(json.dumps({"format": FORMAT, "step": step, **manifest}, indent=1).encode())
 
-    def read(self, step: int, verify: bool = True) -> Manifest:
+    def read(self, step: int, verify: bool = True, model_only: bool = False) -> Manifest:
+        """:param model_only: let pass any damage to what only training needs"""
         try:
             manifest = json.loads((self.inner / f"{step}.json").read_bytes())
             version = int(manifest["format"])
@@ -77,7 +85,7 @@ class CheckpointFolder:
             raise DamagedCheckpointError(f"its manifest can't be read ({error})") from error
         check_format(f"Checkpoint {step} in {self.root}", version, FORMAT)
         try:
-            for entry in _entries(manifest):
+            for entry in [manifest["model"]] if model_only else _entries(manifest):
                 path, size, crc = self.root / entry["name"], entry["size"], entry["crc32"]
                 if verify and not (path.is_file() and path.stat().st_size == size and _crc32(path) == crc):
                     raise DamagedCheckpointError(f"{entry['name']} is missing or has changed")
@@ -96,13 +104,11 @@ class CheckpointFolder:
                     continue
             except DamagedCheckpointError:
                 pass
-            (self.inner / f"{step}.json").unlink()
+            _remove(self.inner / f"{step}.json")
         for state in self.inner.glob("*.state"):
             # The state file is written first and removed last: it marks the zip of its step as ours to remove.
             if state not in needed and state.stem.isdigit():
                 model = self.model_path(int(state.stem))
-                model.unlink(missing_ok=True)
-                model.with_name(model.name + PARTIAL_SUFFIX).unlink(missing_ok=True)
-                state.unlink()
+                _remove(model, model.with_name(model.name + PARTIAL_SUFFIX), state)
         for path in {*self.inner.glob("*.replay"), *self.inner.glob(f"*{PARTIAL_SUFFIX}")} - needed:
-            path.unlink()
+            _remove(path)

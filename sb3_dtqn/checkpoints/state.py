@@ -16,6 +16,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_dtqn.checkpoints.folder import CheckpointFolder, DamagedCheckpointError, Entry, Manifest
+from sb3_dtqn.checks import check_flag
+from sb3_dtqn.compat.episodes import attach_buffer
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.replay.store import Chunk, StepStore
 
@@ -70,6 +72,9 @@ def save_checkpoint(model: OffPolicyAlgorithm, folder: CheckpointFolder, keep: i
 def _write_replay(store: StepStore, folder: CheckpointFolder, step: int, saved: Saved | None) -> list[Entry]:
     """Writes the steps that are new since ``saved``. Returns all the files that rebuild the store."""
     earlier = saved.replay if saved and saved.store is store else []
+    paths = [(folder.root / old["name"], old["size"]) for old in earlier]
+    if not all(path.is_file() and path.stat().st_size == size for path, size in paths):
+        earlier = []  # or one lost file would spoil every checkpoint to come
     entry: Entry = {"end": store.end}
     with folder.write(folder.inner / f"{step}.replay", entry) as file:
         for first_step, offset, rows, frames in store.chunks(since=earlier[-1]["end"] if earlier else 0):
@@ -85,13 +90,13 @@ def _read_chunks(path: Path) -> Iterator[Chunk]:
             yield Chunk(first_step, offset, file.read(n_rows), file.read(n_frames))
 
 
-def newest_sound(folder: CheckpointFolder) -> Manifest:
+def newest_sound(folder: CheckpointFolder, model_only: bool = False) -> Manifest:
     steps = folder.steps()
     if not steps:
         raise ValueError(f"There is no checkpoint in {folder.root}")
     for step in steps:
         try:
-            return folder.read(step)
+            return folder.read(step, model_only=model_only)
         except DamagedCheckpointError as error:
             warnings.warn(f"Passing over checkpoint {step} in {folder.root}: {error}", stacklevel=2)
     raise ValueError(f"Every checkpoint in {folder.root} is damaged. Restore the files named above, or start a new run")
@@ -107,11 +112,19 @@ def load_checkpoint(path: str | Path, algorithm: type[Model], env: GymEnv, **kwa
     :param env: an environment like the one it trained on. It starts a fresh episode.
     :param kwargs: passed to ``algorithm.load``
     """
+    if not (isinstance(algorithm, type) and issubclass(algorithm, OffPolicyAlgorithm)):
+        raise ValueError(f"algorithm must be the model's class, such as DTQN or DQN, not {algorithm!r}")
+    if env is None:
+        raise ValueError("load_checkpoint needs an env to train on. For the model alone, load its rl_model_*.zip")
+    for name in ("force_reset", "print_system_info"):
+        check_flag(name, kwargs.get(name))
     folder = CheckpointFolder(path)
     return restore(folder, newest_sound(folder), algorithm, env, **kwargs)
 
 
 def restore(folder: CheckpointFolder, manifest: Manifest, algorithm: type[Model], env: GymEnv, **kwargs: Any) -> Model:
+    if "buffer_size" in kwargs:
+        raise ValueError("A checkpoint's replay buffer keeps its size: leave buffer_size out")
     model = algorithm.load(folder.root / manifest["model"]["name"], env=env, **kwargs)
     with open(folder.root / manifest["state"]["name"], "rb") as file:
         state = pickle.load(file)
@@ -126,13 +139,11 @@ def restore(folder: CheckpointFolder, manifest: Manifest, algorithm: type[Model]
             for chunk in _read_chunks(folder.root / entry["name"]):
                 buffer.restore(chunk)
         store, buffer.priorities = buffer.store, state["priorities"]
-    if "buffer_size" in kwargs:
-        raise ValueError("A checkpoint's replay buffer keeps its size: leave buffer_size out")
     if buffer.n_envs != model.n_envs:
         raise ValueError(
             f"This checkpoint's replay buffer is laid out for {buffer.n_envs} environments, not {model.n_envs}"
         )
-    model.replay_buffer, buffer.device = buffer, model.device
+    attach_buffer(model, buffer)
 
     normalize = model.get_vec_normalize_env()
     if bool(state["normalize"]) != (normalize is not None):

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from sb3_dtqn.compat.rollouts import WholeSteps, is_reshaped, lend_class
+
 # SB3 says this of every custom buffer. It is false of ours, which finds the setting by itself.
 warnings.filterwarnings("ignore", message=r"`n_steps=\d+` is ignored .*`SequentialReplayBuffer`")
 
@@ -37,3 +39,12 @@ def find_owner(method: str) -> OffPolicyAlgorithm | None:
             return model
         frame = frame.f_back
     return None
+
+
+def adopt_owner() -> OffPolicyAlgorithm | None:
+    """The model that is building a ``SequentialReplayBuffer``, made fit to fill it."""
+    if model := find_owner("_setup_model"):
+        model.optimize_memory_usage = False  # or a second `learn` would write to the buffer's `dones`
+        if is_reshaped(model.get_vec_normalize_env(), model.observation_space):
+            lend_class(model, WholeSteps)
+    return model

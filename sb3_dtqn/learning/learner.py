@@ -10,6 +10,7 @@ import numpy as np
 import torch as th
 from stable_baselines3 import DQN
 
+from sb3_dtqn.compat.rollouts import WholeSteps
 from sb3_dtqn.compat.torch import clipped_step
 from sb3_dtqn.learning.feed import make_batch, sample_transitions
 from sb3_dtqn.learning.loss_switch import LossSwitch
@@ -40,7 +41,7 @@ class Progress:
         self.updates, self.alarm = 0, ClippingAlarm()
 
 
-class Learner(DQN):
+class Learner(DQN, WholeSteps):
     """The base of ``DTQN``, and the class that ``LossSwitchCallback`` lends a stock DQN while it trains.
 
     It needs no constructor, and adds only plain attributes to a saved model. Its defaults are stock DQN's update.

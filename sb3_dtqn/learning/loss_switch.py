@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import isfinite
 from statistics import fmean, median
 
-from sb3_dtqn.checks import check_choice, check_count
+from sb3_dtqn.checks import check_choice, check_count, check_number
 from sb3_dtqn.learning.objectives import SWITCHABLE
 
 BLOCKS = 10  # single losses are too noisy to judge, so a window is judged by the means of this many blocks
@@ -34,10 +34,10 @@ class LossSwitch:
         check_choice("the loss", self.loss, SWITCHABLE)
         check_count("window", self.window, minimum=BLOCKS)
         check_count("cooldown", self.cooldown, minimum=0)
-        if not (self.flat_tolerance >= 0 and self.spike_ratio > 1):
-            raise ValueError(
-                f"Need flat_tolerance >= 0 and spike_ratio > 1, not {self.flat_tolerance} and {self.spike_ratio}"
-            )
+        check_number("flat_tolerance", self.flat_tolerance, low=0)
+        check_number("spike_ratio", self.spike_ratio)
+        if self.spike_ratio <= 1:
+            raise ValueError(f"Need spike_ratio > 1, not {self.spike_ratio}")
 
     def observe(self, value: float) -> str | None:
         """Takes one update's loss. Returns the reason if that made it switch."""

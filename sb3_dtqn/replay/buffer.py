@@ -1,6 +1,7 @@
 """Sampling: trajectories from the step store, as an SB3 replay buffer."""
 
 import pickle
+import sys
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsIndex
@@ -13,8 +14,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples, TensorDict
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_dtqn.checks import check_count, check_format, check_fraction
-from sb3_dtqn.compat.buffers import find_owner
+from sb3_dtqn.checks import check_count, check_flag, check_format, check_fraction, check_memory, check_number
+from sb3_dtqn.compat.buffers import adopt_owner, find_owner
+from sb3_dtqn.compat.rollouts import is_reshaped
 from sb3_dtqn.replay.priorities import Priorities
 from sb3_dtqn.replay.store import Chunk, Observations, StepStore
 from sb3_dtqn.replay.trajectories import Trajectories, n_step_returns
@@ -22,6 +24,7 @@ from sb3_dtqn.replay.windows import WindowStore, padded
 from sb3_dtqn.spaces import window_length
 
 FORMAT = 1
+_LARGEST_COPY = 2**30  # bytes of observations to decompress for one who reads the attribute
 
 
 class SequenceSamples(NamedTuple):
@@ -61,6 +64,8 @@ class SequentialReplayBuffer(ReplayBuffer):
         They are deleted with the buffer, and nothing else in the folder is touched.
     """
 
+    takes_reshaped = True  # observations stacked outside VecNormalize, which it keeps as the policy saw them
+
     def __init__(
         self,
         buffer_size: int,
@@ -74,14 +79,17 @@ class SequentialReplayBuffer(ReplayBuffer):
         gamma: float | None = None,
         folder: str | Path | None = None,
     ) -> None:
-        if not buffer_size >= 1:
-            raise ValueError(f"buffer_size must be at least 1, not {buffer_size}")
+        check_number("buffer_size", buffer_size, 1, sys.maxsize)
+        check_count("n_envs", n_envs)
+        check_flag("optimize_memory_usage", optimize_memory_usage)
+        check_flag("handle_timeout_termination", handle_timeout_termination)
         # ReplayBuffer's constructor would allocate the arrays that this class is here to avoid.
         BaseBuffer.__init__(self, max(int(buffer_size) // n_envs, 1), observation_space, action_space, device, n_envs)
-        model = find_owner("_setup_model")
+        model = adopt_owner()
         self.n_steps = n_steps if n_steps is not None else model.n_steps if model else 1
         self.gamma = gamma if gamma is not None else model.gamma if model else 0.99
         check_count("n_steps", self.n_steps)
+        check_memory(f"n_steps={self.n_steps}", 1000 * int(self.n_steps))  # to draw a batch of 32
         check_fraction("gamma", self.gamma)
         check_same_n_steps(model.n_steps if model else 1, self.n_steps)
         self.optimize_memory_usage = optimize_memory_usage
@@ -103,6 +111,29 @@ class SequentialReplayBuffer(ReplayBuffer):
         """Bytes in use, in memory and on disk together."""
         return self.store.nbytes + (self.priorities.values.nbytes if self.priorities else 0)
 
+    def __getattr__(self, name: str) -> Any:
+        """SB3's arrays, of shape (buffer_size, n_envs, ...), as read-only copies."""
+        if name not in ReplayBuffer.__annotations__:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        slots, envs = np.divmod(np.arange(self.size() * self.n_envs), self.n_envs)
+        steps, get = self._runs(slots, envs, 1)[0][:, 0], self.store.get
+
+        def array(values: Any) -> Any:
+            if isinstance(values, dict):
+                return {key: array(value) for key, value in values.items()}
+            result = np.zeros((self.buffer_size, self.n_envs, *values.shape[1:]), values.dtype)
+            result[slots, envs], result.flags.writeable = values, False
+            return result
+
+        if name.endswith("observations"):
+            each = self.store.length * sum(layout.nbytes for layout in self.store.layouts.values())
+            if each * self.buffer_size * self.n_envs > _LARGEST_COPY:
+                raise AttributeError(f"{name} would take over 1 GB as an array: use sample() or sample_sequences()")
+            return array(self._states(steps, steps, envs, None)[name])
+        if name == "timeouts":
+            return array((get("done", steps, envs) & ~get("terminal", steps, envs)).astype(np.float32))
+        return array(get(name[:-1], steps, envs).astype(np.float32) if name == "dones" else get(name[:-1], steps, envs))
+
     def add(
         self,
         obs: np.ndarray | Observations,
@@ -113,15 +144,13 @@ class SequentialReplayBuffer(ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         done = np.asarray(done, bool)
-        cut = np.array(
-            [self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos], bool
-        )
+        cut = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         self.store.append(
             obs if isinstance(obs, dict) else {"": obs},
             next_obs if isinstance(next_obs, dict) else {"": next_obs},
             action=np.reshape(action, (self.n_envs, self.action_dim)),
             reward=reward,
-            terminal=done & ~cut,
+            terminal=done & ~cut if self.handle_timeout_termination else done,
             done=done,
         )
         if self.priorities:
@@ -258,6 +287,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         self, first: np.ndarray, last: np.ndarray, envs: np.ndarray, env: VecNormalize | None
     ) -> dict[str, Any]:
         is_dict = isinstance(self.observation_space, spaces.Dict)
+        env = None if is_reshaped(env, self.observation_space) else env
         sides = zip(("observations", "next_observations"), self.store.observations(first, last, envs), strict=True)
         return {name: self._normalize_obs(values if is_dict else values[""], env) for name, values in sides}
 

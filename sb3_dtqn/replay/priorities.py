@@ -1,6 +1,7 @@
 """Drawing slots in proportion to their priority (Schaul et al., arXiv 1511.05952)."""
 
 from math import isqrt
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,14 @@ class Priorities:
         self.values = np.zeros((self.block, self.block), np.float32)
         self.sums = np.zeros(self.block)
         self.largest = 1.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the blocks that no step has reached."""
+        return {**vars(self), "values": self.values[: np.flatnonzero(self.sums).max(initial=0) + 1]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, values=np.zeros((state["block"], state["block"]), np.float32))
+        self.values[: len(state["values"])] = state["values"]
 
     def set(self, slots: np.ndarray, values: np.ndarray | float) -> None:
         self.values.reshape(-1)[slots] = values

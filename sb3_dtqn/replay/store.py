@@ -10,6 +10,7 @@ import zstandard
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_obs_shape
 
+from sb3_dtqn.checks import check_memory
 from sb3_dtqn.replay.segment import Segment
 from sb3_dtqn.spaces import stack_axis
 
@@ -66,6 +67,8 @@ class StepStore:
     Its frames lie in segment ``n // segment_steps`` and nowhere else, so old segments can simply be deleted.
     """
 
+    length = 1  # of an observation, in steps: the oldest transition needs those before it too
+
     def __init__(
         self,
         capacity: int,
@@ -74,30 +77,26 @@ class StepStore:
         action: tuple[np.dtype, tuple[int, ...]],
         folder: Path | None,
     ) -> None:
-        self.capacity, self.n_envs, self.folder = capacity, n_envs, folder
+        self.capacity, self.n_envs, self.folder = capacity + self.length - 1, n_envs, folder
         self.layouts = {key: Layout(space) for key, space in observation_spaces.items()}
-        columns: list[tuple] = [
-            ("action", *action),
-            ("reward", "<f4"),
-            ("terminal", "?"),
-            ("done", "?"),
-            ("follows", "?"),
-        ]
+        flags = [(name, "?") for name in ("terminal", "done", "follows")]
+        columns: list[tuple] = [("action", *action), ("reward", "<f4"), *flags]
         columns += [
             (f"{side}/{key}", *layout.column) for key, layout in self.layouts.items() for side in ("obs", "next")
         ]
-        self.rows = np.zeros((capacity, n_envs), columns)
+        check_memory(f"buffer_size={capacity * n_envs}", self.capacity * (n_envs * np.dtype(columns).itemsize + 4))
+        self.rows = np.zeros((self.capacity, n_envs), columns)
         self.columns = {name: self.rows[name] for name, *_ in columns}
 
         # Offsets have 32 bits, so a segment must stay under 4 GB even if nothing compresses or repeats.
         worst_step = 2 * n_envs * sum(2 * layout.nbytes for layout in self.layouts.values())
-        self.segment_steps = max(min(-(-capacity // _SEGMENTS), 2**32 // worst_step), 1)
+        self.segment_steps = max(min(-(-self.capacity // _SEGMENTS), 2**32 // worst_step), 1)
         self.on_disk = not all(layout.inline for layout in self.layouts.values())
         self.segments: dict[int, Segment] = {}
         self.compressor, self.decompressor = zstandard.ZstdCompressor(level=_LEVEL), zstandard.ZstdDecompressor()
 
         self.end = 0  # the number of the next step
-        self.written = np.zeros(capacity, "<u4")  # the size of its segment after each step
+        self.written = np.zeros(self.capacity, "<u4")  # the size of its segment after each step
         self.recent: dict[str, list[Stack]] = {}  # the last step's next observations, by key and environment
         self.last_next: Observations = {}
 
@@ -215,18 +214,11 @@ class StepStore:
             stop = min(self.end, *((step // period + 1) * period for period in (self.segment_steps, self.capacity)))
             rows = self.rows[step % self.capacity :][: stop - step]
             # The oldest step may share frames with evicted ones, so it takes its segment's head along.
-            offset = (
-                0
-                if step == self.start or step % self.segment_steps == 0
-                else int(self.written[(step - 1) % self.capacity])
-            )
+            from_head = step == self.start or step % self.segment_steps == 0
+            offset = 0 if from_head else int(self.written[(step - 1) % self.capacity])
             data = self._segment(step).data if self.on_disk else memoryview(bytearray())
-            yield Chunk(
-                step,
-                offset,
-                rows.reshape(-1).view(np.uint8).data,
-                data[offset : self.written[(stop - 1) % self.capacity]],
-            )
+            frames = data[offset : self.written[(stop - 1) % self.capacity]]
+            yield Chunk(step, offset, rows.reshape(-1).view(np.uint8).data, frames)
             step = stop
 
     def extend(self, chunk: Chunk) -> None:

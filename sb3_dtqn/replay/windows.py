@@ -20,8 +20,7 @@ class WindowStore(StepStore):
     ) -> None:
         self.length = window_length(spaces.Dict(windows))
         steps: dict[str, spaces.Space] = {key: one_step(window) for key, window in windows.items()}
-        # The oldest transition's window reaches back this much further.
-        super().__init__(capacity + self.length - 1, n_envs, steps, action, folder)
+        super().__init__(capacity, n_envs, steps, action, folder)
 
     def append(self, obs: Observations, next_obs: Observations, **values: np.ndarray) -> None:
         slid = all(np.array_equal(obs[key][:, 1:], next_obs[key][:, :-1], equal_nan=True) for key in obs)

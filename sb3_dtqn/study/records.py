@@ -3,10 +3,11 @@
 import csv
 import io
 import json
+import re
+import textwrap
 import warnings
 import zipfile
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 from math import isfinite
 from pathlib import Path
@@ -16,7 +17,9 @@ import numpy as np
 import torch as th
 import yaml
 
+from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.checks import NewerFormatError, check_format
+from sb3_dtqn.compat.logs import monitor_files
 from sb3_dtqn.envs.atari import FRAME_SKIP
 from sb3_dtqn.evaluation.play import Games
 from sb3_dtqn.study.grid import SETTINGS_FILE, Grid
@@ -45,19 +48,15 @@ class Record:
     parameters: int | None = None
     switches: list[dict[str, Any]] = field(default_factory=list)
     baselines: dict[str, Games] = field(default_factory=dict)
-
-    @property
-    def steps_per_second(self) -> float | None:
-        return self.curve[-1, 0] / self.curve[-1, 1] if len(self.curve) and self.curve[-1, 1] > 0 else None
+    steps_per_second: float | None = None
 
 
 def read_records(root: Path) -> list[Record]:
     """Every run under the folder, and every one that a study there has yet to start."""
     if not root.is_dir():
         raise ValueError(f"{root} isn't a folder: give a study's folder, or a log folder such as logs")
-    records, studies = [], sorted(path.parent for path in root.rglob(SETTINGS_FILE))
-    for study in studies:
-        grid = Grid.read(study)
+    records, studies = [], _read_studies(root)
+    for study, grid in studies.items():
         for job in grid.jobs(study):
             record = Record(job.config, job.env, job.seed, job.folder.relative_to(root).as_posix())
             if job.run is not None:
@@ -80,6 +79,18 @@ def read_records(root: Path) -> list[Record]:
     return records
 
 
+def _read_studies(root: Path) -> dict[Path, Grid]:
+    studies = {}
+    for path in sorted(root.rglob(SETTINGS_FILE)):
+        try:
+            studies[path.parent] = Grid.read(path.parent)
+        except (ValueError, OSError) as error:
+            if isinstance(error, NewerFormatError) and path.with_name("runs").is_dir():
+                raise
+            warnings.warn(f"Leaving {path} out of the report: it is damaged, or another program's", stacklevel=2)
+    return studies
+
+
 def _read_run(record: Record, run: Path, *score_files: Path) -> None:
     """Fills the record in with whatever can be read. A damaged file costs its own part and leaves a note."""
     settings_folder = next(run.glob("*/args.yml")).parent
@@ -88,7 +99,7 @@ def _read_run(record: Record, run: Path, *score_files: Path) -> None:
     record.env, record.config = record.env or settings_folder.name, record.config or run.resolve().parent.name
     if not model.exists():
         model = max(run.glob("rl_model_*_steps.zip"), key=lambda path: (len(path.name), path.name), default=model)
-    parts = [(_read_settings, settings_folder), (_read_curve, run), (_read_model, model)]
+    parts = [(_read_settings, settings_folder), (_read_curve, run), (_read_model, model), (_read_speed, run)]
     parts += [(_read_evaluations, run / "evaluations.npz"), *((_read_scores, path) for path in score_files)]
     for read, path in parts:
         try:
@@ -116,8 +127,18 @@ class _InertLoader(yaml.SafeLoader):
 _InertLoader.add_multi_constructor("tag:yaml.org,2002:python/", _InertLoader.construct_python)
 
 
+def _read_yaml(path: Path, *required: str) -> dict[str, Any]:
+    try:
+        values = yaml.load(path.read_bytes(), _InertLoader)
+    except (yaml.YAMLError, ValueError, TypeError, IndexError) as error:
+        raise ValueError(f"{path.name} is damaged or cut off") from error
+    if not isinstance(values, dict) or not values.keys() >= set(required):
+        raise ValueError(f"{path.name} is damaged or cut off")
+    return values
+
+
 def _read_settings(record: Record, folder: Path) -> None:
-    args, config = (yaml.load((folder / name).read_bytes(), _InertLoader) for name in ("args.yml", "config.yml"))
+    args, config = _read_yaml(folder / "args.yml", "algo", "env", "seed"), _read_yaml(folder / "config.yml")
     steps = args["n_timesteps"] if args.get("n_timesteps", -1) > 0 else config.get("n_timesteps")
     flags = {name: args.get(name) for name in ("algo", "env_kwargs", "vec_env", "trained_agent")}
     record.settings = {**config, "n_timesteps": steps, "flags": flags}
@@ -129,12 +150,17 @@ def _read_settings(record: Record, folder: Path) -> None:
 
 
 def _read_curve(record: Record, run: Path) -> None:
-    monitors = []
-    for path in sorted(run.glob("*monitor.csv")):
-        if monitor := _read_monitor(path):
-            monitors.append(monitor)
-        else:
-            record.note += f"{path.name} ends before its header does. "
+    monitors, paths = [], monitor_files(run)
+    for path in paths:
+        try:
+            start, rows, unread = _read_monitor(path)
+            monitors.append((start, rows))
+            problem = unread and f"has lines that can't be read, and are left out: {textwrap.shorten(unread, 60)}"
+        except (ValueError, OSError, csv.Error) as error:
+            problem = str(error)
+        if problem:
+            record.note += f"{path.name} {problem}. "
+            warnings.warn(f"{path} {problem}", stacklevel=2)
     first = min((start for start, _ in monitors), default=0)
     games = sorted(
         (start - first + second, length, score) for start, rows in monitors for second, length, score in rows
@@ -142,27 +168,57 @@ def _read_curve(record: Record, run: Path) -> None:
     if games:
         seconds, lengths, scores = np.array(games).T
         in_frames = "Atari" in str((record.settings or {}).get("env_wrapper"))  # the monitor is under the frame skip
-        record.curve = np.column_stack([lengths.cumsum() // (FRAME_SKIP if in_frames else 1), seconds, scores])
+        skip = FRAME_SKIP if in_frames else 1
+        record.curve = np.column_stack([lengths.cumsum() // skip, seconds, scores])
         record.steps, record.scores[TRAINING] = int(record.curve[-1, 0]), scores[-_TRAINING_GAMES:].tolist()
+        # The environments step together, so each has gone as far as the furthest, whose games are all in its file.
+        furthest = max((rows for _, rows in monitors), key=lambda rows: sum(length for _, length, _ in rows))
+        if furthest and (elapsed := max(furthest)[0]) > 0:
+            record.steps_per_second = len(paths) * (sum(length for _, length, _ in furthest) // skip) / elapsed
 
 
-def _read_monitor(path: Path) -> tuple[float, list[tuple[float, ...]]] | None:
-    """When it started, and each game's second, length and score. A line that a crash cut short is left out."""
-    text = path.read_text("utf-8-sig", "replace").replace("\0", "")
-    lines = [line for line in text.split("\n")[:-1] if line.strip()]
+def _read_monitor(path: Path) -> tuple[float, list[tuple[float, ...]], str]:
+    """When it started, each game's second, length and score, and the numbers of the lines that hold no game."""
+    *whole, tail = path.read_text("utf-8-sig", "replace").replace("\0", "").split("\n")
+    lines = {number: line for number, line in enumerate(whole, 1) if line.strip(' \t,;"')}
     if len(lines) < 2:
-        return None
-    start, rows = json.loads(lines[0].removeprefix("#"))["t_start"], csv.DictReader(lines[1:])
-    if not {"r", "l", "t"} <= set(rows.fieldnames or ()):
-        raise ValueError(f"the second line of {path.name} should be r,l,t, as SB3's Monitor writes it")
-    games = []
-    for row in rows:
-        with suppress(TypeError, ValueError):
-            if all(map(isfinite, game := tuple(float(row[column]) for column in "tlr"))):
-                games.append(game)
-    if skipped := len(lines) - 2 - len(games):
-        warnings.warn(f"Leaving {skipped} unreadable lines of {path} out of the report", stacklevel=2)
-    return start, games
+        raise ValueError("ends before its header does")
+    comment, names, *rest = lines
+    start = re.search(r'#.*t_start"+: *([\d.]+)', lines[comment])  # a spreadsheet would have quoted this JSON
+    delimiter = max(",;\t", key=lines[names].count)
+
+    def cells(number: int) -> list[str]:
+        return [cell.strip() for cell in next(csv.reader([lines[number]], delimiter=delimiter, skipinitialspace=True))]
+
+    columns = [name.lower() for name in cells(names)]
+    if not start or any(columns.count(name) != 1 for name in "rlt"):
+        raise ValueError('should begin with the lines #{"t_start": ...} and r,l,t, as SB3\'s Monitor writes them')
+    games, unread = [], []
+    for number in rest:
+        row = cells(number)
+        try:
+            second, length, score = game = tuple(float(row[columns.index(name)]) for name in "tlr")
+            sound = isfinite(second + score) and length.is_integer() and length > 0 and not any(row[len(columns) :])
+        except (IndexError, ValueError):
+            sound = False
+        if sound:
+            games.append(game)
+        else:
+            unread.append(number)
+    if tail.strip():  # a crash may have cut a number short
+        unread.append(len(whole) + 1)
+    return float(start[1]), games, ", ".join(map(str, unread))
+
+
+def _read_speed(record: Record, run: Path) -> None:
+    """A checkpoint also knows of the games that hadn't ended."""
+    folder = CheckpointFolder(run)
+    for step in folder.steps()[:1]:
+        logs = json.loads((folder.inner / f"{step}.json").read_bytes())["run"]
+        shared_monitor = isinstance(record.settings, dict) and record.settings["flags"]["vec_env"] == "ale"
+        # The first release noted no "steps", and its runs keep the figure of their monitors where that is sound.
+        if logs.get("seconds") and ("steps" in logs or shared_monitor or record.steps_per_second is None):
+            record.steps_per_second = step / logs["seconds"]
 
 
 def _read_model(record: Record, path: Path) -> None:
@@ -176,7 +232,9 @@ def _read_model(record: Record, path: Path) -> None:
     record.parameters = sum(sizes.values())
     if record.status == "finished" or not record.steps:
         # An Atari monitor also counts the frames of no-op starts and of resets, which are no steps of the agent's.
-        record.curve[:, 0] *= min(data["num_timesteps"] / max(record.steps, 1), 1)
+        share = min(data["num_timesteps"] / max(record.steps, 1), 1)
+        record.curve[:, 0] *= share
+        record.steps_per_second = record.steps_per_second and record.steps_per_second * share
         record.steps = data["num_timesteps"]
     record.switches = data.get("loss_switches", [])
     if data.get("evaluations"):

@@ -80,7 +80,7 @@ def _html_table(table: Table) -> str:
     kinds = {column: "number" if _is_numeric(table, column) else "" for column in columns}
 
     def line(row: Row) -> str:
-        flagged = re.search("failed|collapsed", row.get("flags") or row.get("status") or "")
+        flagged = re.search("failed|collapsed|capped", row.get("flags") or row.get("status") or "")
         kind = "flagged" if flagged else "reference" if row.get("seeds", 0) is None else ""
         texts = {column: _text(row[column]) for column in columns}
         classes = {name: "prose" if len(text) > 30 and " " in text else kinds[name] for name, text in texts.items()}

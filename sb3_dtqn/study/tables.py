@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from sb3_dtqn.evaluation import published as literature
 from sb3_dtqn.evaluation.play import COLLAPSE_SHARE
 from sb3_dtqn.evaluation.statistics import MIN_SEEDS, Estimate, interquartile_mean, probability_of_improvement
-from sb3_dtqn.study.records import SOURCES, Record
+from sb3_dtqn.study.records import SOURCES, TRAINING, Record
 
 Row = dict[str, Any]
 ALL_GAMES = "all, human-normalised"
@@ -48,6 +48,7 @@ def make_tables(records: list[Record]) -> list[Table]:
             "Scores",
             "Raw scores of whole games: the lowest and highest over all seeds, and the mean of the seeds' means. "
             f"A policy has collapsed if one action takes {COLLAPSE_SHARE:.0%} of its steps. "
+            "A capped game was stopped at the step limit, with the score that it had then. "
             "Published figures come from other budgets and protocols.",
             [row for env, cells in games.items() for row in _score_rows(env, cells)],
         ),
@@ -91,6 +92,14 @@ def _collapsed(run: Record) -> bool:
     return (run.top_action_share or 0) >= COLLAPSE_SHARE
 
 
+def _capped(games: int) -> dict[str, int]:
+    return {f"capped game{'s' * (games != 1)}": games}
+
+
+def _flags(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+
+
 def _score_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
     columns = "game player seeds lowest highest mean flags parameters steps steps_per_second source"
     blank: Row = {**dict.fromkeys(columns.split()), "game": env}
@@ -101,6 +110,7 @@ def _score_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
         }
         repeats = len(runs) - len({run.seed for run in runs})
         counts = {"collapsed": sum(map(_collapsed, scored)), **counts, "with a repeated seed": repeats}
+        counts.update(_capped(sum(run.capped for run in scored) if source != TRAINING else 0))
         speeds = [run.steps_per_second for run in scored if run.steps_per_second]
         rows.append(
             {
@@ -108,7 +118,7 @@ def _score_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
                 "player": config,
                 "seeds": len(scored),
                 **_spread([run.scores[source] for run in scored]),
-                "flags": ", ".join(f"{count} {what}" for what, count in counts.items() if count),
+                "flags": _flags(counts),
                 "parameters": next((run.parameters for run in runs if run.parameters), None),
                 "steps": min((run.steps for run in scored), default=None),
                 "steps_per_second": fmean(speeds) if speeds else None,
@@ -131,7 +141,8 @@ def _reference_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
         source = "measured" + (f" for {', '.join(users[key])}" if len(measured) > 1 else "")
         best_held = max((name for name in baselines if name != "random"), key=lambda name: baselines[name].mean)
         for name in ("random", best_held):
-            rows.append({"player": name, **_spread([baselines[name].scores]), "source": source})
+            flags = _flags(_capped(sum(baselines[name].capped)))
+            rows.append({"player": name, **_spread([baselines[name].scores]), "flags": flags, "source": source})
     for column, score in literature.published(env).items():
         player, source = literature.SOURCES[column]
         rows.append({"player": f"{player} (published)", "mean": score, "source": source})

@@ -2,8 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
+from pathlib import Path
 from typing import Any
 
 import torch as th
@@ -44,6 +47,7 @@ class LocalWorkers:
         for slot, (job, process) in list(self.slots.items()):
             if process.poll() is not None:
                 ended[job] = f"Its process ended with status {process.returncode}"
+                process.communicate()  # closes its pipe
                 del self.slots[slot]
         for slot in range(self.n_jobs):
             if slot not in self.slots and self.waiting:
@@ -58,12 +62,13 @@ class LocalWorkers:
         task = json.dumps([str(job.root), job.config, job.env, job.seed, self.options])
         job.folder.mkdir(parents=True, exist_ok=True)
         with open(job.folder / "log.txt", "a") as log:
-            command = [sys.executable, "-m", "sb3_dtqn.study.job", task]
-            return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            command = [sys.executable, "-m", "sb3_dtqn.study.workers", task]
+            return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log)
 
     def close(self) -> None:
         for _, process in self.slots.values():
-            process.terminate()  # it checkpoints first
+            assert process.stdin is not None
+            process.stdin.close()  # it checkpoints and ends
         for _, process in self.slots.values():
             process.wait()
 
@@ -97,3 +102,20 @@ class RayWorkers:
 
     def close(self) -> None:
         self.ray.shutdown()
+
+
+def end_with_study() -> None:
+    """Has this worker checkpoint and end once its input closes, which happens however the study's process ends."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study passes a Ctrl-C on
+    threading.Thread(target=watch, daemon=True).start()
+
+
+if __name__ == "__main__":
+    end_with_study()
+    root, config, env, seed, options = json.loads(sys.argv[1])
+    run_job(Job(Path(root), config, env, seed), **options)

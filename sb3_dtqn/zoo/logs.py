@@ -2,15 +2,15 @@
 
 import os
 import pickle
-import time
+import shutil
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.callbacks.checkpoint import ResumableCheckpointCallback
+from sb3_dtqn.compat.logs import continued_logger, event_files, monitor_files, monitor_seconds, wind_back_monitors
 from sb3_dtqn.files import atomic_write
 
 
@@ -24,10 +24,14 @@ class RunCheckpointCallback(ResumableCheckpointCallback):
     def _describe_run(self) -> dict[str, Any]:
         if (normalize := self.model.get_vec_normalize_env()) is not None:
             save_normalization(normalize, self.settings_path)  # where `enjoy` and `eval` look for it
+        board = Path(self.logger.dir).resolve() if self.model.tensorboard_log and self.logger.dir else None
         return {
-            "monitor_sizes": {path.name: path.stat().st_size for path in self.folder.root.glob("*monitor.csv")},
-            "seconds": time.time() - self.training_env.get_attr("t_start", 0)[0],
-            "tensorboard": self.logger.dir if self.model.tensorboard_log else None,
+            "folder": str(self.folder.root),
+            "monitor_sizes": {path.name: path.stat().st_size for path in monitor_files(self.folder.root)},
+            "steps": self.model.num_timesteps,
+            "seconds": monitor_seconds(self.training_env),
+            "tensorboard": board and str(board),
+            "event_files": [path.name for path in event_files(board)] if board else [],
         }
 
 
@@ -38,14 +42,29 @@ def save_normalization(normalize: VecNormalize, settings_path: Path) -> None:
 
 def continue_logs(model: BaseAlgorithm, folder: Path, record: dict[str, Any]) -> None:
     """Drops what was logged after the checkpoint, since those steps will be taken again."""
-    for path in folder.glob("*monitor.csv"):
-        os.truncate(path, min(record["monitor_sizes"].get(path.name, 0), path.stat().st_size))
     assert model.env is not None
-    model.env.env_method("set_wrapper_attr", "t_start", time.time() - record["seconds"])
+    sizes = record["monitor_sizes"]
+    # The environments' files are numbered. One that the checkpoint doesn't list was begun after it.
+    ours = [path for path in monitor_files(folder) if path.name in sizes or path.name.split(".")[0].isdigit()]
+    cuts = {path: sizes.get(path.name, sizes.get(path.name.lower(), 0)) for path in ours}
+    wind_back_monitors(model.env, cuts, record["seconds"])
     if record["tensorboard"]:
-        from torch.utils.tensorboard import SummaryWriter
+        model.set_logger(continued_logger(_own_board(folder.resolve(), record), model.num_timesteps, model.verbose))
 
-        SummaryWriter(record["tensorboard"], purge_step=model.num_timesteps + 1).close()
-        model.set_logger(
-            configure(record["tensorboard"], ["stdout", "tensorboard"] if model.verbose else ["tensorboard"])
-        )
+
+def _own_board(run: Path, record: dict[str, Any]) -> Path:
+    """The TensorBoard folder to go on in. A copy of a run must leave the original's alone."""
+    board, own = Path(record["tensorboard"]), run / "tensorboard"
+    if board.is_relative_to(run) or record.get("folder") == str(run):
+        return board
+    if "folder" in record and board.anchor == Path(record["folder"]).anchor:
+        twin = (run / os.path.relpath(board, record["folder"])).resolve()  # if the logs were copied along
+        if twin != board.resolve() and any(path.name in record["event_files"] for path in event_files(twin)):
+            return twin
+    own.mkdir(exist_ok=True)
+    for path in event_files(board):
+        if path.name in record.get("event_files", [path.name]) and not (own / path.name).exists():
+            with open(path, "rb") as source, atomic_write(own / path.name) as file:
+                shutil.copyfileobj(source, file)
+    print(f"{board} may belong to another copy of this run, so the TensorBoard log goes on in {own}")
+    return own

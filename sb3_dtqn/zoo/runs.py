@@ -35,15 +35,16 @@ class RunFolder:
         path = self.settings_path / name
         try:
             values = yaml.load(path.read_bytes(), yaml.UnsafeLoader)  # the zoo writes Python objects into these
-        except yaml.YAMLError as error:
-            raise ValueError(f"{path} is damaged: {error}") from error
-        if not isinstance(values, dict) or not values.keys() >= set(required):
-            raise ValueError(f"{path} is damaged: it should hold the settings {', '.join(required)}")
+        except (yaml.YAMLError, ValueError, TypeError) as error:  # the last two from building a cut-off object
+            raise ValueError(f"{path} is damaged or cut off, so restore it: {error}") from error
+        if missing := [key for key in required if not isinstance(values, dict) or key not in values]:
+            raise ValueError(f"{path} is damaged or cut off, so restore it: it lacks {', '.join(missing)}")
         return dict(values)
 
     @cached_property
     def args(self) -> dict[str, Any]:
-        return self._read("args.yml", "algo", "env", "env_kwargs", "gym_packages")
+        # The zoo sorts them, so a file that has `verbose` has all that matter.
+        return self._read("args.yml", "algo", "env", "env_kwargs", "gym_packages", "verbose")
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -51,14 +52,14 @@ class RunFolder:
 
     @property
     def env_kwargs(self) -> dict[str, Any]:
-        return {**self.config.get("env_kwargs", {}), **(self.args["env_kwargs"] or {})}
+        return {**(self.config.get("env_kwargs") or {}), **(self.args["env_kwargs"] or {})}
 
     def model_path(self, best: bool = False, step: int | None = None) -> Path:
         """The best model, a checkpoint's or the final one; while a run is unfinished, its newest checkpoint's."""
         if best or step is not None:
             path = self.path / "best_model.zip" if step is None else self.checkpoints.model_path(step)
         elif not self.final_model.exists() and self.checkpoints.steps():
-            path = self.checkpoints.model_path(newest_sound(self.checkpoints)["step"])
+            path = self.checkpoints.model_path(newest_sound(self.checkpoints, model_only=True)["step"])
         else:
             path = self.final_model
         if not path.is_file():
@@ -78,6 +79,8 @@ class RunFolder:
         self.import_packages()
         env_kwargs = {**self.env_kwargs, **env_kwargs}
         hyperparams, stats_path = get_saved_hyperparams(str(self.settings_path), test_mode=True)
+        # The zoo trains with None as if it were left out, but can't read it back.
+        hyperparams = {"normalize": False, **{key: value for key, value in hyperparams.items() if value is not None}}
         return create_test_env(
             self.args["env"], stats_path=stats_path, should_render=False, hyperparams=hyperparams, env_kwargs=env_kwargs
         )

@@ -1,0 +1,55 @@
+"""SB3's monitor files and TensorBoard's event files, neither of which is made to be wound back."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat, configure
+from stable_baselines3.common.monitor import Monitor, ResultsWriter
+from stable_baselines3.common.vec_env import VecEnv
+
+
+def monitor_files(folder: Path) -> list[Path]:
+    """SB3's own search takes the folder's name for a pattern, and minds the case."""
+    return sorted(path for path in folder.iterdir() if path.name.lower().endswith(Monitor.EXT))
+
+
+def monitor_seconds(env: VecEnv) -> float:
+    """The time by which the monitors stamp their games."""
+    return time.time() - env.get_attr("t_start", 0)[0]
+
+
+def wind_back_monitors(env: VecEnv, sizes: dict[Path, int], seconds: float) -> None:
+    """Cuts each file to the whole lines within its size, while ``env`` has it open for appending."""
+    start = time.time() - seconds
+    env.env_method("set_wrapper_attr", "t_start", start)
+    header, headless = {"t_start": start}, []
+    for path, size in sizes.items():
+        lines = path.read_bytes()[:size].split(b"\n")[:-1]
+        os.truncate(path, sum(len(line) + 1 for line in lines))
+        if len(lines) < 2:
+            headless.append(path)
+        elif lines[0].startswith(b"#{") and lines[0].rstrip().endswith(b"}"):
+            header = json.loads(lines[0][1:])  # readers line the files up by their t_start
+    for path in headless:  # a monitor that appends writes no header, even to a new file
+        columns = env.get_attr("info_keywords", 0)[0] if env.has_attr("info_keywords") else ()
+        reset_columns = env.get_attr("reset_keywords", 0)[0] if env.has_attr("reset_keywords") else ()
+        ResultsWriter(str(path), {**header}, (*reset_columns, *columns)).close()
+
+
+def event_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("events.out.tfevents.*"))
+
+
+def continued_logger(folder: Path, step: int, verbose: int) -> Logger:
+    """Logs to a TensorBoard folder, and hides what is there from after ``step``."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+    logger = configure(str(folder), ["stdout", "tensorboard"] if verbose else ["tensorboard"])
+    output = logger.output_formats[-1]
+    assert isinstance(output, TensorBoardOutputFormat) and output.writer.file_writer is not None
+    for _ in range(2):  # TensorBoard takes the first start that it meets for the run's own, and SB3 logs none
+        output.writer.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
+    output.writer.flush()
+    return logger
