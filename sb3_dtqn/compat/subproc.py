@@ -1,6 +1,8 @@
 """SB3's subprocesses share our process group, so a Ctrl-C or a SIGTERM to it ends them before we can checkpoint."""
 
+import multiprocessing
 import os
+import threading
 from collections.abc import Callable
 from functools import partial
 
@@ -8,9 +10,17 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 
+def _end_with_parent() -> None:
+    """Forked processes hold each other's pipes open, so those would never tell them."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def _detached(make_env: Callable[[], gym.Env]) -> gym.Env:
     if os.name == "posix":
         os.setsid()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     return make_env()
 
 

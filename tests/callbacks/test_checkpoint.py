@@ -221,3 +221,53 @@ def test_a_resume_winds_evaluations_back_and_keeps_a_better_best_model(tmp_path)
     resumed.learn(20, evaluation(2), reset_num_timesteps=False)
     assert np.load(tmp_path / "evaluations.npz")["results"].tolist() == [[5], [10]]
     assert DQN.load(tmp_path / "best_model.zip").evaluations[-1]["scores"] == [500]
+
+
+def test_a_lost_replay_file_is_written_again(tmp_path):
+    lose = At(50, (tmp_path / "checkpoints/40.replay").unlink)
+    model = collector().learn(80, [ResumableCheckpointCallback(40, tmp_path), lose])
+    assert_same_samples(load_checkpoint(tmp_path, DQN, stacked(), device="cpu").replay_buffer, model.replay_buffer)
+
+
+def test_an_old_model_that_windows_keeps_open_is_removed_later(tmp_path, monkeypatch):
+    def unlink(path, missing_ok=False, unlink=type(tmp_path).unlink):
+        if path.name == "rl_model_8_steps.zip" and model.num_timesteps < 24:
+            raise PermissionError
+        unlink(path, missing_ok)
+
+    monkeypatch.setattr(type(tmp_path), "unlink", unlink)
+    model = collector()
+    model.learn(24, ResumableCheckpointCallback(8, tmp_path, keep=1))
+    assert [path.name for path in tmp_path.glob("*.zip")] == ["rl_model_24_steps.zip"]
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        *(
+            (lambda **given: ResumableCheckpointCallback(**{"save_freq": 1, **given}, save_path="."), name)
+            for name in ("save_freq", "keep", "verbose")
+        ),
+        *(
+            (DTQNCallback, name)
+            for name in (
+                "window",
+                "cooldown",
+                "flat_tolerance",
+                "spike_ratio",
+                "start",
+                "end",
+                "decay_episodes",
+                "verbose",
+            )
+        ),
+        *(
+            (lambda **given: load_checkpoint(".", **{"algorithm": DQN, **given}, env=Toy()), name)
+            for name in ("algorithm", "force_reset")
+        ),
+    ],
+)
+@pytest.mark.parametrize("value", ["false", float("nan")])
+def test_bad_settings_are_named(make, name, value):
+    with pytest.raises(ValueError, match=name):
+        make(**{name: value})

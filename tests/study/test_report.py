@@ -59,10 +59,12 @@ def test_a_half_written_monitor_file(tail, newline):
     (run / "0.monitor.csv").write_text(HEADER + "1,400,1.5\n5,800,4\n" + tail, newline=newline)
     (run / "1.monitor.csv").write_text(HEADER.replace("100", "101") + "3,40,1\n")
     (run / "2.monitor.csv").write_text(HEADER[:9])
-    (record,) = read_records(Path("logs"))
+    with pytest.warns(UserWarning, match="monitor.csv"):
+        (record,) = read_records(Path("logs"))
     assert record.curve.tolist() == [[100, 1.5, 1], [110, 2, 3], [310, 4, 5]]
-    assert (record.status, record.steps_per_second) == ("unfinished", 77.5)
-    assert record.note == "2.monitor.csv ends before its header does. "
+    assert (record.status, record.steps_per_second) == ("unfinished", 3 * 300 / 4)  # three environments in step
+    assert record.note.endswith("2.monitor.csv ends before its header does. ")
+    assert ("left out: 5" in record.note) == tail.startswith("7")
 
 
 def test_other_settings_and_repeated_seeds_are_not_pooled():
@@ -105,6 +107,57 @@ def test_a_real_run_of_the_stock_zoo():
     (run,), (scores,) = table("runs"), table("scores")
     assert (run["status"], run["source"], run["loss_switches"]) == ("finished", "last evaluation", "1")
     assert int(scores["parameters"]) == 5 * 256 + 257 * 256 + 257 * 2
+
+
+def test_speed_counts_the_steps_of_unfinished_games():
+    run = fake_run(monitor="")
+    (run / "checkpoints").mkdir()
+    (run / "checkpoints/900.json").write_text(json.dumps(dict(run=dict(steps=900, seconds=4.5))))
+    assert read_records(Path("logs"))[0].steps_per_second == 200
+    (run / "0.monitor.csv").write_text(HEADER + "1,400,0.1\n")
+    assert read_records(Path("logs"))[0].steps_per_second == 200
+
+
+@pytest.mark.filterwarnings("ignore:Leaving .*zip")
+def test_capped_games_are_flagged():
+    scores = fake_run(scores=[0, 0]) / "scores.json"
+    scores.write_text(scores.read_text().replace("[false]", "[true, true]"))
+    cli("report", "logs")
+    assert table("scores")[0]["flags"] == "2 capped games"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + "1.5,400,2\n",
+        '"#{""t_start"": 100.0"," ""env_id"": ""x""}",\n"r","l","t"\n"1.5","400","2"\n,,\n',
+        HEADER.replace("r,l,t", "T; L; R") + "2; 400; 1.5\n",
+    ],
+)
+def test_a_monitor_file_as_a_spreadsheet_saves_it(text):
+    run = fake_run()
+    (run / "0.monitor.csv").rename(run / "0.monitor.CSV").write_text(text)
+    (record,) = read_records(Path("logs"))
+    assert (record.curve.tolist(), record.note) == ([[100, 2, 1.5]], "")
+
+
+@pytest.mark.parametrize("line", ["1,5,400,2", "1,400.5,2", "1,-4,2", "1,400", "nan,400,2"])
+def test_a_line_that_is_no_game_is_named(line):
+    fake_run(monitor=f"1,400,1\n{line}\n")
+    with pytest.warns(UserWarning, match="0.monitor.csv has lines .* left out: 4"):
+        assert read_records(Path("logs"))[0].curve.tolist() == [[100, 1, 1]]
+
+
+@pytest.mark.parametrize("foreign", ['{"name": "x"}', "[1]", '{"format": 7}', '{"format": "csv"}', ""])
+def test_cut_off_and_foreign_files_cost_only_themselves(foreign):
+    fake_run()
+    args = fake_run(seed=2) / BREAKOUT / "args.yml"
+    args.write_text(args.read_text()[:70])
+    Path("logs/study.json").write_text(foreign)
+    with pytest.warns(UserWarning) as caught:
+        whole, cut = read_records(Path("logs"))
+    assert "study.json" in str(caught[0].message) and "args.yml is damaged or cut off" in cut.note
+    assert whole.curve.tolist() == [[100, 1, 1]] and len(cut.curve) == 1
 
 
 def test_bad_input_is_named(capsys):
