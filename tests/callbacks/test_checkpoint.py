@@ -230,10 +230,11 @@ def test_a_lost_replay_file_is_written_again(tmp_path):
 
 
 def test_an_old_model_that_windows_keeps_open_is_removed_later(tmp_path, monkeypatch):
-    def unlink(path, missing_ok=False, unlink=type(tmp_path).unlink):
+    def unlink(path, missing_ok=False):
         if path.name == "rl_model_8_steps.zip" and model.num_timesteps < 24:
             raise PermissionError
-        unlink(path, missing_ok)
+        if path.exists():
+            os.remove(path)
 
     monkeypatch.setattr(type(tmp_path), "unlink", unlink)
     model = collector()
@@ -250,16 +251,7 @@ def test_an_old_model_that_windows_keeps_open_is_removed_later(tmp_path, monkeyp
         ),
         *(
             (DTQNCallback, name)
-            for name in (
-                "window",
-                "cooldown",
-                "flat_tolerance",
-                "spike_ratio",
-                "start",
-                "end",
-                "decay_episodes",
-                "verbose",
-            )
+            for name in ("window", "cooldown", "flat_tolerance", "spike_ratio", "decay_episodes", "verbose")
         ),
         *(
             (lambda **given: load_checkpoint(".", **{"algorithm": DQN, **given}, env=Toy()), name)

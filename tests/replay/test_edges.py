@@ -52,7 +52,8 @@ def test_bad_settings_are_named(name, value):
 def test_pickled_priorities_follow_the_steps_stored():
     priorities = Priorities(10**7)
     priorities.set(np.arange(5000), np.arange(1.0, 5001))
-    assert len(pickled := pickle.dumps(priorities)) < 60_000
+    pickled = pickle.dumps(priorities)
+    assert len(pickled) < 60_000
     (whole := Priorities.__new__(Priorities)).__setstate__(vars(priorities))  # as the first release pickled it
     for loaded in (pickle.loads(pickled), whole):
         assert np.array_equal(loaded.values, priorities.values) and np.array_equal(loaded.sums, priorities.sums)
