@@ -184,7 +184,7 @@ def _read_monitor(path: Path) -> tuple[float, list[tuple[float, ...]], str]:
     if len(lines) < 2:
         raise ValueError("ends before its header does")
     comment, names, *rest = lines
-    start = re.search(r'#.*t_start"+: *([\d.]+)', lines[comment])  # a spreadsheet would have quoted this JSON
+    start = re.search(r'#.*t_start"+: *([\d.e+]+)', lines[comment])  # a spreadsheet would have quoted this JSON
     delimiter = max(",;\t", key=lines[names].count)
 
     def cells(number: int) -> list[str]:
