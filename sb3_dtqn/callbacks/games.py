@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.compat.models import check_first_action
+from sb3_dtqn.compat.rollouts import finish_step
 from sb3_dtqn.envs.repeat_penalty import monitored
 
 
@@ -63,3 +65,11 @@ class StopTrainingOnGames(GameCallback):
 
     def _on_step(self) -> bool:
         return super()._on_step() and self.count.games < self.max_episodes
+
+    def _on_training_end(self) -> None:
+        if (
+            isinstance(self.model, OffPolicyAlgorithm)
+            and self.count.games >= self.max_episodes
+            and "new_obs" in self.locals
+        ):
+            finish_step(self.model, self.locals)

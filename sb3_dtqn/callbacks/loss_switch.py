@@ -9,6 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback
 from sb3_dtqn.checks import check_number
+from sb3_dtqn.compat.models import check_first_action
 from sb3_dtqn.compat.rollouts import lend_class
 from sb3_dtqn.learning.learner import Learner
 from sb3_dtqn.learning.loss_switch import LossSwitch
@@ -50,6 +51,7 @@ class LossSwitchCallback(BaseCallback):
                 f"LossSwitchCallback replaces DQN's loss, which {type(self.model).__name__} doesn't use: "
                 "use DQN or DTQN, or leave this callback out"
             )
+        check_first_action(self.model)
         # After an exception, the model still has the class that it was lent then.
         self.own_class = _own_classes.setdefault(self.model, type(self.model))
         lend_class(self.model, Learner)

@@ -1,5 +1,6 @@
 """SB3's monitor files and TensorBoard's event files, neither of which is made to be wound back."""
 
+import glob
 import json
 import os
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat, configure
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
+from stable_baselines3.common.utils import get_latest_run_id
 from stable_baselines3.common.vec_env import VecEnv
 
 
@@ -40,6 +42,12 @@ def wind_back_monitors(env: VecEnv, sizes: dict[Path, int], seconds: float) -> N
 
 def event_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("events.out.tfevents.*"))
+
+
+def numbered_logger(folder: str, name: str, verbose: int) -> Logger:
+    """Logs to a new ``<name>_<number>`` in the folder. SB3 takes that for a pattern, and may reuse a number."""
+    number = get_latest_run_id(glob.escape(folder), name) + 1
+    return configure(os.path.join(folder, f"{name}_{number}"), [*(["stdout"] if verbose else []), "tensorboard"])
 
 
 def continued_logger(folder: Path, step: int, verbose: int) -> Logger:

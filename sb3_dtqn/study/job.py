@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import signal
-import sys
 import time
 import traceback
 from contextlib import redirect_stderr, redirect_stdout, suppress
@@ -97,9 +95,3 @@ def _score(grid: Grid, job: Job, device: str) -> None:
         device=device,
         json_path=str(job.scores),
     )
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study passes a Ctrl-C on as SIGTERM, and one signal is enough
-    root, config, env, seed, options = json.loads(sys.argv[1])
-    run_job(Job(Path(root), config, env, seed), **options)

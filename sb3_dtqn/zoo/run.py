@@ -20,6 +20,7 @@ from sb3_dtqn.callbacks.evaluation import EpisodeEvalCallback, StepEvalCallback
 from sb3_dtqn.checkpoints.folder import CheckpointFolder, Manifest
 from sb3_dtqn.checkpoints.state import newest_sound, restore
 from sb3_dtqn.checks import check_format
+from sb3_dtqn.compat.logs import numbered_logger
 from sb3_dtqn.compat.zoo import latest_run_number, model_steps
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.learning.settings import warn_of_short_run
@@ -36,15 +37,15 @@ def run(spec: RunSpec, callbacks: Sequence[BaseCallback] = ()) -> Path:
     if spec.track:
         spec = _tracked(spec)
     builder, folder = Builder(spec), _new_folder(spec)
-    with _locked(folder):
-        try:
+    try:
+        with _locked(folder):
             callbacks = _callbacks(builder, folder, callbacks)
             model = _fresh_model(builder, folder)
             _write_record(spec, folder)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)  # or `enjoy` would take it for the latest run
-            raise
-        _train(spec, folder, model, callbacks, resumed=False)
+            _train(spec, folder, model, callbacks, resumed=False)
+    finally:
+        if not (folder / spec.env_name / "args.yml").exists():  # or `enjoy` would take it for the latest run
+            shutil.rmtree(folder, ignore_errors=True)
     return folder
 
 
@@ -126,6 +127,8 @@ def _fresh_model(builder: Builder, folder: Path) -> Any:
     if spec.trained_agent and (buffer := Path(spec.trained_agent).with_name("replay_buffer.pkl")).exists():
         print(f"Loading {buffer}")
         model.load_replay_buffer(buffer, truncate_last_traj=spec.truncate_last_trajectory)
+    if model.tensorboard_log:
+        model.set_logger(numbered_logger(model.tensorboard_log, type(model).__name__, spec.verbose))
     if spec.algo in ("dqn", "qrdqn"):  # DTQN does so itself
         warn_of_short_run(model, spec.n_timesteps)
     return model

@@ -63,3 +63,8 @@ def test_bad_input_is_named():
         EpisodeEpsilonCallback(end=0)
     with pytest.raises(ValueError, match="not PPO"):
         PPO("MlpPolicy", "CartPole-v1").learn(1, EpisodeEpsilonCallback())
+
+
+def test_stock_dqn_keeps_the_step_that_ends_its_last_game():
+    model = small(env=Toy(length=5)).learn(99, StopTrainingOnGames(2))
+    assert model.num_timesteps == model.replay_buffer.size() == 10 and model.replay_buffer.dones.sum() == 2

@@ -142,7 +142,8 @@ def test_a_run_whose_checkpoints_were_deleted_is_not_trained_over(capsys):
 
 def test_any_folder_name_works(capsys):
     for _ in range(2):
-        train_cartpole("-f", "logs[a]", "-n", 8)
+        train_cartpole("-f", "logs[a]", "-tb", "tb[a]", "-n", 8)
+    assert sorted(os.listdir("tb[a]/CartPole-v1")) == ["DTQN_1", "DTQN_2"]
     cli("enjoy", "--env", "CartPole-v1", "-f", "logs[a]", "--no-render", "-n", 2, "--load-last-checkpoint")
     assert "logs[a]/dtqn/CartPole-v1_2/rl_model_8_steps.zip" in capsys.readouterr().out
 
