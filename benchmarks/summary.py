@@ -13,6 +13,7 @@ from matplotlib.ticker import EngFormatter
 
 PICTURE = RESULTS.parents[1] / "docs/images/learning.png"
 STYLES = {"conv": ("DTQN, small conv", "C0"), "vit": ("DTQN, small ViT", "C1"), "stock": ("stock DQN", "C2")}
+STYLES["fast"] = "16 environments, bfloat16", "C4"
 
 
 def main() -> None:

@@ -126,4 +126,4 @@ class ProjectionTokenizer(nn.Module):
         self.embed = nn.Linear(shape[1] * shape[2], width)
 
     def forward(self, frames: th.Tensor) -> th.Tensor:
-        return self.embed(frames.flatten(2))
+        return self.embed(frames.flatten(2).contiguous())  # on strided rows, the product is several times slower

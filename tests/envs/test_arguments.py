@@ -6,6 +6,7 @@ from math import inf, nan
 
 import gymnasium as gym
 import pytest
+import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_dtqn as ours
@@ -125,6 +126,7 @@ LIMITS = {
 }
 
 
+@pytest.mark.skipif(th.version.cuda is not None, reason="CUDA's libraries alone take more than the cap")
 def test_limits_are_refused_under_a_memory_cap():
     pytest.importorskip("resource")
     code = f"""

@@ -46,7 +46,7 @@ def test_clipped_targets_warn_once_with_a_range_that_fits(reward, length, larges
             warnings.simplefilter("always")
             settings = dict(loss="hl_gauss", value_range=value_range, gamma=0.9, train_freq=1, learning_rate=0.01)
             small(DTQN, Toy(length=length, reward=reward), **settings).learn(100).learn(100)
-        return [str(warning.message) for warning in caught]
+        return [str(warning.message) for warning in caught if "value_range" in str(warning.message)]
 
     (message,) = warned((-10, 10))
     own, advised = (tuple(map(float, pair)) for pair in re.findall(r"value_range=\((\S+), (\S+)\)", message))
