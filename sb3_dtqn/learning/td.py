@@ -39,4 +39,6 @@ def taken_outputs(network: Any, batch: Batch, n_outputs: int) -> th.Tensor:
     else:  # any Q-network will do, SB3's included
         outputs = network(batch.observations).float()[:, None, :, None]
     columns = batch.actions.long() - getattr(network, "first_action", 0)
+    if batch.valid is not None:
+        columns = columns * batch.valid[..., None]  # the padding's may lie outside the space
     return outputs.take_along_dim(columns[..., None], dim=-2).squeeze(-2)
