@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback
 from sb3_dtqn.checks import check_number
-from sb3_dtqn.compat.models import check_first_action
+from sb3_dtqn.compat.models import check_first_action, count_updates
 from sb3_dtqn.compat.rollouts import lend_class
 from sb3_dtqn.learning.learner import Learner
 from sb3_dtqn.learning.loss_switch import LossSwitch
@@ -70,12 +70,12 @@ class LossSwitchCallback(BaseCallback):
             rule.blocks, rule.open_block = saved.blocks, saved.open_block
         self.model.loss_switch = rule
         vars(self.model).setdefault("loss_switches", ())  # so that it outlasts the borrowed class
-        self.updates_at_start = self.model._n_updates
+        self.updates_at_start = count_updates(self.model)
         vars(self.model).pop("_progress", None)
 
     def _on_step(self) -> bool:
         # Only Learner.train sets this attribute.
-        if self.model._n_updates > self.updates_at_start and "_progress" not in vars(self.model):
+        if count_updates(self.model) > self.updates_at_start and "_progress" not in vars(self.model):
             raise ValueError(
                 f"{self.own_class.__name__}.train computes its own loss, which LossSwitchCallback can't change: "
                 "call super().train there, or leave this callback out"

@@ -23,6 +23,15 @@ def network_arguments(policy: DQNPolicy) -> dict[str, Any]:
     return policy._update_features_extractor(policy.net_args, features_extractor=None)
 
 
+def arguments_of(network: QNetwork) -> dict[str, Any]:
+    """What would build this one again, around the same extractor."""
+    return network._get_constructor_parameters()
+
+
+def count_updates(model: BaseAlgorithm) -> int:
+    return model._n_updates
+
+
 def check_first_action(model: BaseAlgorithm) -> None:
     """SB3's own Q-network plays the number of its best column, wherever the actions start."""
     if type(getattr(model, "q_net", None)) is QNetwork and getattr(model.action_space, "start", False):

@@ -11,7 +11,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples, TensorDict
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.checks import check_count, check_flag, check_format, check_fraction, check_memory, check_number
@@ -19,35 +19,12 @@ from sb3_dtqn.compat.buffers import adopt_owner, find_owner
 from sb3_dtqn.compat.rollouts import is_reshaped
 from sb3_dtqn.replay.priorities import Priorities
 from sb3_dtqn.replay.store import Chunk, Observations, StepStore
-from sb3_dtqn.replay.trajectories import Trajectories, n_step_returns
+from sb3_dtqn.replay.trajectories import SequenceSamples, Trajectories, WindowSamples, n_step_returns
 from sb3_dtqn.replay.windows import WindowStore, padded
 from sb3_dtqn.spaces import window_length
 
 FORMAT = 1
 _LARGEST_COPY = 2**30  # bytes of observations to decompress for one who reads the attribute
-
-
-class SequenceSamples(NamedTuple):
-    """Runs of consecutive steps, each field of shape (batch, length, ...), and zero where ``mask`` is false."""
-
-    observations: th.Tensor | TensorDict
-    actions: th.Tensor
-    rewards: th.Tensor
-    next_observations: th.Tensor | TensorDict
-    dones: th.Tensor
-    mask: th.Tensor
-
-
-class WindowSamples(NamedTuple):
-    """A transition for every step of each window. The tensors are (batch, steps, 1), and ``Returns`` explains them."""
-
-    observations: TensorDict
-    actions: th.Tensor
-    next_observations: TensorDict
-    dones: th.Tensor
-    rewards: th.Tensor
-    discounts: th.Tensor
-    next_positions: th.Tensor
 
 
 class SequentialReplayBuffer(ReplayBuffer):

@@ -1,9 +1,11 @@
-"""What the sampler gives, and the returns that follow from it."""
+"""What the samplers give, and the returns that follow from it."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch as th
 from numpy.lib.stride_tricks import sliding_window_view
+from stable_baselines3.common.type_aliases import TensorDict
 
 
 class Trajectories(NamedTuple):
@@ -30,6 +32,29 @@ class Returns(NamedTuple):
     discounts: np.ndarray
     dones: np.ndarray  # 1 where the successor is terminal
     next_positions: np.ndarray  # of the successor, in the observations and next observations laid end to end
+
+
+class SequenceSamples(NamedTuple):
+    """Runs of consecutive steps, each field of shape (batch, length, ...), and zero where ``mask`` is false."""
+
+    observations: th.Tensor | TensorDict
+    actions: th.Tensor
+    rewards: th.Tensor
+    next_observations: th.Tensor | TensorDict
+    dones: th.Tensor
+    mask: th.Tensor
+
+
+class WindowSamples(NamedTuple):
+    """A transition for every step of each window. The tensors are (batch, steps, 1), and ``Returns`` explains them."""
+
+    observations: TensorDict
+    actions: th.Tensor
+    next_observations: TensorDict
+    dones: th.Tensor
+    rewards: th.Tensor
+    discounts: th.Tensor
+    next_positions: th.Tensor
 
 
 def n_step_returns(trajectories: Trajectories, gamma: float | np.ndarray) -> Returns:

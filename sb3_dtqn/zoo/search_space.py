@@ -7,6 +7,7 @@ from typing import Any
 import torch as th
 from optuna import Trial
 
+from sb3_dtqn.compat.models import arguments_of
 from sb3_dtqn.nets.block import GATES
 from sb3_dtqn.nets.configs import BlockConfig, DCQNConfig
 from sb3_dtqn.zoo.runs import count_parameters
@@ -63,7 +64,7 @@ class SearchSpace:
         return ((" ".join(f"{name}={value}" for name, value in shape.items()), shape) for shape in shapes)
 
     def _count(self, shape: Entry) -> int:
-        arguments = self.network._get_constructor_parameters()
+        arguments = arguments_of(self.network)
         with th.device("meta"):
             if self.config is None:
                 arguments.update(shape)

@@ -52,3 +52,9 @@ def test_dqn_sets_epsilon_from_its_schedule_after_callbacks_and_before_it_acts()
     model.exploration_schedule = lambda _: 0.25
     model.learn(4, lambda *_: setattr(model, "exploration_rate", 0.5) is None)
     assert model.exploration_rate == 0.25
+
+
+def test_a_q_network_knows_its_arguments_and_a_model_its_updates():
+    model = small(policy_kwargs=dict(net_arch=[3])).learn(28)
+    assert models.count_updates(model) == 2
+    assert type(model.q_net)(**models.arguments_of(model.q_net)).q_net[0].out_features == 3
