@@ -144,7 +144,7 @@ def agent(name: str, seconds: float) -> Iterator[Callable[[], dict[str, float]]]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", default=list(ROWS)[1:-1], help=f"of: {', '.join(list(ROWS)[1:])}")
+    parser.add_argument("rows", nargs="*", default=list(ROWS)[1:9], help=f"of: {', '.join(list(ROWS)[1:])}")
     parser.add_argument("--cores", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--seconds", type=float, default=0.5, help="of each turn")

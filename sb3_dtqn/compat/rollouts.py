@@ -27,7 +27,6 @@ def finish_step(model: OffPolicyAlgorithm, step: dict[str, Any]) -> None:
         model._store_transition(*(step[name] for name in names))
         model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
         model._on_step()
-        model._episode_num += int(np.sum(step["dones"]))
 
 
 def is_reshaped(normalize: VecNormalize | None, space: spaces.Space) -> bool:
@@ -55,6 +54,7 @@ class _StepGuard(CallbackList):
         finally:
             if not goes_on:
                 finish_step(self.model, self.locals)
+                self.model._episode_num += int(np.sum(self.locals["dones"]))
                 self.mid_step = False
 
     def _on_rollout_end(self) -> None:

@@ -266,9 +266,11 @@ class DTQN(Learner):
         needs_trajectories = self.prioritized_replay or self._has_history
         if type(buffer).sample is not SequentialReplayBuffer.sample and not needs_trajectories:
             return super()._sample(batch_size)  # another class, or a subclass that samples in its own way
-        beta = 1 - (1 - self.priority_beta) * self._current_progress_remaining
-        how = beta if self.prioritized_replay else None, self._vec_normalize_env, self._has_history
-        return buffer.sample_trajectories(batch_size, buffer.n_steps, *how), buffer.gamma
+        beta = (
+            1 - (1 - self.priority_beta) * max(self._current_progress_remaining, 0) if self.prioritized_replay else None
+        )
+        drawn = buffer.sample_trajectories(batch_size, buffer.n_steps, beta, self._vec_normalize_env, self._has_history)
+        return drawn, buffer.gamma
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
         with self._precision():

@@ -17,13 +17,11 @@ from sb3_dtqn.learning.feed import make_batch, sample_transitions
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
 from sb3_dtqn.learning.td import taken_outputs, td_targets
-from sb3_dtqn.learning.vitals import ClippingAlarm, dormant_share
+from sb3_dtqn.learning.vitals import Vitals
 from sb3_dtqn.replay.trajectories import Trajectories, n_step_returns
 
 GPU_READ_INTERVAL = 16  # updates; reading a result makes the CPU wait for the GPU
-DORMANT_INTERVAL = 200  # updates; counting dormant units takes a forward pass of its own
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
-_SIGNS = ("loss", "grad_norm", "q_mean", "td_error", "clipped_targets", "dormant_units")
 
 
 @cache
@@ -38,8 +36,7 @@ class Progress:
     def __init__(self) -> None:
         self.unread: list[Callable[[], None]] = []  # each fetches one update's results from the device
         self.losses: list[float] = []  # fetched, and not yet logged
-        self.dormant: th.Tensor | None = None
-        self.updates, self.alarm = 0, ClippingAlarm()
+        self.vitals = Vitals()
 
 
 class Learner(DQN, WholeSteps):
@@ -74,8 +71,8 @@ class Learner(DQN, WholeSteps):
 
     def _update(self, batch_size: int) -> None:
         """One update: sample, returns, targets, loss, step, priorities. Nothing in it waits for a GPU."""
-        objective, progress = self.objective, self._progress
-        trajectories, gamma = self._sample(batch_size)
+        objective, vitals = self.objective, self._progress.vitals
+        trajectories, gamma = self._sample(batch_size)  # DTQN's draws by priority, if it is asked to
         returns = n_step_returns(trajectories, gamma)
         batch = make_batch(trajectories, returns, self.device, self._image_shift, self._has_history)
 
@@ -88,24 +85,21 @@ class Learner(DQN, WholeSteps):
         loss = (losses if batch.weights is None else batch.weights * losses).mean()
         grad_norm = clipped_step(self.policy.optimizer, loss, self.max_grad_norm)
 
-        values, (low, high) = objective.values(outputs.detach()), objective.bounds
-        clipped = (targets < low) | (targets > high)
-        per_sample = batch.mean_over_steps(th.stack([values, (values - targets).abs(), clipped.float()]))  # (3, batch)
-        if progress.updates % DORMANT_INTERVAL == 0:
-            progress.dormant = dormant_share(self.q_net, batch.observations)
-        progress.updates += 1
-        signs = [loss.detach(), grad_norm, *per_sample.mean(dim=1), progress.dormant]
-        on_device, indices = th.stack([sign for sign in signs if sign is not None]), trajectories.indices
+        values = objective.values(outputs.detach())
+        td_errors = batch.mean_over_steps((values - targets).abs())  # (batch,)
+        signs = {"loss": loss.detach(), "grad_norm": grad_norm, "td_error": td_errors.mean()}
+        signs |= vitals.measure(self.q_net, batch, values, targets, objective.bounds)
+        indices, loss_used = trajectories.indices, self.loss_in_use
 
-        def read() -> None:
-            signs, errors = dict(zip(_SIGNS, on_device.tolist(), strict=False)), per_sample[1].numpy(force=True)
-            if indices is not None and np.isfinite(errors).all():
+        def finish() -> None:  # at once on a CPU; on a GPU a few updates later, when the results are there
+            if indices is not None and np.isfinite(errors := td_errors.numpy(force=True)).all():
                 self.replay_buffer.set_priorities(indices, (errors + _PRIORITY_FLOOR) ** self.priority_alpha)  # type: ignore[union-attr]
-            if objective == self.objective:  # or the loss has been switched since
-                self._observe(**signs)
-                progress.alarm.observe(signs["clipped_targets"], returns, objective.bounds, self.terminal_value)
+            if loss_used == self.loss_in_use:  # or the rule has switched since
+                numbers = {name: sign.item() for name, sign in signs.items()}
+                self._observe(**numbers)
+                vitals.watch_clipping(numbers["clipped_targets"], returns, objective.bounds, self.terminal_value)
 
-        progress.unread.append(read)
+        self._progress.unread.append(finish)
 
     def catch_up(self) -> None:
         """Reads the results that are still on the device, which raises if one of them isn't finite."""

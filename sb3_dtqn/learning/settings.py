@@ -69,6 +69,8 @@ _NEEDS: dict[str, tuple[Any, str, Any]] = {  # a setting's default, and the othe
 def check_settings(settings: Mapping[str, Any]) -> None:
     """Checks the type and range of each one that it knows."""
     for name in filter(_RULES.__contains__, settings):
+        if isinstance(settings[name], bool) and name in _FRACTIONS.split():
+            raise ValueError(f"{name} must be a number between 0 and 1, not {settings[name]}")
         _RULES[name](name, settings[name])
 
 
@@ -82,7 +84,9 @@ def warn_of_short_run(model: Any, steps: int) -> None:
     """Says so if a fresh run of this length would spend its updates, or its exploration, on the warm-up."""
     rollout = model.n_envs * model.train_freq.frequency if model.train_freq.unit.value == "step" else 1
     decays = model.exploration_initial_eps > model.exploration_final_eps
-    if steps < inf and ceil(steps / rollout) * rollout <= model.learning_starts:
+    if model.gradient_steps == 0:
+        warnings.warn("No update will run, since gradient_steps is 0", stacklevel=3)
+    elif steps < inf and ceil(steps / rollout) * rollout <= model.learning_starts:
         warnings.warn(
             f"No update will run: all {steps:,} steps fall within learning_starts={model.learning_starts:,}. "
             "Train for longer, or lower learning_starts",

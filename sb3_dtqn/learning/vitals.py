@@ -7,10 +7,12 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_dtqn.learning.feed import Batch
 from sb3_dtqn.replay.trajectories import Returns
 
 _ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh)
 _DORMANT = 0.025  # of its layer's mean activity (Sokar et al., arXiv 2302.12902)
+_DORMANT_INTERVAL = 200  # updates; counting them takes a forward pass of its own
 _PATIENCE, _FORGIVEN = 20, 0.05  # so a warning comes once more than one update in twenty keeps clipping
 
 
@@ -36,13 +38,29 @@ def dormant_share(network: nn.Module, observations: Any) -> th.Tensor | None:
     return th.cat(dormant).float().mean() if dormant else None
 
 
-class ClippingAlarm:
-    """Warns, once, when targets keep falling outside the range that the objective can learn."""
-
+class Vitals:
     def __init__(self) -> None:
+        self.updates = 0
+        self.dormant: th.Tensor | None = None
         self.strikes, self.low, self.high, self.warned = 0.0, np.inf, -np.inf, False
 
-    def observe(self, share: float, returns: Returns, bounds: tuple[float, float], terminal_value: float) -> None:
+    def measure(
+        self, network: nn.Module, batch: Batch, values: th.Tensor, targets: th.Tensor, bounds: tuple[float, float]
+    ) -> dict[str, th.Tensor]:
+        """One update's signs, left on the device."""
+        if self.updates % _DORMANT_INTERVAL == 0:
+            self.dormant = dormant_share(network, batch.observations)
+        self.updates += 1
+        clipped = ((targets < bounds[0]) | (targets > bounds[1])).float()
+        q_mean, share = batch.mean_over_steps(th.stack([values, clipped])).mean(dim=1)
+        return {"q_mean": q_mean, "clipped_targets": share} | (
+            {} if self.dormant is None else {"dormant_units": self.dormant}
+        )
+
+    def watch_clipping(
+        self, share: float, returns: Returns, bounds: tuple[float, float], terminal_value: float
+    ) -> None:
+        """Warns, once, when targets keep falling outside the range that the objective can learn."""
         self.strikes = self.strikes + 1 if share else max(self.strikes - _FORGIVEN, 0)
         if self.warned or not share:
             return

@@ -18,10 +18,24 @@ import sb3_dtqn
 from sb3_dtqn.callbacks.evaluation import EpisodeEvalCallback
 from sb3_dtqn.callbacks.loss_switch import LossSwitchCallback
 from sb3_dtqn.compat import zoo
+from sb3_dtqn.learning.settings import warn_of_short_run
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.zoo.configs import register
 from sb3_dtqn.zoo.spec import RunSpec, copied
 from sb3_dtqn.zoo.threaded import threaded_factory
+
+_SCHEDULES = ("learning_rate", "clip_range")
+
+
+class _ShortRunWarning(BaseCallback):
+    """For stock DQN and QR-DQN. ``DTQN`` warns by itself."""
+
+    def _on_training_start(self) -> None:
+        if self.locals["reset_num_timesteps"]:
+            warn_of_short_run(self.model, self.locals["total_timesteps"])
+
+    def _on_step(self) -> bool:
+        return True
 
 
 class Builder:
@@ -38,10 +52,10 @@ class Builder:
             th.set_num_threads(spec.num_threads)
         set_random_seed(spec.seed)
         entry = {key: _with_classes(key, value) for key, value in copied(spec.settings).items()}
-        for key in ("learning_rate", "clip_range"):
+        for key in _SCHEDULES:
             if isinstance(entry.get(key), str):  # unlike the zoo's, this line stops at zero when a run overshoots
                 entry[key] = LinearSchedule(float(entry[key].removeprefix("lin_")), 0.0, 1.0)
-        schedules = {key: entry.pop(key) for key in list(entry) if callable(entry[key]) and key != "env_wrapper"}
+        schedules = {key: entry.pop(key) for key in list(entry) if callable(entry[key]) and key in _SCHEDULES}
         options.update(seed=spec.seed, verbose=0, device=spec.device, eval_env_kwargs=copied(spec.eval_env_kwargs))
         options.update(vec_env_type=spec.vec_env.replace("ale", "dummy"))
         self.experiment = zoo.Experiment(spec.algo, spec.env, entry, spec.log_folder, spec.trained_agent, **options)
@@ -51,6 +65,8 @@ class Builder:
         self.arguments.update(schedules)
         if spec.algo in ("dqn", "ppo") and self.arguments.get("max_grad_norm", 0) is None:
             self.arguments["max_grad_norm"] = inf
+        if spec.algo in ("dqn", "qrdqn"):
+            self.callbacks.append(_ShortRunWarning())
         if spec.algo == "qrdqn":
             self._lend_network_to_qrdqn()
 

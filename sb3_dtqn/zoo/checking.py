@@ -15,16 +15,19 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch as th
+from gymnasium.envs.registration import load_env_creator
 from rl_zoo3.utils import get_class_by_name
 from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback, EvalEpsilonCallback
 from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
 from sb3_dtqn.checks import check_choice, check_count, check_limit, check_memory, check_number
+from sb3_dtqn.compat.rollouts import is_reshaped
 from sb3_dtqn.envs.make import MAX_ENVS, VEC_ENVS
 from sb3_dtqn.learning.settings import check_settings
+from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.zoo.build import Builder
 from sb3_dtqn.zoo.configs import ALGORITHMS, apply_flags, choose_config, read_located_entry, setting_names
@@ -78,9 +81,12 @@ def checked(spec: RunSpec, places: Mapping[str, str] | None = None) -> RunSpec:
         with closing(builder.make_env(n_envs=None if spec.algo == "ppo" else 1)) as env:
             _check_frame_skip(spec, env)
             _check_sizes(builder, env)
-            if not spec.trained_agent:
-                _check_policy_kwargs(builder)
-            model = builder.make_model(env, device="cpu", verbose=0)
+            try:
+                model = builder.make_model(env, device="cpu", verbose=0)
+            except (TypeError, ValueError):
+                _check_policy_kwargs(builder)  # which has a clearer message, if the fault is there
+                raise
+            _check_model(builder, model)
             if spec.trained_agent:
                 spec = with_its_network(spec, builder.arguments, model)
             for callback in builder.callbacks:
@@ -96,16 +102,16 @@ def _naming_places(spec: RunSpec, places: Mapping[str, str]) -> Iterator[None]:
         yield
     except (ValueError, MemoryError, gym.error.Error, *_UNUSABLE) as error:
         words = re.findall(r"\w+", str(error))
-        key = next((word for word in words if word in spec.settings), None)
-        key = next((name for name, value in spec.settings.items() if _holds(value, words[:1])), key)
+        holders = ([name for name, value in spec.settings.items() if _holds({name: value}, word)] for word in words)
+        key = next((names[0] for names in holders if names), "")
         cause = "" if isinstance(error, ValueError) else "a setting can't be used: "
-        raise ValueError(f"{places.get(key or '', spec.conf_file)}: {cause}{error}") from error
+        raise ValueError(f"{places.get(key, spec.conf_file)}: {cause}{error}") from error
 
 
-def _holds(value: Any, keys: Collection[str]) -> bool:
+def _holds(value: Any, word: str) -> bool:
     if isinstance(value, dict):
-        return any(key in keys or _holds(item, keys) for key, item in value.items())
-    return isinstance(value, list) and any(_holds(item, keys) for item in value)
+        return any(key == word or _holds(item, word) for key, item in value.items())
+    return isinstance(value, list) and any(_holds(item, word) for item in value)
 
 
 def _check_flags(spec: RunSpec) -> None:
@@ -138,6 +144,9 @@ def _check_entry(spec: RunSpec) -> None:
         check_limit(name, settings.get(name, 1), limit, settings.get(name, 1) * bytes_each)
     if isinstance(normalize := settings.get("normalize"), str) and not normalize.lstrip().startswith(("dict", "{")):
         raise ValueError(f"normalize must be true, false or VecNormalize's arguments, not {normalize!r}")
+    _check_booleans(normalize, VecNormalize)
+    if settings.get("env_kwargs") and (maker := gym.spec(spec.env).entry_point):
+        _check_booleans(settings["env_kwargs"], load_env_creator(maker) if isinstance(maker, str) else maker)
     for name in ("learning_rate", "clip_range"):
         _check_schedule(name, settings.get(name, 0))
     check_settings({name: value for name, value in settings.items() if name != "learning_rate"})
@@ -182,9 +191,33 @@ def _check_part(name: str, item: Any) -> None:
         raise ValueError(f"{name} names {path}, which can't be imported as package.Class ({error})") from error
     if not any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values()):
         _check_keys(arguments, parameters, path)
-    for key, value in arguments.items():
-        if key in parameters and isinstance(parameters[key].default, bool) and isinstance(value, str):
-            raise ValueError(f"{key} of {path} must be True or False, not {value!r}")
+    _check_booleans(arguments, get_class_by_name(path))
+
+
+def _check_booleans(arguments: Any, owner: Any) -> None:
+    """Other people's classes take any text, ``"false"`` too, for true."""
+    for key, value in arguments.items() if isinstance(arguments, dict) else ():
+        parameter = signature(owner).parameters.get(key)
+        if parameter and isinstance(parameter.default, bool) and isinstance(value, str):
+            raise ValueError(f"{key} must be True or False, not {value!r}")
+
+
+def _check_model(builder: Builder, model: Any) -> None:
+    """What would otherwise fail, or go wrong, only once training is under way."""
+    switches = any(isinstance(callback, LossSwitchCallback | DTQNCallback) for callback in builder.callbacks)
+    our_update = builder.spec.algo == "dtqn" or (builder.spec.algo == "dqn" and switches)
+    if getattr(model.action_space, "start", 0) and not (our_update and isinstance(model.policy, QPolicy)):
+        raise ValueError(f"{type(model).__name__} plays actions from 0, but these are {model.action_space}: use DTQN")
+    if not isinstance(model, OffPolicyAlgorithm):
+        return
+    if builder.experiment.n_envs > 1 and "episode" in str(builder.arguments.get("train_freq")):
+        raise ValueError("train_freq can count episodes only with one environment: count steps, or set n_envs to 1")
+    reshaped = is_reshaped(model.get_vec_normalize_env(), model.observation_space)
+    if reshaped and not our_update and not isinstance(model.replay_buffer, SequentialReplayBuffer):
+        raise ValueError(
+            "normalize doesn't work on stacked or transposed observations with SB3's buffer: "
+            "add replay_buffer_class: sb3_dtqn.SequentialReplayBuffer"
+        )
 
 
 def _check_policy_kwargs(builder: Builder) -> None:
@@ -196,8 +229,9 @@ def _check_policy_kwargs(builder: Builder) -> None:
     for base in policy.__mro__:  # as far as one passes its other arguments on
         if "__init__" in vars(base):
             parameters = signature(base).parameters
-            known |= {name for name, each in parameters.items() if each.kind is not Parameter.VAR_KEYWORD}
-            if known >= parameters.keys():
+            known |= {name for name, each in parameters.items() if each.kind < Parameter.VAR_KEYWORD}
+            known -= {name for name, each in parameters.items() if each.kind is Parameter.VAR_POSITIONAL}
+            if all(each.kind is not Parameter.VAR_KEYWORD for each in parameters.values()):
                 break
     given = builder.arguments.get("policy_kwargs") or {}
     if not isinstance(given, dict):

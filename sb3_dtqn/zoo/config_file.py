@@ -2,7 +2,7 @@
 
 import re
 import runpy
-import warnings
+from ast import literal_eval
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,39 +16,46 @@ class Located(dict):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.lines: dict[Any, int] = {}
+        self.repeats: dict[int, tuple[str, bool]] = {}  # in the whole file, by line: what, and whether values differ
         self.anchored: set[Any] = set()  # the keys whose value is there to be referred to, as in `rate: &rate 1e-3`
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads ``1e-4`` as a number, where YAML 1.1 sees text, and doesn't let the last of two equal keys win."""
+    """Reads ``1e-4``, ``None`` and ``(0, 10)``, which are text to YAML 1.1, and notes a key that is given twice."""
 
-    path: Path
+    def __init__(self, text: bytes) -> None:
+        super().__init__(text)
+        self.repeats: dict[int, tuple[str, bool]] = {}
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), dict[str, tuple[int, yaml.Node]]()
+        for key, value in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in seen and name != "<<":
+                what = f"lines {seen[name][0]} and {line}: {name} is given twice. Remove one of them"
+                self.repeats[line] = what, yaml.serialize(value) != yaml.serialize(seen[name][1])
+            seen[name] = line, value
+        return node
 
     def construct_located(self, node: yaml.MappingNode) -> Iterator[Located]:
-        mapping, seen = Located(), dict[str, tuple[yaml.Node, yaml.Node]]()
+        mapping = Located()
+        mapping.repeats = self.repeats
         yield mapping
-        for key, value in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<" and key.value in seen:
-                self._twice(key, value, *seen[key.value])
-            seen[str(key.value)] = key, value
         mapping.update(self.construct_mapping(node))  # which puts the merged keys before the node's own
         for key, value in node.value:
             mapping.lines[key.value] = key.start_mark.line + 1
             if value.start_mark.buffer[value.start_mark.pointer] == "&":
                 mapping.anchored.add(key.value)
 
-    def _twice(self, key: yaml.Node, value: yaml.Node, first_key: yaml.Node, first_value: yaml.Node) -> None:
-        lines = f"lines {first_key.start_mark.line + 1} and {key.start_mark.line + 1}"
-        message = f"{self.path}, {lines}: {key.value} is given twice. Remove one of them"
-        if value.value != first_value.value:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=2)
-
 
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_located)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
+_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), "N")
+_NUMBER = r"\s*-?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?\s*"
+_Loader.add_implicit_resolver("!tuple", re.compile(rf"\(({_NUMBER},)+({_NUMBER}|\s*)\)$"), "(")
+_Loader.add_constructor("!tuple", lambda _, node: literal_eval(node.value))
 
 
 def read_config(path: Path) -> Located:
@@ -57,12 +64,16 @@ def read_config(path: Path) -> Located:
         entries = runpy.run_path(str(path)).get("hyperparams")
     else:
         try:
-            loader = _Loader(path.read_bytes())
-            loader.path = path
-            entries = loader.get_single_data()
+            entries = yaml.load(path.read_bytes(), _Loader)
         except yaml.YAMLError as error:
             raise ValueError(f"{path} isn't valid YAML: {str(error).replace('<byte string>', path.name)}") from error
     return entries if isinstance(entries, Located) else Located(entries if isinstance(entries, dict) else {})
+
+
+def lines_in(value: Any) -> set[int]:
+    """Of all the keys within it, wherever they were merged in from."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return set(getattr(value, "lines", {}).values()).union(*map(lines_in, items))
 
 
 def locate(path: Path, mapping: Any, key: Any) -> str:

@@ -20,7 +20,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from sb3_dtqn.compat import zoo
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.learning.dtqn import DTQN
-from sb3_dtqn.zoo.config_file import Located, locate, read_config
+from sb3_dtqn.zoo.config_file import Located, lines_in, locate, read_config
 from sb3_dtqn.zoo.spec import copied
 
 _PACKAGE = Path(__file__).parents[1]
@@ -79,7 +79,7 @@ def choose_config(algo: str | None, name: str | None) -> tuple[str, Path]:
         lineage, fault = list(_lineage(config)), ""
     except ValueError as error:
         lineage, fault = [config], f". Also: {error}"
-    for path in lineage:
+    for path in reversed(lineage):
         if path.parent == zoo.CONFIGS:
             return path.stem, config
         if path.parent.name in ("dqn", "paper"):
@@ -120,9 +120,24 @@ def read_located_entry(config: Path, env_id: str) -> tuple[dict[str, Any], dict[
     places, found = {}, False
     for path, entries in reversed(_lineage(config).items()):
         _check_top_level(path, entries, names)
-        if isinstance(entry := entries.get(names[0], entries.get(names[1])), dict):
-            settings, found = _merged(settings, copied(entry)), True
-            places.update({key: locate(path, entry, key) for key in entry})
+        name = next((name for name in names if name in entries), None)
+        if name is None:
+            if found and entries.keys() - {"extends"}:
+                warnings.warn(
+                    f"{path} changes nothing for {env_id}: it has no entry {' or '.join(names)}", stacklevel=2
+                )
+            continue
+        if not isinstance(entry := entries[name], dict):
+            raise ValueError(
+                f"{locate(path, entries, name)}: {name} needs settings beneath it, written as `gamma: 0.9`"
+            )
+        for line in sorted(entries.repeats.keys() & {entries.lines.get(name, 0), *lines_in(entry)}):
+            what, differs = entries.repeats[line]
+            if differs:
+                raise ValueError(f"{path}, {what}")
+            warnings.warn(f"{path}, {what}", stacklevel=2)
+        settings, found = _merged(settings, copied(entry)), True
+        places.update({key: locate(path, entry, key) for key in entry})
     if not found:
         raise ValueError(f"{config} has no settings for {env_id}: add an entry named {' or '.join(names)}")
     return settings, places
@@ -157,20 +172,17 @@ def apply_flags(entry: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str,
         entry["env_kwargs"] = {**(entry.get("env_kwargs") or {}), **flags["env_kwargs"]}
     if flags.get("n_timesteps", -1) != -1:
         entry["n_timesteps"] = flags["n_timesteps"]
-    entry = {key: value if key == "env_kwargs" else _as_meant(key, value) for key, value in entry.items()}
+    entry = {key: _as_meant(key, value) for key, value in entry.items()}
     return {key: value for key, value in entry.items() if value is not None or key not in zoo.OWN_KEYS.split()}
 
 
 def _as_meant(key: Any, value: Any) -> Any:
-    """YAML leaves ``(0, 10)``, ``5,000``, ``None`` and a number in quotes as text, and makes ``1e5`` a fraction."""
-    if type(value) is list:
-        return [_as_meant(None, item) for item in value]
-    if isinstance(value, dict):
-        return {inner: _as_meant(inner, item) for inner, item in value.items()}
+    """An entry's own setting. YAML leaves ``5,000`` and ``(4, "step")`` as text, and makes ``1e5`` a fraction."""
     if isinstance(value, str) and re.fullmatch(r"None|\(.*\)", value):
         with suppress(ValueError, SyntaxError):
             value = literal_eval(value)
-            return list(value) if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return list(value)
     if isinstance(value, str) and key in _COUNTS.split() and re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", value):
         return int(value.replace(",", ""))
     if isinstance(value, str) and key in (*_COUNTS.split(), *_FRACTIONS.split()):

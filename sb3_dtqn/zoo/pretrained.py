@@ -18,7 +18,7 @@ def with_its_network(spec: RunSpec, arguments: dict[str, Any], model: Any) -> Ru
     saved = {key: value for key, value in model.policy_kwargs.items() if spec.algo != "dtqn" or key not in _SET_BY_DTQN}
     wanted, name = arguments.get("policy_kwargs") or {}, Path(spec.trained_agent).name
     for key, value in wanted.items():
-        if _named(value) != _named(own := model.policy_kwargs.get(key)):
+        if _named(value) != _named(own := model.policy_kwargs.get(key, getattr(model.policy, key, None))):
             raise ValueError(
                 f"policy_kwargs asks for {key}={value!r}, but {name} has {own!r}, and a saved network "
                 "can't be changed: leave policy_kwargs out, or train without -i"

@@ -5,6 +5,7 @@ import shutil
 import sys
 import time
 import uuid
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -23,7 +24,6 @@ from sb3_dtqn.checks import check_format
 from sb3_dtqn.compat.logs import numbered_logger
 from sb3_dtqn.compat.zoo import latest_run_number, model_steps
 from sb3_dtqn.files import atomic_write
-from sb3_dtqn.learning.settings import warn_of_short_run
 from sb3_dtqn.zoo.build import Builder
 from sb3_dtqn.zoo.configs import apply_flags
 from sb3_dtqn.zoo.logs import RunCheckpointCallback, continue_logs, save_normalization
@@ -34,6 +34,7 @@ from sb3_dtqn.zoo.spec import FORMAT, RunSpec, copied
 def run(spec: RunSpec, callbacks: Sequence[BaseCallback] = ()) -> Path:
     """Trains it in a new numbered folder, which it returns."""
     print(f"{'=' * 10} {spec.env} {'=' * 10}\nSeed: {spec.seed}\nConfig: {spec.conf_file}")
+    _check_record(spec)
     if spec.track:
         spec = _tracked(spec)
     builder, folder = Builder(spec), _new_folder(spec)
@@ -129,8 +130,6 @@ def _fresh_model(builder: Builder, folder: Path) -> Any:
         model.load_replay_buffer(buffer, truncate_last_traj=spec.truncate_last_trajectory)
     if model.tensorboard_log:
         model.set_logger(numbered_logger(model.tensorboard_log, type(model).__name__, spec.verbose))
-    if spec.algo in ("dqn", "qrdqn"):  # DTQN does so itself
-        warn_of_short_run(model, spec.n_timesteps)
     return model
 
 
@@ -143,6 +142,18 @@ def _restored_model(builder: Builder, stored: RunFolder, manifest: Manifest) -> 
     continue_logs(model, stored.path, manifest["run"])
     print(f"Resuming at step {model.num_timesteps} of {spec.n_timesteps}")
     return model
+
+
+def _check_record(spec: RunSpec) -> None:
+    """A Python config may hold a lambda or a class of its own, which no later process could read back."""
+    for key, value in copied(spec.settings).items():
+        try:
+            yaml.load(yaml.dump(value), yaml.UnsafeLoader)
+        except (yaml.YAMLError, TypeError) as error:
+            problem = f"{key} can't be stored, so the run couldn't be resumed or scored. Define it in a module instead"
+            if key in ("learning_rate", "clip_range"):
+                raise ValueError(f"{spec.conf_file}: {problem}") from error
+            warnings.warn(problem, stacklevel=2)
 
 
 def _write_record(spec: RunSpec, folder: Path) -> None:

@@ -4,15 +4,18 @@ import dataclasses
 import warnings
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch as th
 from stable_baselines3 import DQN
+from stable_baselines3.common.vec_env import VecCheckNan
 
 from sb3_dtqn import DTQN, DTQNExtractor, SequentialReplayBuffer, make_agent
+from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.zoo.checking import make_spec
 from sb3_dtqn.zoo.configs import packaged, read_entry
 from sb3_dtqn.zoo.runs import RunFolder
-from tests.helpers import BREAKOUT, cli, refused, weights
+from tests.helpers import BREAKOUT, Toy, cli, refused, weights
 
 ENTRY = """\
 CartPole-v1:
@@ -74,6 +77,12 @@ def agent(line, algo="dtqn"):
         ("  n_bins: 1e9", "line 7: n_bins is 1,000,000,000"),
         ("  n_envs: 100000", "line 7: n_envs is 100,000"),
         ("  frame_stack: 1e9", "line 7: frame_stack is"),
+        ("  gamma: true", "line 7: gamma must be a number"),
+        ("  normalize: {norm_obs: 'false'}", "line 7: norm_obs must be True or False"),
+        ("  env_kwargs: {sutton_barto_reward: flase}", "line 7: sutton_barto_reward must be True or False"),
+        ("  replay_buffer_kwargs: {gama: 1}", "line 7: a setting can't be used"),
+        ("  n_envs: 2\n  train_freq: [1, episode]", "line 8: train_freq can count episodes only"),
+        ("  <<: {tau: 0.5,\n    tau: 0.7}", "lines 7 and 8: tau is given twice"),
         ("extends: mine.yml", "line 7: extends leads back"),
         ("extends: nothing", "line 7: There is no config file 'nothing'"),
     ],
@@ -101,12 +110,18 @@ def test_sb3s_buffer_has_a_limit_too():
         ("  learning_rate: '1e-3'", lambda model: model.lr_schedule(1), 0.001),
         ("  dueling: no", lambda model: model.q_net.dueling, False),
         ("  frame_stack: None", lambda model: model.observation_space.shape, (4,)),
-        ("  policy_kwargs:\n    net_arch: (8, 9)", lambda model: model.q_net.net_arch, [8, 9]),
+        ("  policy_kwargs:\n    net_arch: (8, 9)", lambda model: list(model.q_net.net_arch), [8, 9]),
         ("  policy_kwargs: {activation_fn: torch.nn.ELU}", lambda model: model.q_net.activation_fn, th.nn.ELU),
         (
             "  replay_buffer_class: sb3_dtqn.SequentialReplayBuffer",
             lambda m: type(m.replay_buffer),
             SequentialReplayBuffer,
+        ),
+        ("Acrobot-v1: {tau: 0.5, tau: 0.7}", lambda model: model.tau, 1),
+        (
+            "  env_wrapper:\n  - gymnasium.wrappers.ReshapeObservation:\n      shape: (2, 2)",
+            lambda model: model.observation_space.shape,
+            (2, 2),
         ),
         ("gamma: &gamma 0.5", lambda model: model.gamma, 0.99),
     ],
@@ -158,6 +173,8 @@ def test_an_entry_that_nearly_names_the_environment():
         ("  n_bins: 11", "n_bins=11 has no effect without loss='hl_gauss'"),
         ("  priority_alpha: 0.7", "priority_alpha=0.7 has no effect"),
         ("  gamma: 0.5\n  gamma: 0.5", "gamma is given twice"),
+        ("  policy_kwargs: {net_arch: [8]}\n  policy_kwargs: {net_arch: [8]}", "policy_kwargs is given twice"),
+        ("  gradient_steps: 0", "No update will run"),
         ("author: me", "author stands outside every entry"),
     ],
 )
@@ -172,6 +189,8 @@ def test_stock_dqn_warns_of_a_run_too_short():
     config("  n_timesteps: 50")
     with pytest.warns(UserWarning, match="No update will run"):
         cli(*TRAIN, "--algo", "dqn")
+    with pytest.warns(UserWarning, match="No update will run"):
+        make_agent("CartPole-v1", "mine.yml", algo="dqn").learn(50)
 
 
 @pytest.mark.parametrize("algo", ["dtqn", "dqn", "qrdqn"])
@@ -234,6 +253,60 @@ def test_make_agent_runs_the_configs_callbacks_and_saves_none():
     model.save("model")
     assert DQN.load("model", model.env).learn(120).loss_switch.updates == 5
     assert sorted(path.name for path in Path().iterdir()) == ["mine.yml", "model.zip"]
+
+
+@pytest.mark.parametrize(
+    "own", ["atari:\n  gamma:0.5", "atari:\n  - gamma: 0.5", f"atari: {{gamma: 0.5}}\n{BREAKOUT}:"]
+)
+def test_a_malformed_entry_doesnt_leave_the_config_that_it_extends_to_run(own):
+    Path("mine.yml").write_text(f"extends: dtqn\n{own}")
+    with pytest.raises(ValueError, match="needs settings beneath it"):
+        read_entry(Path("mine.yml"), BREAKOUT)
+
+
+def test_extends_gives_the_algorithm_and_an_entry_that_does_not_apply_is_pointed_out():
+    Path("dtqn").mkdir()
+    Path("dtqn/mine.yml").write_text("extends: dqn/dcqn\natrai: {gamma: 0.5}")
+    with pytest.warns(UserWarning, match="changes nothing for Breakout"):
+        assert make_spec(BREAKOUT, "dtqn/mine.yml").algo == "dqn"
+
+
+@pytest.mark.parametrize("algo", ["dqn", "qrdqn", "ppo"])
+def test_stock_algorithms_are_refused_actions_that_start_elsewhere(algo, monkeypatch):
+    env = Toy()
+    env.action_space = gym.spaces.Discrete(3, start=1)
+    monkeypatch.setitem(gym.registry, "FromOne-v0", gym.envs.registration.EnvSpec("FromOne-v0", lambda: env))
+    Path("mine.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 9}")
+    with pytest.raises(ValueError, match="plays actions from 0"):
+        make_spec("FromOne-v0", "mine.yml", algo)
+
+
+def test_stock_dqn_is_told_which_buffer_takes_a_normalised_stack():
+    with pytest.raises(ValueError, match=r"line 7: .* add replay_buffer_class"):
+        agent("  normalize: true\n  frame_stack: 4", "dqn")
+    own_buffer = "  normalize: true\n  frame_stack: 4\n  replay_buffer_class: sb3_dtqn.SequentialReplayBuffer"
+    assert agent(own_buffer, "dqn").learn(200)._n_updates == 25
+
+
+class Tagged(QPolicy):
+    def __init__(self, *args, **kwargs):
+        tag = kwargs.pop("tag")
+        super().__init__(*args, **kwargs)
+        self.tag = tag
+
+
+def test_own_classes_get_their_arguments_untouched():
+    config("  policy_kwargs: {tag: 'None'}")
+    model = make_agent(
+        "CartPole-v1", "mine.yml", algo="dtqn", policy="tests.zoo.test_checking.Tagged", vec_env_wrapper=VecCheckNan
+    )
+    assert model.policy.tag == "None" and isinstance(model.env, VecCheckNan)
+
+
+def test_a_schedule_that_could_not_be_read_back_is_refused(capsys):
+    config()
+    assert "learning_rate can't be stored" in refused(capsys, *TRAIN, "-params", "learning_rate:lambda left: left")
+    assert not Path("logs").exists()
 
 
 def test_a_spec_cannot_change():
