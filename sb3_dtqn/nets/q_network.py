@@ -91,7 +91,7 @@ class QHeadNetwork(QNetwork):
             **super()._get_constructor_parameters(),
             "dueling": self.dueling,
             "histogram": self.histogram,
-            "head": self.head,
+            "head": None if self.histogram else self.head,
         }
 
 

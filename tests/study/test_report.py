@@ -100,8 +100,8 @@ def test_users_text_stays_text():
 
 
 def test_a_real_run_of_the_stock_zoo():
-    switching = "callback:{'sb3_dtqn.LossSwitchCallback':dict(window=10,cooldown=0,flat_tolerance=99)}"
-    flags = ["-n", 300, "--eval-freq", 300, "-params", "learning_starts:0", "gradient_steps:10", switching]
+    switching = "callback:{'sb3_dtqn.LossSwitchCallback':dict(window=10,cooldown=0,flat_tolerance=99,spike_ratio=1e30)}"
+    flags = ["-n", 300, "--seed", 0, "--eval-freq", 300, "-params", "learning_starts:0", "gradient_steps:10", switching]
     python("-m", "rl_zoo3.train", "--algo", "dqn", "--env", "CartPole-v1", *flags)
     cli("report", "logs", "--out", "logs")
     (run,), (scores,) = table("runs"), table("scores")

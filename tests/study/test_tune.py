@@ -37,6 +37,7 @@ def draw(config, n, cap=None, **overrides):
         yield trial.params, make_agent(BREAKOUT, "trial.yml", algo=algo)
 
 
+@pytest.mark.filterwarnings("error:.*has no effect")
 @pytest.mark.parametrize("config", ["dtqn", "dqn/vit", "dqn/projection", "dqn/dcqn"])
 def test_every_trial_builds_under_the_cap_as_it_says(config):
     for params, model in draw(config, 2, cap=600_000):
