@@ -24,7 +24,7 @@ from sb3_dtqn.zoo.configs import register
 from sb3_dtqn.zoo.spec import RunSpec, copied
 from sb3_dtqn.zoo.threaded import threaded_factory
 
-_SCHEDULES = ("learning_rate", "clip_range")
+SCHEDULES = ("learning_rate", "clip_range")
 
 
 class _ShortRunWarning(BaseCallback):
@@ -52,10 +52,10 @@ class Builder:
             th.set_num_threads(spec.num_threads)
         set_random_seed(spec.seed)
         entry = {key: _with_classes(key, value) for key, value in copied(spec.settings).items()}
-        for key in _SCHEDULES:
+        for key in SCHEDULES:
             if isinstance(entry.get(key), str):  # unlike the zoo's, this line stops at zero when a run overshoots
                 entry[key] = LinearSchedule(float(entry[key].removeprefix("lin_")), 0.0, 1.0)
-        schedules = {key: entry.pop(key) for key in list(entry) if callable(entry[key]) and key in _SCHEDULES}
+        schedules = {key: entry.pop(key) for key in list(entry) if callable(entry[key]) and key in SCHEDULES}
         options.update(seed=spec.seed, verbose=0, device=spec.device, eval_env_kwargs=copied(spec.eval_env_kwargs))
         options.update(vec_env_type=spec.vec_env.replace("ale", "dummy"))
         self.experiment = zoo.Experiment(spec.algo, spec.env, entry, spec.log_folder, spec.trained_agent, **options)

@@ -29,7 +29,7 @@ from sb3_dtqn.envs.make import MAX_ENVS, VEC_ENVS
 from sb3_dtqn.learning.settings import check_settings
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
-from sb3_dtqn.zoo.build import Builder
+from sb3_dtqn.zoo.build import SCHEDULES, Builder
 from sb3_dtqn.zoo.configs import ALGORITHMS, apply_flags, choose_config, read_located_entry, setting_names
 from sb3_dtqn.zoo.pretrained import with_its_network
 from sb3_dtqn.zoo.spec import RunSpec
@@ -147,7 +147,7 @@ def _check_entry(spec: RunSpec) -> None:
     _check_booleans(normalize, VecNormalize)
     if settings.get("env_kwargs") and (maker := gym.spec(spec.env).entry_point):
         _check_booleans(settings["env_kwargs"], load_env_creator(maker) if isinstance(maker, str) else maker)
-    for name in ("learning_rate", "clip_range"):
+    for name in SCHEDULES:
         _check_schedule(name, settings.get(name, 0))
     check_settings({name: value for name, value in settings.items() if name != "learning_rate"})
     for name in ("env_wrapper", "vec_env_wrapper", "callback"):

@@ -24,7 +24,7 @@ from sb3_dtqn.checks import check_format
 from sb3_dtqn.compat.logs import numbered_logger
 from sb3_dtqn.compat.zoo import latest_run_number, model_steps
 from sb3_dtqn.files import atomic_write
-from sb3_dtqn.zoo.build import Builder
+from sb3_dtqn.zoo.build import SCHEDULES, Builder
 from sb3_dtqn.zoo.configs import apply_flags
 from sb3_dtqn.zoo.logs import RunCheckpointCallback, continue_logs, save_normalization
 from sb3_dtqn.zoo.runs import RunFolder, describe
@@ -151,7 +151,7 @@ def _check_record(spec: RunSpec) -> None:
             yaml.load(yaml.dump(value), yaml.UnsafeLoader)
         except (yaml.YAMLError, TypeError) as error:
             problem = f"{key} can't be stored, so the run couldn't be resumed or scored. Define it in a module instead"
-            if key in ("learning_rate", "clip_range"):
+            if key in SCHEDULES:
                 raise ValueError(f"{spec.conf_file}: {problem}") from error
             warnings.warn(problem, stacklevel=2)
 

@@ -15,7 +15,7 @@ from sb3_dtqn.zoo.tuning import open_storage
 from tests.helpers import cli, weights
 from tests.released import write
 
-pytestmark = pytest.mark.filterwarnings("ignore:`n_steps=.*SequentialReplayBuffer", "ignore:.*collapsed onto")
+pytestmark = pytest.mark.filterwarnings("ignore:.*collapsed onto")
 FINISHED, STOPPED = Path("logs/dtqn/CartPole-v1_1"), Path("logs/dtqn/CartPole-v1_2")
 
 

@@ -18,9 +18,6 @@ from sb3_dtqn import SequentialReplayBuffer, make_atari
 from sb3_dtqn.replay import buffer as buffer_module
 from tests.helpers import BREAKOUT, Toy, images, small, weights
 
-# The package installs this filter on import, for stock algorithms, and pytest resets it.
-pytestmark = pytest.mark.filterwarnings("ignore:`n_steps=.*SequentialReplayBuffer")
-
 ACTIONS = spaces.Discrete(5)
 STACK = images(4, 16, 16)
 # A space, and the axis and distance that its observations slide by (0: they don't).
