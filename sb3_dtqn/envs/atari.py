@@ -34,6 +34,7 @@ class Protocol:
     clip_reward: bool
     fire_on_reset: bool
     centre_crop: bool
+    move_on_reset: bool = True  # after FIRE, as the zoo does. In some games that move does harm.
 
 
 _PROTOCOLS = {
@@ -57,6 +58,11 @@ def frames_per_step(frameskip: object) -> int:
             f"This Atari id skips a random number of frames {frameskip}. Use <Game>NoFrameskip-v4 or ALE/<Game>-v5."
         )
     return frameskip if frameskip > 1 else FRAME_SKIP
+
+
+def lost_life(before: Any, after: Any, most: Any) -> Any:
+    """Games without lives count one until they end, won or lost. So only a game that has shown more has any."""
+    return (after < before) & (most > 1)
 
 
 def crop_centre(frames: np.ndarray) -> np.ndarray:
@@ -84,13 +90,32 @@ class _MaxAndSkip(MaxAndSkipEnv):
         return cv2.max(self.earlier, frame), unseen + float(reward), terminated, truncated, info
 
 
-class _FireFirst(gym.Wrapper):
-    """For the board games that have no NOOP, so that FIRE is action 0. SB3's wrapper refuses them."""
+class _MarkLostLives(gym.Wrapper):
+    """Puts ``lost_life`` in the info of a step that loses one."""
+
+    most = 0  # the most lives seen so far
+
+    def step(self, action: int) -> AtariStepReturn:
+        ale = self.unwrapped.ale  # type: ignore[attr-defined]
+        before = ale.lives()
+        result = self.env.step(action)
+        self.most = max(self.most, before)
+        if lost_life(before, ale.lives(), self.most):
+            result[4]["lost_life"] = True
+        return result
+
+
+class _FireOnly(gym.Wrapper):
+    """SB3's wrapper presses a second action too, and refuses the board games that have no NOOP."""
+
+    def __init__(self, env: gym.Env, fire: int) -> None:
+        super().__init__(env)
+        self.fire = fire
 
     def reset(self, **kwargs: Any) -> AtariResetReturn:
         self.env.reset(**kwargs)
-        frame, *_, info = self.env.step(0)
-        return frame, info
+        frame, _, terminated, truncated, info = self.env.step(self.fire)
+        return self.env.reset() if terminated or truncated else (frame, info)
 
 
 class _PaperFrame(WarpFrame):
@@ -107,7 +132,7 @@ class AtariPreprocessing(gym.Wrapper):
 
     :param env: an Atari environment
     :param preprocessing: ``"standard"`` (the RL Zoo's) or ``"paper"`` (centre crop, raw rewards, whole games)
-    :param overrides: ``terminal_on_life_loss``, ``clip_reward``, ``fire_on_reset``, ``centre_crop``
+    :param overrides: ``terminal_on_life_loss``, ``clip_reward``, ``fire_on_reset``, ``move_on_reset``, ``centre_crop``
     """
 
     def __init__(self, env: gym.Env, preprocessing: str = "standard", **overrides: bool) -> None:
@@ -128,9 +153,11 @@ class AtariPreprocessing(gym.Wrapper):
             env = Monitor(env)
         actions = game.get_action_meanings()
         env = _MaxAndSkip(NoopResetEnv(env, NOOP_MAX) if "NOOP" in actions else env, skip)
+        env = _MarkLostLives(env)
         if protocol.terminal_on_life_loss:
             env = LifeLossTerminal(env)
         if protocol.fire_on_reset and "FIRE" in actions:
-            env = FireResetEnv(env) if "NOOP" in actions else _FireFirst(env)
+            moves = protocol.move_on_reset and "NOOP" in actions
+            env = FireResetEnv(env) if moves else _FireOnly(env, actions.index("FIRE"))
         env = _PaperFrame(env) if protocol.centre_crop else WarpFrame(env, SIDE, SIDE)
         super().__init__(ClipRewardEnv(env) if protocol.clip_reward else env)

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from sb3_dtqn.checks import check_count, check_flag
 from sb3_dtqn.compat.wrappers import count_chosen, take_seeds
-from sb3_dtqn.envs.atari import NOOP_MAX, PAPER_HEIGHT, SIDE, Protocol, crop_centre, frames_per_step
+from sb3_dtqn.envs.atari import NOOP_MAX, PAPER_HEIGHT, SIDE, Protocol, crop_centre, frames_per_step, lost_life
 
 
 class ThreadedAtari(VecEnv):
@@ -64,7 +64,7 @@ class ThreadedAtari(VecEnv):
         self.fires = protocol.fire_on_reset and ale_py.Action.FIRE in action_set
         self.sticky = settings.get("repeat_action_probability", 0) > 0
         self.frame_skip = settings["frameskip"]
-        self.render_mode = None
+        self.render_mode, self.most_lives = None, 0
         super().__init__(
             n_envs, gym.spaces.Box(0, 255, (SIDE, SIDE, 1), np.uint8), gym.spaces.Discrete(len(action_set))
         )
@@ -98,20 +98,24 @@ class ThreadedAtari(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, terminated, truncated, info = self.games.recv()
         frames, over, lives = self._frames(observations), terminated | truncated, info["lives"].copy()
-        lost_life = (lives > 0) & (lives < self.lives) & ~over & self.protocol.terminal_on_life_loss
-        self.lives, self.must_fire = lives, lost_life | (over & self.sticky)
+        self.most_lives = max(self.most_lives, int(self.lives.max()))
+        marked = lost_life(self.lives, np.where(terminated, 0, np.where(truncated, self.lives, lives)), self.most_lives)
+        life_over = (lives > 0) & (lives < self.lives) & ~over & self.protocol.terminal_on_life_loss
+        self.lives, self.must_fire = lives, life_over | (over & self.sticky)
         self.scores += rewards
         self.steps += 1
 
         infos: list[dict[str, Any]] = [{"lives": int(left)} for left in lives]
-        for i in np.flatnonzero(lost_life):
+        for i in np.flatnonzero(marked):
+            infos[i]["lost_life"] = True
+        for i in np.flatnonzero(life_over):
             infos[i]["terminal_observation"] = frames[i].copy()
         for i in np.flatnonzero(over):
             infos[i]["terminal_observation"] = self._frames(info["final_obs"])[i]
             infos[i]["TimeLimit.truncated"] = bool(truncated[i] and not terminated[i])
             infos[i]["episode"] = self._finish_game(int(i))
         rewards = np.sign(rewards) if self.protocol.clip_reward else rewards
-        return frames, rewards.astype(np.float32), over | lost_life, infos
+        return frames, rewards.astype(np.float32), over | life_over, infos
 
     def _finish_game(self, i: int) -> dict[str, float]:
         # The length is in frames, as from a Monitor under the frame skip.

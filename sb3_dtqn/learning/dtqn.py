@@ -18,7 +18,8 @@ from sb3_dtqn.checks import check_format, check_memory
 from sb3_dtqn.compat.buffers import owning_buffers
 from sb3_dtqn.compat.models import check_first_action
 from sb3_dtqn.compat.torch import has_native_bf16
-from sb3_dtqn.learning.learner import Learner
+from sb3_dtqn.envs.masks import prepare_masks
+from sb3_dtqn.learning.actor import Actor
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import Objective, make_objective
 from sb3_dtqn.learning.settings import check_settings, warn_of_idle_settings, warn_of_short_run
@@ -36,7 +37,7 @@ _BF16_PARAMETERS = 100_000  # a smaller network spends more on converting to bfl
 SelfDTQN = TypeVar("SelfDTQN", bound="DTQN")
 
 
-class DTQN(Learner):
+class DTQN(Actor):
     """SB3's DQN with the usual improvements and a faster update. Takes all of DQN's arguments, and these:
 
     :param policy: ``"CnnPolicy"`` (the small conv transformer, or any ``features_extractor_class``),
@@ -49,10 +50,13 @@ class DTQN(Learner):
     :param priority_beta: the importance-sampling exponent at the start; it rises to 1 by the end of training
     :param random_shift: move each training image by up to this many pixels
     :param terminal_value: the value of a terminal state. Below 0, it makes ending an episode (losing a life) costly.
+    :param lost_life_value: takes its place where the step's info has ``lost_life``, as ``AtariPreprocessing`` gives it
     :param loss: ``"huber"``, ``"mse"``, ``"auto"`` for the rule of ``LossSwitchCallback``,
         ``"hl_gauss"``, which learns each Q-value as a histogram and needs ``value_range``, or your own ``Objective``
-    :param value_range: the lowest and highest Q-value that the histogram can express
+    :param value_range: the lowest and highest Q-value that the histogram can express. ``"auto"`` suits rewards of
+        any size: it counts values in units of the mean reward, and makes the bins wider far from zero.
     :param n_bins: the histogram's number of bins
+    :param action_masking: choose only among the actions that ``env.action_masks()`` allows
     :param bf16: train in bfloat16, with float32 weights. ``"auto"`` does so where the hardware makes it faster.
     :param compile: run the update's passes through ``torch.compile``, with CUDA graphs on a GPU
     """
@@ -102,9 +106,11 @@ class DTQN(Learner):
         priority_beta: float = 0.4,
         random_shift: int = 0,
         terminal_value: float = 0.0,
+        lost_life_value: float | None = None,
         loss: str | Objective = "huber",
-        value_range: tuple[float, float] | None = None,
+        value_range: tuple[float, float] | str | None = None,
         n_bins: int = 51,
+        action_masking: bool = False,
         bf16: bool | str = False,
         compile: bool = False,
     ) -> None:
@@ -122,6 +128,7 @@ class DTQN(Learner):
         self.terminal_value, self.prioritized_replay = terminal_value, prioritized_replay
         self.priority_alpha, self.priority_beta = priority_alpha, priority_beta
         self.value_range, self.n_bins = value_range, n_bins
+        self.lost_life_value, self.action_masking = lost_life_value, action_masking
         self.bf16, self.compile = bf16, compile
         if _init_setup_model:
             self._setup_model()
@@ -132,6 +139,7 @@ class DTQN(Learner):
         self._check_options()
         if self._has_history:
             self._check_history()
+        self._configure_replay()
         self._configure_head()
         if self.loss == "auto" and self.loss_switch is None:
             self.loss_switch = LossSwitch()
@@ -170,9 +178,25 @@ class DTQN(Learner):
             if gamma is not None and self.n_steps != 1:  # a single step is discounted by the model's
                 self.gamma = gamma
 
+    def _configure_replay(self) -> None:
+        """Has the buffer keep what these options need of each step."""
+        if self.action_masking and self.env is not None:
+            prepare_masks(self.env)
+        kept = {"keep_masks": self.action_masking, "keep_lives": self.lost_life_value is not None}
+        kept = {name: True for name, wanted in kept.items() if wanted}
+        if kept and not self._has_own_buffer:
+            raise ValueError(
+                "action_masking and lost_life_value need SequentialReplayBuffer: leave replay_buffer_class out"
+            )
+        self.replay_buffer_kwargs = {**self.replay_buffer_kwargs, **kept}
+
     @property
     def _has_own_buffer(self) -> bool:
         return issubclass(self.replay_buffer_class, SequentialReplayBuffer)  # type: ignore[arg-type]
+
+    @property
+    def _needs_marks(self) -> bool:
+        return self.action_masking or self.lost_life_value is not None
 
     @property
     def _uses_bf16(self) -> bool:  # type: ignore[override]
@@ -187,11 +211,12 @@ class DTQN(Learner):
 
     def _configure_head(self) -> None:
         objective = self._own_objective()
-        if self.terminal_value and not objective.bounds[0] <= self.terminal_value <= objective.bounds[1]:
-            raise ValueError(
-                f"terminal_value={self.terminal_value} lies outside value_range={self.value_range}, "
-                "and would be clipped: widen the range, or pass terminal_value=0"
-            )
+        for name in ("terminal_value", "lost_life_value"):
+            if (value := getattr(self, name)) and not objective.bounds[0] <= value <= objective.bounds[1]:
+                raise ValueError(
+                    f"{name}={value} lies outside value_range={self.value_range}, "
+                    f"and would be clipped: widen the range, or pass {name}=0"
+                )
         head = {"dueling": self.dueling, **objective.policy_kwargs}
         given = {**self.policy_kwargs, "head": head.get("head")}  # a loaded objective is a copy of its head
         if any(given.get(name, value) != value for name, value in head.items()):
@@ -263,18 +288,16 @@ class DTQN(Learner):
 
     def _sample(self, batch_size: int) -> tuple[Trajectories, float | np.ndarray]:
         buffer: Any = self.replay_buffer
-        needs_trajectories = self.prioritized_replay or self._has_history
+        needs_trajectories = self.prioritized_replay or self._has_history or self._needs_marks
         if type(buffer).sample is not SequentialReplayBuffer.sample and not needs_trajectories:
             return super()._sample(batch_size)  # another class, or a subclass that samples in its own way
         beta = (
             1 - (1 - self.priority_beta) * max(self._current_progress_remaining, 0) if self.prioritized_replay else None
         )
         drawn = buffer.sample_trajectories(batch_size, buffer.n_steps, beta, self._vec_normalize_env, self._has_history)
-        return drawn, buffer.gamma
-
-    def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
-        with self._precision():
-            return super()._sample_action(*args, **kwargs)
+        if self.action_masking and drawn.legal is None:
+            raise ValueError("This replay buffer was filled without action_masking, so it holds no masks: leave it out")
+        return drawn if self.action_masking else drawn._replace(legal=None), buffer.gamma
 
     @classmethod
     def load(cls: type[SelfDTQN], path: Any, *args: Any, **kwargs: Any) -> SelfDTQN:
@@ -285,22 +308,6 @@ class DTQN(Learner):
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         with owning_buffers(self):
             super().load_replay_buffer(path, truncate_last_traj)
-
-    def predict(
-        self,
-        observation: np.ndarray | dict[str, np.ndarray],
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Epsilon-greedy actions, with a coin for each environment where DQN throws one for all."""
-        if deterministic or not self.policy.is_vectorized_observation(observation):
-            return super().predict(observation, state, episode_start, deterministic)
-        n_envs = len(next(iter(observation.values())) if isinstance(observation, dict) else observation)
-        explore = np.random.rand(n_envs) < self.exploration_rate
-        actions = np.zeros(n_envs, np.int64) if explore.all() else self.policy.predict(observation)[0]
-        actions[explore] = [self.action_space.sample() for _ in range(explore.sum())]
-        return actions, state
 
     def _excluded_save_params(self) -> list[str]:
         # bf16 and compile suit a machine, not a model: ask for them again with load(..., bf16=True).

@@ -20,10 +20,12 @@ class Batch(NamedTuple):
     next_observations: Any
     actions: th.Tensor  # (batch, steps, 1), as the environment got them
     weights: th.Tensor | None
+    lost_life: th.Tensor | None  # (batch,)
     rewards: th.Tensor  # (batch, steps), like the rest
     discounts: th.Tensor
     dones: th.Tensor
     next_positions: th.Tensor
+    legal: th.Tensor | None  # (batch, steps, actions)
     valid: th.Tensor | None  # which steps of a window aren't padding; None without windows
 
     def mean_over_steps(self, values: th.Tensor) -> th.Tensor:
@@ -43,7 +45,8 @@ def make_batch(
         else _to_device(shift_images(values, _offsets(len(values), random_shift)), device).permute(0, 3, 1, 2)
         for values in (trajectories.observations, trajectories.next_observations)
     ]
-    rest = [_to_device(values, device) for values in (trajectories.actions, trajectories.weights, *returns)]
+    arrays = trajectories.actions, trajectories.weights, trajectories.lost_life, *returns
+    rest = [_to_device(values, device) for values in arrays]
     return Batch._make([*states, *rest, states[0][MASK] > 0 if windows else None])
 
 

@@ -49,6 +49,8 @@ class Learner(DQN, WholeSteps):
     loss_switch: LossSwitch | None = None
     loss_switches: tuple[dict[str, Any], ...] = ()  # the step, new loss and reason of each switch so far
     double_q, terminal_value, priority_alpha, compile = False, 0.0, 0.5, False
+    lost_life_value: float | None = None
+    reward_total, reward_count = 0.0, 0  # of the sizes of all rewards but zeros, if the objective scales them
     _uses_bf16, _has_history = False, False
     _image_shift: int | None = None
     _progress: Progress
@@ -73,13 +75,14 @@ class Learner(DQN, WholeSteps):
         """One update: sample, returns, targets, loss, step, priorities. Nothing in it waits for a GPU."""
         objective, vitals = self.objective, self._progress.vitals
         trajectories, gamma = self._sample(batch_size)  # DTQN's draws by priority, if it is asked to
-        returns = n_step_returns(trajectories, gamma)
+        returns = n_step_returns(trajectories, gamma, self.reward_scale)
         batch = make_batch(trajectories, returns, self.device, self._image_shift, self._has_history)
+        endings = self.terminal_value, self.lost_life_value
 
         if self.compile and self.device.type == "cuda":
             th.compiler.cudagraph_mark_step_begin()
         with self._precision():
-            targets = self._fast(td_targets)(self.policy, batch, self.double_q, self.terminal_value)  # (batch, steps)
+            targets = self._fast(td_targets)(self.policy, batch, self.double_q, *endings)  # (batch, steps)
             outputs = self._fast(taken_outputs)(self.q_net, batch, objective.n_outputs)  # (batch, steps, n_outputs)
         losses = batch.mean_over_steps(objective.losses(outputs, targets))  # (batch,)
         loss = (losses if batch.weights is None else batch.weights * losses).mean()
@@ -97,7 +100,7 @@ class Learner(DQN, WholeSteps):
             if loss_used == self.loss_in_use:  # or the rule has switched since
                 numbers = {name: sign.item() for name, sign in signs.items()}
                 self._observe(**numbers)
-                vitals.watch_clipping(numbers["clipped_targets"], returns, objective.bounds, self.terminal_value)
+                vitals.watch_clipping(numbers["clipped_targets"], returns, objective, self.terminal_value)
 
         self._progress.unread.append(finish)
 
@@ -115,6 +118,11 @@ class Learner(DQN, WholeSteps):
     @property
     def objective(self) -> Objective:
         return self._own_objective() if self.loss_switch is None else SWITCHABLE[self.loss_switch.loss]
+
+    @property
+    def reward_scale(self) -> float:
+        """The reward that a Q-value of 1 stands for."""
+        return self.reward_total / self.reward_count if self.reward_count else 1.0
 
     @property
     def _read_interval(self) -> int:

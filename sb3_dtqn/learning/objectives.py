@@ -1,7 +1,7 @@
 """What a network is trained towards. An objective is a head with a loss, and no other module asks which is in use."""
 
 from abc import ABC, abstractmethod
-from math import inf
+from math import inf, sinh
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,14 @@ from torch.nn import functional as F
 from sb3_dtqn.checks import check_choice, check_count
 from sb3_dtqn.nets.heads import Head, Histogram
 
+_KNEE = 3.0  # squashing leaves values below about this as they are
+_SQUASHED_LIMIT = 18.0  # a value of about 600
+
 
 class Objective(Head, ABC):
     """Pass an instance of a subclass as ``DTQN``'s ``loss``. For a new head, override ``n_outputs`` and ``values``."""
+
+    scales_rewards = False  # whether rewards are divided by the mean size of those seen so far, zeros aside
 
     @abstractmethod
     def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
@@ -49,7 +54,7 @@ class HLGauss(Histogram, Objective):
 
     def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
         sigma = 0.75 * (self.high - self.low) / self.n_bins
-        below = th.special.ndtr((self.edges(outputs.device) - targets.clamp(*self.bounds)[..., None]) / sigma)
+        below = th.special.ndtr((self.edges(outputs.device) - targets.clamp(self.low, self.high)[..., None]) / sigma)
         probabilities = below.diff() / (below[..., -1:] - below[..., :1])
         return -(probabilities * outputs.log_softmax(dim=-1)).sum(dim=-1)
 
@@ -60,6 +65,30 @@ class HLGauss(Histogram, Objective):
     @property
     def policy_kwargs(self) -> dict[str, Any]:
         return {"histogram": [self.low, self.high, self.n_bins]}  # a list, as it comes back from a saved model
+
+
+class SquashedHLGauss(HLGauss):
+    """HL-Gauss on ``asinh`` of the value, so that a few bins serve small returns and large ones.
+
+    ``low`` and ``high`` bound the squashed value. The transform is that of Pohlen et al. (arXiv 1805.11593) in spirit.
+    """
+
+    scales_rewards = True
+
+    def values(self, outputs: th.Tensor) -> th.Tensor:
+        # Unsquashing each bin first would let a trace of weight in the outermost ones drown the gaps between actions.
+        return _KNEE * (super().values(outputs) / _KNEE).sinh()
+
+    def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        return super().losses(outputs, _KNEE * (targets / _KNEE).asinh())
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return _KNEE * sinh(self.low / _KNEE), _KNEE * sinh(self.high / _KNEE)
+
+    @property
+    def policy_kwargs(self) -> dict[str, Any]:
+        return {"head": self}
 
 
 SWITCHABLE = {"huber": Huber(), "mse": MSE()}  # they share a head, so one can take over from the other
@@ -74,10 +103,12 @@ def make_objective(loss: str | Objective, value_range: Any = None, n_bins: int =
             raise ValueError(f"only loss='hl_gauss' uses value_range: with loss={loss!r}, pass value_range=None")
         return loss if isinstance(loss, Objective) else SWITCHABLE["huber" if loss == "auto" else loss]
     check_count("n_bins", n_bins, minimum=2)
+    if isinstance(value_range, str) and value_range == "auto":
+        return SquashedHLGauss(-_SQUASHED_LIMIT, _SQUASHED_LIMIT, n_bins)
     ends = np.asarray(value_range)
     if ends.shape != (2,) or ends.dtype.kind not in "iuf" or not -inf < ends[0] < ends[1] < inf:
         raise ValueError(
             "loss='hl_gauss' needs value_range=(lowest, highest), wide enough for every discounted return: "
-            f"(-10, 10) suits clipped Atari rewards. It got {value_range}"
+            f"(-10, 10) suits clipped Atari rewards, and 'auto' any. It got {value_range}"
         )
     return HLGauss(value_range[0], value_range[1], n_bins)

@@ -37,7 +37,7 @@ def _bf16(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be True, False or 'auto', not {value!r}")
 
 
-_FLAGS = "double_q dueling prioritized_replay compile optimize_memory_usage"
+_FLAGS = "double_q dueling prioritized_replay compile optimize_memory_usage action_masking"
 _FRACTIONS = "gamma tau priority_alpha priority_beta exploration_initial_eps exploration_final_eps"
 _RULES: dict[str, Callable[[str, Any], None]] = {
     **dict.fromkeys(_FLAGS.split(), check_flag),
@@ -57,6 +57,7 @@ _RULES: dict[str, Callable[[str, Any], None]] = {
     "exploration_fraction": partial(check_number, low=0),
     "max_grad_norm": _or_none(_positive),
     "terminal_value": partial(check_number, low=-1e38, high=1e38),
+    "lost_life_value": _or_none(partial(check_number, low=-1e38, high=1e38)),
     "bf16": _bf16,
 }
 _NEEDS: dict[str, tuple[Any, str, Any]] = {  # a setting's default, and the other setting's value that it acts on

@@ -9,16 +9,24 @@ from sb3_dtqn.learning.feed import Batch
 
 
 @th.no_grad()
-def td_targets(policy: DQNPolicy, batch: Batch, double_q: bool, terminal_value: float) -> th.Tensor:
+def td_targets(
+    policy: DQNPolicy, batch: Batch, double_q: bool, terminal_value: float, lost_life_value: float | None = None
+) -> th.Tensor:
     """The Q-value that each step should have, (batch, steps).
 
     :param double_q: the online network chooses the action that the target network values
     :param terminal_value: what to bootstrap from where the episode has ended
+    :param lost_life_value: takes its place where it ended with a lost life
     """
     next_q = _next_q(policy.q_net_target, batch)
-    chosen = (_next_q(policy.q_net, batch) if double_q else next_q).argmax(dim=-1, keepdim=True)
-    next_value = next_q.gather(-1, chosen).squeeze(-1)
-    return batch.rewards + batch.discounts * ((1 - batch.dones) * next_value + batch.dones * terminal_value)
+    ranks = _next_q(policy.q_net, batch) if double_q else next_q
+    if batch.legal is not None:
+        ranks = ranks.masked_fill(~batch.legal, -th.inf)
+    next_value = next_q.gather(-1, ranks.argmax(dim=-1, keepdim=True)).squeeze(-1)
+    final_value: Any = terminal_value
+    if lost_life_value is not None and batch.lost_life is not None:
+        final_value = th.where(batch.lost_life[:, None], lost_life_value, terminal_value)
+    return batch.rewards + batch.discounts * ((1 - batch.dones) * next_value + batch.dones * final_value)
 
 
 def _next_q(network: Any, batch: Batch) -> th.Tensor:

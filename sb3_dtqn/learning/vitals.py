@@ -8,6 +8,7 @@ import torch as th
 from torch import nn
 
 from sb3_dtqn.learning.feed import Batch
+from sb3_dtqn.learning.objectives import Objective
 from sb3_dtqn.replay.trajectories import Returns
 
 _ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh)
@@ -57,13 +58,21 @@ class Vitals:
             {} if self.dormant is None else {"dormant_units": self.dormant}
         )
 
-    def watch_clipping(
-        self, share: float, returns: Returns, bounds: tuple[float, float], terminal_value: float
-    ) -> None:
+    def watch_clipping(self, share: float, returns: Returns, objective: Objective, terminal_value: float) -> None:
         """Warns, once, when targets keep falling outside the range that the objective can learn."""
         self.strikes = self.strikes + 1 if share else max(self.strikes - _FORGIVEN, 0)
         if self.warned or not share:
             return
+        if objective.scales_rewards:  # so the range isn't the user's to widen
+            if self.strikes >= _PATIENCE:
+                self.warned = True
+                warnings.warn(
+                    f"Returns keep passing {objective.bounds[1]:,.0f} times the mean reward, which is all that "
+                    "value_range='auto' holds, and are clipped. Lower gamma, or give a value_range of your own.",
+                    stacklevel=2,
+                )
+            return
+        bounds = objective.bounds
         # The targets themselves understate the need, as they build on clipped values. No Q-value can pass
         # that of the best step repeated for ever. Without a discount, a thousand repeats stand in for that.
         earned = returns.rewards + returns.discounts * returns.dones * terminal_value

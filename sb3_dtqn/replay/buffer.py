@@ -24,6 +24,7 @@ from sb3_dtqn.replay.windows import WindowStore, padded
 from sb3_dtqn.spaces import window_length
 
 FORMAT = 1
+NEXT_MASKS = "next_action_masks"  # in a step's info, for a buffer that keeps masks
 _LARGEST_COPY = 2**30  # bytes of observations to decompress for one who reads the attribute
 
 
@@ -39,6 +40,8 @@ class SequentialReplayBuffer(ReplayBuffer):
     :param gamma: the discount within those returns; by default the model's ``gamma``
     :param folder: where the working files go; by default the system's temporary folder.
         They are deleted with the buffer, and nothing else in the folder is touched.
+    :param keep_masks: store each step's action masks. ``DTQN`` sets it for ``action_masking``.
+    :param keep_lives: store which steps lost a life. ``DTQN`` sets it for ``lost_life_value``.
     """
 
     takes_reshaped = True  # observations stacked outside VecNormalize, which it keeps as the policy saw them
@@ -55,11 +58,15 @@ class SequentialReplayBuffer(ReplayBuffer):
         n_steps: int | None = None,
         gamma: float | None = None,
         folder: str | Path | None = None,
+        keep_masks: bool = False,
+        keep_lives: bool = False,
     ) -> None:
         check_number("buffer_size", buffer_size, 1, sys.maxsize)
         check_count("n_envs", n_envs)
         check_flag("optimize_memory_usage", optimize_memory_usage)
         check_flag("handle_timeout_termination", handle_timeout_termination)
+        check_flag("keep_masks", keep_masks)
+        check_flag("keep_lives", keep_lives)
         # ReplayBuffer's constructor would allocate the arrays that this class is here to avoid.
         BaseBuffer.__init__(self, max(int(buffer_size) // n_envs, 1), observation_space, action_space, device, n_envs)
         model = adopt_owner()
@@ -72,6 +79,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.folder = None if folder is None else Path(folder).expanduser()
+        self.keep_masks, self.keep_lives = keep_masks, keep_lives
         self.reset()
 
     def reset(self) -> None:
@@ -80,7 +88,10 @@ class SequentialReplayBuffer(ReplayBuffer):
         action = np.dtype(self._maybe_cast_dtype(self.action_space.dtype)), (self.action_dim,)
         keys = dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
         store = WindowStore if window_length(space) else StepStore
-        self.store = store(self.buffer_size, self.n_envs, keys, action, self.folder)
+        extras: list[tuple] = [("lost_life", "?")] if self.keep_lives else []
+        if self.keep_masks:
+            extras.append(("legal", "u1", ((spaces.flatdim(self.action_space) + 7) // 8,)))  # a bit for each action
+        self.store = store(self.buffer_size, self.n_envs, keys, action, self.folder, extras)
         self.priorities: Priorities | None = None  # made by the first prioritized draw
 
     @property
@@ -122,6 +133,12 @@ class SequentialReplayBuffer(ReplayBuffer):
     ) -> None:
         done = np.asarray(done, bool)
         cut = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        extras: dict[str, Any] = {}
+        if self.keep_lives:
+            extras["lost_life"] = [info.get("lost_life", False) for info in infos]
+        if self.keep_masks:
+            unmasked = np.ones(spaces.flatdim(self.action_space), bool)
+            extras["legal"] = np.packbits([info.get(NEXT_MASKS, unmasked) for info in infos], axis=1)
         self.store.append(
             obs if isinstance(obs, dict) else {"": obs},
             next_obs if isinstance(next_obs, dict) else {"": next_obs},
@@ -129,6 +146,7 @@ class SequentialReplayBuffer(ReplayBuffer):
             reward=reward,
             terminal=done & ~cut if self.handle_timeout_termination else done,
             done=done,
+            **extras,
         )
         if self.priorities:
             self.priorities.set(self.pos * self.n_envs + np.arange(self.n_envs), self.priorities.largest)
@@ -174,7 +192,13 @@ class SequentialReplayBuffer(ReplayBuffer):
             rewards=self._normalize_reward(self.store.get("reward", steps, envs[:, None]), env),
             lengths=lengths,
             terminal=self.store.get("terminal", last, envs),
+            legal=self._legal(steps, envs[:, None]) if self.keep_masks else None,
+            lost_life=self.store.get("lost_life", last, envs) if self.keep_lives else None,
         )
+
+    def _legal(self, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        bits = self.store.get("legal", steps, envs)
+        return np.unpackbits(bits, axis=-1, count=spaces.flatdim(self.action_space)).view(bool)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None, every_step: bool = False) -> ReplayBufferSamples:
         """Transitions drawn uniformly; with ``n_steps`` above 1, returns that stop at an episode's end."""
@@ -252,7 +276,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         returns = n_step_returns(drawn, self.gamma)
         states = dict(observations=drawn.observations, next_observations=drawn.next_observations)
         if every_step:
-            columns = {name: values[..., None] for name, values in returns._asdict().items()}
+            columns = {name: values[..., None] for name, values in returns._asdict().items() if name != "legal"}
             return WindowSamples(**self._tensors(dict(**states, **columns, actions=drawn.actions)))
         samples = DictReplayBufferSamples if isinstance(self.observation_space, spaces.Dict) else ReplayBufferSamples
         fields = dict(**states, actions=drawn.actions[:, 0], dones=returns.dones, rewards=returns.rewards)
@@ -290,6 +314,7 @@ class SequentialReplayBuffer(ReplayBuffer):
             n_steps=self.n_steps,
             gamma=self.gamma,
             folder=self.folder and str(self.folder),
+            **{name: True for name in ("keep_masks", "keep_lives") if getattr(self, name)},
         )
 
     @classmethod

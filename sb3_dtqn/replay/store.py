@@ -1,6 +1,6 @@
 """Storage: the last ``capacity`` steps of several environments, each frame kept once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -65,6 +65,8 @@ class StepStore:
 
     Steps are numbered from 0 and never renumbered; step ``n`` holds one transition for each environment.
     Its frames lie in segment ``n // segment_steps`` and nowhere else, so old segments can simply be deleted.
+
+    :param extras: further columns, as the fields of a NumPy dtype
     """
 
     length = 1  # of an observation, in steps: the oldest transition needs those before it too
@@ -76,11 +78,12 @@ class StepStore:
         observation_spaces: dict[str, spaces.Space],
         action: tuple[np.dtype, tuple[int, ...]],
         folder: Path | None,
+        extras: Sequence[tuple] = (),
     ) -> None:
         self.capacity, self.n_envs, self.folder = capacity + self.length - 1, n_envs, folder
         self.layouts = {key: Layout(space) for key, space in observation_spaces.items()}
         flags = [(name, "?") for name in ("terminal", "done", "follows")]
-        columns: list[tuple] = [("action", *action), ("reward", "<f4"), *flags]
+        columns: list[tuple] = [("action", *action), ("reward", "<f4"), *flags, *extras]
         columns += [
             (f"{side}/{key}", *layout.column) for key, layout in self.layouts.items() for side in ("obs", "next")
         ]
@@ -110,7 +113,7 @@ class StepStore:
         return self.rows.nbytes + self.written.nbytes + sum(len(segment.data) for segment in self.segments.values())
 
     def append(self, obs: Observations, next_obs: Observations, **values: np.ndarray) -> None:
-        """Adds one step. ``values`` are its action, reward, terminal and done."""
+        """Adds one step. ``values`` are its action, reward, terminal, done and extras."""
         row = np.zeros(self.n_envs, self.rows.dtype)  # filled aside, so that a full disk leaves the ring as it was
         for name, value in values.items():
             row[name] = value

@@ -1,5 +1,6 @@
 """Replay for ``HistoryWrapper``: only each window's newest step is stored, and windows are rebuilt on sampling."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,11 @@ class WindowStore(StepStore):
         windows: dict[str, spaces.Space],
         action: tuple[np.dtype, tuple[int, ...]],
         folder: Path | None,
+        extras: Sequence[tuple] = (),
     ) -> None:
         self.length = window_length(spaces.Dict(windows))
         steps: dict[str, spaces.Space] = {key: one_step(window) for key, window in windows.items()}
-        super().__init__(capacity, n_envs, steps, action, folder)
+        super().__init__(capacity, n_envs, steps, action, folder, extras)
 
     def append(self, obs: Observations, next_obs: Observations, **values: np.ndarray) -> None:
         slid = all(np.array_equal(obs[key][:, 1:], next_obs[key][:, :-1], equal_nan=True) for key in obs)

@@ -200,3 +200,26 @@ def test_the_emulators_own_window(monkeypatch):
     env.reset()
     assert env.render("human") is None and env.get_attr("ale")[0].getBool("display_screen")
     assert not make_twin(env).get_attr("ale")[0].getBool("display_screen")
+
+
+@pytest.mark.parametrize("vec_env", ["dummy", "ale"])
+@pytest.mark.parametrize(("game", "lives"), [("Breakout", 5), ("Amidar", 4), ("Hangman", 0)])
+def test_each_lost_life_is_marked_on_its_step(game, lives, vec_env):
+    """Amidar counts no lives at reset, and Hangman, which has none, counts one until it ends."""
+    env, random, marks = make_atari(f"ALE/{game}-v5", seed=0, vec_env=vec_env), np.random.default_rng(0), []
+    env.reset()
+    for _ in range(5_000):
+        _, _, dones, (info,) = env.step(random.integers(env.action_space.n, size=1))
+        marks += [dones[0]] if info.get("lost_life") else []
+        if "episode" in info:
+            break
+    assert "episode" in info and marks == [True] * lives
+
+
+@pytest.mark.parametrize(("move_on_reset", "pressed"), [(True, ["FIRE", "UP"]), (False, ["FIRE"])])
+def test_a_life_can_start_with_fire_alone(move_on_reset, pressed):
+    actions = []
+    game = gym.make("AsteroidsNoFrameskip-v4")
+    spied = gym.wrappers.TransformAction(game, lambda action: actions.append(action) or action, game.action_space)
+    AtariPreprocessing(spied, move_on_reset=move_on_reset).reset()
+    assert [game.unwrapped.get_action_meanings()[action] for action in actions if action][::4] == pressed

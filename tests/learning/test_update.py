@@ -4,7 +4,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_dtqn import DTQN, DTQNCallback, Objective
-from sb3_dtqn.learning.objectives import MSE, HLGauss, Huber
+from sb3_dtqn.learning.objectives import MSE, HLGauss, Huber, SquashedHLGauss
 from tests.helpers import Toy, small, update, weights
 
 SGD = dict(optimizer_class=th.optim.SGD)
@@ -109,3 +109,44 @@ def test_a_step_that_isnt_finite_changes_nothing(reward, loss):
     with pytest.raises(ValueError, match="not finite"):
         update(model)
     assert outputs(model).tolist() == [1, 2] and not model.policy.optimizer.state
+
+
+@pytest.mark.parametrize(("info", "target"), [({"lost_life": True}, 1 + 0.5 * -3), ({}, 1 + 0.5 * 2)])
+def test_only_a_lost_life_has_its_value(info, target):
+    model = constant([-2.0, 2.0], [5.0, 3.0], gamma=0.5, terminal_value=2, lost_life_value=-3)
+    model.replay_buffer.add(*np.zeros((2, 1, 1)), np.array([0]), np.array([1]), np.array([True]), [info])
+    assert update(model)["td_error"] == target + 2
+
+
+def test_squashed_bins_by_hand():
+    # The bins' centres are -1.5 and 1.5, and 3 sinh(0.75 / 3) = 0.7578.
+    objective, logits = SquashedHLGauss(-3, 3, 2), th.tensor([[0.25, 0.75]]).log()
+    assert objective.values(logits).item() == pytest.approx(0.7578, abs=1e-4)
+    plain = HLGauss(-3, 3, 2).losses(logits, th.tensor([0.75]))
+    assert objective.losses(logits, th.tensor([0.7578])).item() == pytest.approx(plain.item(), abs=1e-4)
+    assert objective.bounds == pytest.approx((-3.5256, 3.5256), abs=1e-4)
+
+
+AUTO = dict(loss="hl_gauss", value_range="auto")
+
+
+def test_an_automatic_range_learns_the_same_from_rewards_of_any_size():
+    tiny, huge = (small(DTQN, Toy(reward=size), **AUTO).learn(100) for size in (2**-10, 2**10))
+    assert (tiny.reward_scale, huge.reward_scale) == (2**-10, 2**10) and th.equal(weights(tiny), weights(huge))
+    huge.save("model")
+    assert DTQN.load("model").reward_scale == 2**10
+
+
+def test_the_scale_is_the_mean_size_of_the_rewards_even_if_they_come_after_the_warm_up():
+    model = small(DTQN, env := Toy(reward=0.0), **AUTO).learn(40)
+    assert model.reward_scale == 1
+    for env.reward in (-100.0, 0.0, 300.0):
+        model.learn(8, reset_num_timesteps=False)
+    assert model.reward_scale == 200
+
+
+def test_returns_beyond_the_automatic_range_give_a_warning():
+    model = constant([0.0] * 102, [0.0] * 102, 1e4, done=True, **AUTO)
+    with pytest.warns(UserWarning, match="605 times the mean reward"):
+        for _ in range(20):
+            update(model)

@@ -1,0 +1,74 @@
+"""Which actions are legal, from an environment's ``action_masks()``."""
+
+import warnings
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+_METHOD, _FINAL = "action_masks", "final_action_masks"
+
+
+class FinalMasks(gym.Wrapper):
+    """Keeps the legal actions of the state where a time limit cuts an episode, before a ``VecEnv`` resets it."""
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if truncated and not terminated:
+            info = {**info, _FINAL: np.array(self.env.get_wrapper_attr(_METHOD)())}
+        return observation, reward, terminated, truncated, info
+
+
+def prepare_masks(env: VecEnv) -> None:
+    """Checks that it has masks, and adds ``FinalMasks`` to the environments that run in this process."""
+    if not env.has_attr(_METHOD):
+        raise ValueError(
+            "action_masking=True needs an environment with a method action_masks(), which returns True for each "
+            "action that is legal now. Add that method, or pass action_masking=False"
+        )
+    if isinstance(inner := env.unwrapped, DummyVecEnv):
+        inner.envs = [each if isinstance(each, FinalMasks) else FinalMasks(each) for each in inner.envs]
+
+
+def as_masks(masks: Any, n_envs: int, n_actions: int) -> np.ndarray:
+    """Checked booleans, (n_envs, n_actions)."""
+    rows = np.asarray(masks)
+    shapes = [(n_envs, n_actions), *([(n_actions,)] if n_envs == 1 else [])]
+    if rows.shape not in shapes or (rows.dtype != bool and not np.isin(rows, (0, 1)).all()):
+        raise ValueError(
+            f"Action masks must hold True or False for each of the {n_actions} actions of each of the {n_envs} "
+            f"environments, not {masks!r}"
+        )
+    rows = rows.astype(bool).reshape(n_envs, n_actions)
+    if not (playable := rows.any(axis=1)).all():
+        raise ValueError(
+            f"No action is legal in environment {playable.argmin()}, though its episode hasn't ended. "
+            "Return terminated=True in such a state, or allow an action that passes"
+        )
+    return rows
+
+
+def read_masks(env: VecEnv) -> np.ndarray:
+    """The actions that are legal now, as booleans (n_envs, n_actions)."""
+    return as_masks(env.env_method(_METHOD), env.num_envs, int(env.action_space.n))  # type: ignore[attr-defined]
+
+
+def successor_masks(before: np.ndarray, now: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
+    """The masks of the states that a step led to. Where an episode was cut, ``now`` is the next episode's."""
+    masks = now.copy()
+    for i, info in enumerate(infos):
+        if info.get("TimeLimit.truncated"):
+            if _FINAL not in info:
+                warnings.warn(
+                    "The legal actions of an episode's last state were lost in the reset, so those of the state "
+                    "before stand in for them. Wrap each environment in sb3_dtqn.envs.masks.FinalMasks to keep them",
+                    stacklevel=2,
+                )
+            masks[i] = as_masks(info.get(_FINAL, before[i]), 1, masks.shape[1])[0]
+    return masks
+
+
+def draw_legal(masks: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """The column of one legal action for each row, each as likely as the others."""
+    return np.where(masks, random.random(masks.shape), -1).argmax(axis=1)

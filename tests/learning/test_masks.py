@@ -1,0 +1,128 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack
+
+from sb3_dtqn import DTQN, HistoryWrapper, ResumableCheckpointCallback, load_checkpoint
+from sb3_dtqn.envs.masks import successor_masks
+from sb3_dtqn.replay.buffer import NEXT_MASKS
+from sb3_dtqn.replay.trajectories import n_step_returns
+from tests.helpers import small, update
+from tests.learning.test_update import constant
+
+
+class Strict(gym.Env):
+    """Shows its mask, pays most for high actions, and refuses an illegal one. Nothing is legal once it has ended."""
+
+    def __init__(self, n=11, start=0):
+        self.observation_space, self.action_space = gym.spaces.Box(0, 1, (n,)), gym.spaces.Discrete(n, start=start)
+
+    def action_masks(self):
+        return self.legal
+
+    def deal(self):
+        self.legal = self.np_random.random(self.action_space.n) < 0.3
+        self.legal[self.np_random.integers(self.action_space.n)] = True
+        return np.float32(self.legal)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.deal(), {}
+
+    def step(self, action):
+        assert self.legal[action - self.action_space.start], "an illegal action"
+        observation, luck = self.deal(), self.np_random.random()
+        if luck < 0.05:
+            self.legal = np.zeros_like(self.legal)
+        return observation, float(action), luck < 0.05, luck > 0.9, {}
+
+
+def masked(env=None, **settings):
+    return small(DTQN, env or Strict(), **{"action_masking": True, "n_steps": 3, **settings})
+
+
+def test_100_000_steps_hold_no_illegal_action():
+    settings = dict(learning_starts=5_000, exploration_fraction=0.5, train_freq=8, buffer_size=100_000)
+    model = masked(make_vec_env(Strict, 50, seed=0), target_update_interval=500, **settings).learn(100_000)
+    columns = model.replay_buffer.store.columns
+    assert np.take_along_axis(columns["obs/"], columns["action"], axis=2).sum() == 100_000
+
+
+@pytest.mark.parametrize(("double_q", "bootstrap"), [(False, 5), (True, 3)])
+def test_the_target_ignores_an_illegal_action_with_the_highest_value(double_q, bootstrap):
+    model = masked(Strict(3), double_q=double_q, gamma=0.5, n_steps=1, dueling=False, policy_kwargs=dict(net_arch=[]))
+    model.q_net.q_net[0].bias.data, model.q_net_target.q_net[0].bias.data = th.tensor([[0.0, 8, 1], [5, 9, 3]])
+    infos = [{NEXT_MASKS: np.array([True, False, True])}]
+    model.replay_buffer.add(*np.zeros((2, 1, 3)), np.array([0]), np.array([1.0]), np.array([False]), infos)
+    assert update(model)["td_error"] == 1 + 0.5 * bootstrap
+
+
+@pytest.mark.parametrize("vectorised", [False, True])
+def test_replay_has_each_successors_mask_also_at_a_time_limit_and_after_a_resume(vectorised):
+    def make():
+        return make_vec_env(Strict, 2, seed=0) if vectorised else Strict()
+
+    masked(make()).learn(200, ResumableCheckpointCallback(100, "run"))
+    model = load_checkpoint("run", DTQN, make()).learn(100, reset_num_timesteps=False)
+    drawn = model.replay_buffer.sample_trajectories(2_000, 3)
+    legal = drawn.legal[np.arange(2_000), drawn.lengths - 1]
+    assert ((drawn.lengths < 3) & ~drawn.terminal).sum() > 100
+    assert np.array_equal(legal[~drawn.terminal], drawn.next_observations[~drawn.terminal])
+    model.save_replay_buffer("buffer")
+    model.load_replay_buffer("buffer")
+    assert model.replay_buffer.keep_masks
+
+
+def test_each_step_of_a_window_has_its_own_successors_mask():
+    model = masked(HistoryWrapper(Strict(), 4), policy="HistoryPolicy").learn(200)
+    drawn = model.replay_buffer.sample_trajectories(200, 3, every_step=True)
+    returns = n_step_returns(drawn, 0.9)
+    shown = np.concatenate([drawn.observations["vector"], drawn.next_observations["vector"]], axis=1)
+    matter = (drawn.observations["history_mask"] > 0) & (returns.dones == 0)
+    assert np.array_equal(
+        returns.legal[matter], np.take_along_axis(shown, returns.next_positions[..., None], 1)[matter]
+    )
+
+
+def test_predict_chooses_the_best_legal_action_and_explores_among_the_legal():
+    model = masked(Strict(3, start=-1), dueling=False, policy_kwargs=dict(net_arch=[])).learn(40)
+    model.q_net.q_net[0].bias.data = th.tensor([1.0, 9, 2])
+    action, _ = model.predict(np.zeros(3), deterministic=True, action_masks=[1, 0, 1])
+    assert action.shape == () and action == 1
+    model.exploration_rate = 1
+    assert set(model.predict(np.zeros((50, 3)), action_masks=np.tile([True, True, False], (50, 1)))[0]) == {-1, 0}
+
+
+def test_masks_are_read_through_other_wrappers():
+    assert masked(VecFrameStack(make_vec_env(Strict, 2), 2)).learn(100).replay_buffer.size() == 52
+
+
+@pytest.mark.parametrize(
+    ("masks", "message"),
+    [([0] * 11, "No action is legal"), ([1] * 10, "each of the 11"), (list(range(11)), "True or False")],
+)
+def test_a_wrong_mask_is_named(masks, message):
+    env = Strict()
+    env.action_masks = lambda: masks
+    with pytest.raises(ValueError, match=message):
+        masked(env).learn(10)
+
+
+def test_what_cannot_be_masked_is_refused():
+    with pytest.raises(ValueError, match=r"action_masks\(\)"):
+        masked("CartPole-v1")
+    with pytest.raises(ValueError, match="SequentialReplayBuffer"):
+        masked(replay_buffer_class=ReplayBuffer, n_steps=1)
+    model = masked()
+    model.replay_buffer = constant([0.0, 0.0], [0.0, 0.0], 1).replay_buffer
+    with pytest.raises(ValueError, match="holds no masks"):
+        update(model)
+
+
+def test_a_final_mask_that_was_lost_gives_a_warning():
+    before, now = np.array([[[True, False]], [[False, True]]])
+    with pytest.warns(UserWarning, match="FinalMasks"):
+        assert successor_masks(before, now, [{"TimeLimit.truncated": True}]).tolist() == [[True, False]]
