@@ -66,6 +66,28 @@ ALE/Skiing-v5: *no_lives
 TennisNoFrameskip-v4: *no_lives
 ALE/Tennis-v5: *no_lives
 
+# Any other environment with discrete actions: see docs/own-environment.md.
+default:
+  policy: AutoPolicy
+  n_timesteps: 200000
+  n_envs: 8
+  train_freq: 1
+  batch_size: 64
+  learning_rate: lin_2e-3
+  buffer_size: 200000
+  learning_starts: 500
+  target_update_interval: 500
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.02
+  gamma: 0.98
+  n_steps: 5
+  loss: hl_gauss
+  value_range: auto
+  n_bins: 101
+  bf16: auto
+  callback:
+    - sb3_dtqn.EvalEpsilonCallback
+
 # Tasks that need memory: see docs/memory.md.
 CartPoleNoVel-v1: &memory
   policy: HistoryPolicy
@@ -107,3 +129,11 @@ popgym-RepeatPreviousMedium-v0:
         context_length: 40
   n_timesteps: 20000
   batch_size: 16
+
+popgym-RepeatFirstEasy-v0:
+  <<: *repeat_previous
+  env_wrapper:
+    - sb3_dtqn.HistoryWrapper:
+        context_length: 52
+  batch_size: 8
+  learning_starts: 500

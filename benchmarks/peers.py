@@ -1,0 +1,127 @@
+"""The tasks of tasks.py, and the settings of each agent on them."""
+
+import importlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import torch as th
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+from sb3_dtqn.compat.zoo import CONFIGS
+from sb3_dtqn.zoo.config_file import read_config
+from sb3_dtqn.zoo.configs import find_config
+
+Settings = dict[str, Any]
+Agent = tuple[str, Settings]  # the zoo's name of the algorithm, and a config entry
+
+
+class BoardCNN(BaseFeaturesExtractor):
+    """MinAtar's own network (Young and Tian, arXiv 1903.03176), for boards with their channels last."""
+
+    def __init__(self, space: gym.spaces.Box) -> None:
+        super().__init__(space, 128)
+        height, width, channels = space.shape
+        cells = 16 * (height - 2) * (width - 2)
+        self.layers = nn.Sequential(
+            nn.Conv2d(channels, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(cells, 128), nn.ReLU()
+        )
+
+    def forward(self, boards: th.Tensor) -> th.Tensor:
+        return self.layers(boards.permute(0, 3, 1, 2))
+
+
+def one_hot_view(env: gym.Env) -> gym.Env:
+    """MiniGrid's view with a channel for each code, as floats, so that SB3 doesn't take it for a photograph."""
+    wrappers = importlib.import_module("minigrid.wrappers")
+    env = wrappers.ImgObsWrapper(wrappers.OneHotPartialObsWrapper(env))
+    return gym.wrappers.DtypeObservation(env, "float32")
+
+
+def zoo(algo: str, entry: str, **changes: Any) -> Agent:
+    return algo, {**read_config(CONFIGS / f"{algo}.yml")[entry], **changes}
+
+
+def ours(entry: str = "default", **changes: Any) -> Agent:
+    return "dtqn", {**read_config(find_config("dtqn"))[entry], **changes}
+
+
+def network(**settings: Any) -> Settings:
+    return {"policy_kwargs": {"features_extractor_kwargs": settings}}
+
+
+@dataclass
+class Task:
+    env: str
+    minutes: float
+    agents: dict[str, Agent]
+    package: str = ""
+    episodes: int = 100
+    env_kwargs: Settings = field(default_factory=dict)
+
+    def register(self) -> None:
+        if self.package and self.env not in gym.registry:
+            module = importlib.import_module(self.package)
+            if self.package == "minatar.gym":
+                module.register_envs()
+
+
+_OURS = {"DTQN": ours(), "DTQN, no attention": ours(**network(depth=0))}
+_BOARD = {"policy": "MlpPolicy", "policy_kwargs": {"features_extractor_class": BoardCNN, "net_arch": []}}
+_AS_ATARI = {**_BOARD, "env_wrapper": None, "frame_stack": None}
+_FLAT = "gymnasium.wrappers.FlattenObservation"
+_RELATION = {"DTQN": ours(**network(ordered=False)), "DTQN, MLP": ours(env_wrapper=_FLAT)}
+_MEMORY = "popgym-RepeatFirstEasy-v0"
+_WINDOW = ours(_MEMORY)[1]["env_wrapper"][0]["sb3_dtqn.HistoryWrapper"]["context_length"]
+
+gym.register("Relation-v0", "examples.relation_task:Relation")
+
+TASKS = {
+    # A vector has no tokens, so our network there is the one without attention.
+    "Acrobot": Task(
+        "Acrobot-v1", 2, {"DTQN": ours(), "DQN": zoo("dqn", "Acrobot-v1"), "PPO": zoo("ppo", "Acrobot-v1")}
+    ),
+    "MinAtar": Task(
+        "MinAtar/Breakout-v1",
+        2,
+        # Atari's warm-up is a hundredth of its run, and DQN makes about 200,000 steps here.
+        {
+            **_OURS,
+            "DQN": zoo("dqn", "atari", **_AS_ATARI, learning_starts=2_000),
+            "PPO": zoo("ppo", "atari", **_AS_ATARI),
+        },
+        "minatar.gym",
+    ),
+    "DoorKey": Task(
+        "MiniGrid-DoorKey-6x6-v0",
+        2,
+        {
+            **_OURS,
+            "DQN": zoo("dqn", "Acrobot-v1", **_BOARD, env_wrapper="peers.one_hot_view"),
+            "PPO": zoo("ppo", "MiniGrid-DoorKey-5x5-v0"),
+        },
+        "minigrid",
+        episodes=50,
+    ),
+    "Highway": Task(
+        "highway-fast-v0",
+        2,
+        # The simulator is slow, and CartPole's is the entry whose rollouts are short enough for it.
+        {**_OURS, "DQN": zoo("dqn", "LunarLander-v3"), "PPO": zoo("ppo", "CartPole-v1")},
+        "highway_env",
+        episodes=50,
+    ),
+    "Relation, 0.001": Task("Relation-v0", 0.5, _RELATION, episodes=1_000, env_kwargs={"reward": 0.001}),
+    "Relation, 1000": Task("Relation-v0", 0.5, _RELATION, episodes=1_000, env_kwargs={"reward": 1000}),
+    "RepeatFirst": Task(
+        _MEMORY,
+        1,
+        {
+            "DTQN": ours(_MEMORY),
+            "DTQN, frame stack": ours(_MEMORY, policy="AutoPolicy", env_wrapper=_FLAT, frame_stack=_WINDOW),
+            "RecurrentPPO": zoo("ppo_lstm", "CartPoleNoVel-v1", gamma=ours(_MEMORY)[1]["gamma"], env_wrapper=_FLAT),
+        },
+        "popgym",
+    ),
+}
