@@ -81,8 +81,9 @@ class BlockConfig(NetConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("width", "depth", "heads", "ff_ratio"):
+        for name in ("width", "heads", "ff_ratio"):
             check_count(name, getattr(self, name))
+        check_count("depth", self.depth, minimum=0)  # 0 is the same network without attention
         if self.width % self.heads:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
         check_choice("gate", self.gate, GATES)

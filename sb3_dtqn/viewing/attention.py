@@ -25,6 +25,8 @@ class AttentionMap:
                 f"{type(extractor).__name__} has no attention over parts of the screen: "
                 "--attention needs DTQNExtractor or ConvDTQNExtractor"
             )
+        if not extractor.blocks:
+            raise ValueError("This network has depth=0, so it has no attention to show: leave out --attention")
         self.frame_size = extractor.frames.shape[1:]
         self.tokenizer.embed.register_forward_hook(self._start)
         for block in extractor.blocks:

@@ -8,9 +8,10 @@ from sb3_contrib import QRDQN
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.preprocessing import preprocess_obs
 
-from sb3_dtqn import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
+from sb3_dtqn import DTQN, ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, HistoryWrapper, ProjectionDTQNExtractor
 from sb3_dtqn.nets.tokenizers import make_conv
-from tests.helpers import Toy, images, small
+from sb3_dtqn.viewing.attention import AttentionMap
+from tests.helpers import Toy, images, small, weights
 
 TRANSFORMERS = [DTQNExtractor, ProjectionDTQNExtractor, ConvDTQNExtractor]
 EXTRACTORS = [*TRANSFORMERS, DCQNExtractor]
@@ -61,6 +62,25 @@ def test_overrides(cls, gate, readout):
     frames = th.rand(1, 4, 84, 84)
     assert not th.equal(extractor(frames), extractor(frames))
     check_network(extractor)
+
+
+@pytest.mark.parametrize("cls", TRANSFORMERS)
+def test_depth_0_is_the_same_network_without_its_blocks(cls):
+    plain, whole = cls(ATARI, depth=0), cls(ATARI)
+    assert list(plain.state_dict()) == [name for name in whole.state_dict() if not name.startswith("blocks.")]
+    check_network(plain)
+
+
+def test_depth_0_has_no_attention_to_show():
+    with pytest.raises(ValueError, match="depth=0, so it has no attention"):
+        AttentionMap(ConvDTQNExtractor(ATARI, depth=0))
+
+
+def test_a_history_without_blocks_trains():
+    settings = dict(policy_kwargs=dict(features_extractor_kwargs=dict(depth=0)))
+    model = small(DTQN, HistoryWrapper(Toy(), 3), "HistoryPolicy", **settings)
+    before = weights(model)
+    assert not model.q_net.features_extractor.blocks and not th.equal(weights(model.learn(28)), before)
 
 
 def test_token_counts():
@@ -129,7 +149,7 @@ def test_motion_gain_scales_the_difference_from_the_mean_frame():
         (ATARI, dict(width=10, heads=4), "multiple of heads"),
         (ATARI, dict(gate="lstm"), "'gru'"),
         (ATARI, dict(readout="cls"), "'flatten'"),
-        (ATARI, dict(depth=0), "depth"),
+        (ATARI, dict(depth=-1), "depth must be a whole number of at least 0"),
         (ATARI, dict(patch_size=2.5), "patch_size"),
         (ATARI, dict(dropout=2), "dropout"),
         (ATARI, dict(dense=256), "list of layer widths"),
