@@ -11,32 +11,41 @@ from sb3_dtqn.envs.atari import AtariPreprocessing
 from sb3_dtqn.envs.history import HistoryWrapper
 from sb3_dtqn.envs.make import make_atari
 from sb3_dtqn.envs.repeat_penalty import VecRepeatPenalty
+from sb3_dtqn.envs.usable import usable_observations
 from sb3_dtqn.learning.dtqn import DTQN
 from sb3_dtqn.learning.objectives import Objective
+from sb3_dtqn.nets.auto import AutoPolicy
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
+from sb3_dtqn.nets.structured import DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, VectorExtractor
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.zoo.agent import make_agent
 
 __all__ = [
     "DTQN",
     "AtariPreprocessing",
+    "AutoPolicy",
     "ConvDTQNExtractor",
     "DCQNExtractor",
     "DTQNCallback",
     "DTQNExtractor",
+    "DictDTQNExtractor",
     "DivergenceError",
     "EpisodeEpsilonCallback",
     "EpisodeEvalCallback",
     "EvalEpsilonCallback",
+    "GridDTQNExtractor",
     "HistoryWrapper",
     "LossSwitchCallback",
     "Objective",
     "ProjectionDTQNExtractor",
     "ResumableCheckpointCallback",
+    "RowDTQNExtractor",
     "SequentialReplayBuffer",
     "StopTrainingOnGames",
     "VecRepeatPenalty",
+    "VectorExtractor",
     "load_checkpoint",
     "make_agent",
     "make_atari",
+    "usable_observations",
 ]

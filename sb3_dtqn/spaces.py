@@ -1,8 +1,10 @@
 """What an observation is, and which of its axes is which. No other module decides."""
 
+from collections.abc import Collection, Iterator
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
@@ -13,6 +15,7 @@ VECTOR, IMAGE, ACTION, REWARD, MASK = "vector", "image_", "previous_action", "pr
 
 MAX_CHANNELS = 128  # that OpenCV handles in one image
 MAX_TOKENS = 4_096  # patches of an image, or steps of a window
+MAX_CODES = 65_536  # categories in one channel of a grid
 _SMALLEST_PICTURE = 16  # a smaller grid is better flattened than strided over
 
 
@@ -74,3 +77,80 @@ def one_step(window: spaces.Space) -> spaces.Box:
     """The space of one row of a window's key."""
     assert isinstance(window, spaces.Box)
     return spaces.Box(window.low[-1:][0, ...], window.high[-1:][0, ...], window.shape[1:], window.dtype.type)
+
+
+def leaves(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], spaces.Space]]:
+    """The spaces inside any nesting of Tuples and Dicts, each with the keys that lead to it."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(inner, (*path, key))
+    else:
+        yield path, space
+
+
+def key_of(path: tuple[Any, ...]) -> str:
+    return "/".join(map(str, path))
+
+
+def pick_keys(keys: Collection[str], observation: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """The values of a nested observation whose ``key_of`` is among these."""
+    if path and key_of(path) in keys:
+        return {key_of(path): observation}
+    if not isinstance(observation, dict | tuple):
+        return {}
+    items = observation.items() if isinstance(observation, dict) else enumerate(observation)
+    return {key: value for step, inner in items for key, value in pick_keys(keys, inner, (*path, step)).items()}
+
+
+def is_numeric(space: spaces.Space) -> bool:
+    """Whether SB3 can store it and turn it into a tensor."""
+    if isinstance(space, spaces.MultiDiscrete):
+        return len(space.shape) == 1
+    return isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiBinary)
+
+
+def as_box(space: spaces.Space) -> spaces.Box:
+    assert isinstance(space, spaces.Box | spaces.MultiBinary)
+    return space if isinstance(space, spaces.Box) else spaces.Box(0, 1, space.shape, np.int8)
+
+
+def kind_of(space: spaces.Space) -> str:
+    """A guess: ``"image"``, ``"grid"``, ``"rows"`` or ``"vector"``. Saved models rely on it, so it can't change."""
+    if not isinstance(space, spaces.Box | spaces.MultiBinary):
+        return "vector"
+    box = as_box(space)
+    if len(box.shape) > 4 or sum(side > 1 for side in box.shape) < 2:
+        return "vector"
+    whole = box.dtype.kind != "f"
+    if is_picture(box) and box.low.min() == 0 and not (whole and box.high.max() == 1):
+        return "image"
+    # A board's cells are all alike, where a table's columns have their own bounds, or none.
+    alike = box.is_bounded() and box.low.min() == box.low.max() and box.high.min() == box.high.max()
+    return "grid" if len(box.shape) > 2 or (alike and (whole or box.shape[0] == box.shape[1])) else "rows"
+
+
+def n_codes(space: spaces.Box) -> int:
+    """How many whole numbers its bounds span, up to a count that no table could hold."""
+    return round(min(float(space.high.max()) - float(space.low.min()), 1e18)) + 1
+
+
+def has_codes(space: spaces.Box) -> bool:
+    """A guess: integers with a few values stand for categories. Zeros and ones are best left as they are."""
+    return space.dtype.kind in "iu" and 2 < n_codes(space) <= 256
+
+
+def guess_channel_axis(space: spaces.Box) -> int:
+    """Of a grid's last three axes: the one that leaves a square board, or else the shorter end. The last wins ties."""
+    first, middle, last = space.shape[-3:]
+    if first == middle:
+        return 2
+    if middle == last:
+        return 0
+    if first == last and may_be_transposed(space):
+        return 1
+    return 0 if first < last else 2
+
+
+def may_be_transposed(space: spaces.Box) -> bool:
+    """Whether SB3 makes this space of another, by moving the last axis first. It does unless the first is shortest."""
+    return is_sb3_image(space) and space.shape[1] > min(space.shape)

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from math import inf
 from typing import Any, TypeVar
 
 from sb3_dtqn.checks import check_choice, check_count, check_fraction, check_limit, check_number
 from sb3_dtqn.nets.block import GATES
 from sb3_dtqn.nets.limits import MAX_DEPTH, WEIGHT_BYTES, check_weights
+from sb3_dtqn.nets.readings import GridReading, RowReading
 from sb3_dtqn.nets.readouts import READOUTS
 from sb3_dtqn.nets.tokenizers import ConvSpec
 
@@ -21,9 +22,9 @@ class NetConfig:
 
     def __post_init__(self) -> None:
         check_fraction("dropout", self.dropout)
-        for field in fields(self):
-            if field.type is bool and not isinstance(getattr(self, field.name), bool):
-                raise ValueError(f"{field.name} must be True or False, not {getattr(self, field.name)!r}")
+        for flag in fields(self):
+            if flag.type is bool and not isinstance(getattr(self, flag.name), bool):
+                raise ValueError(f"{flag.name} must be True or False, not {getattr(self, flag.name)!r}")
         if not isinstance(self.dense, Sequence):
             raise ValueError(f"dense must be a list of layer widths, such as [256], not {self.dense!r}")
         for width in self.dense:
@@ -124,6 +125,51 @@ class PatchConfig(TransformerConfig, StemConfig):
         return {"motion_gain": "with per_frame=True"} if self.per_frame else {}
 
 
+@dataclass(frozen=True, kw_only=True)
+class PartsConfig(BlockConfig):
+    """Narrow, as these tasks step quickly and an update's time decides how much is learned in a minute."""
+
+    width: int = 32
+    dense: Sequence[int] = (128,)
+    readout: str | None = None  # flatten what has an order, and pool a set by attention
+    normalize_images: bool = True  # the policy's own setting, which SB3 doesn't pass on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.readout is not None:
+            check_choice("readout", self.readout, READOUTS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridConfig(PartsConfig, GridReading):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowConfig(PartsConfig, RowReading):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class DictConfig(PartsConfig):
+    keys: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VectorConfig(NetConfig):
+    dense: Sequence[int] = (128, 128)
+    depth: int = 0  # so that depth=0 means "without attention" for every network that AutoPolicy may choose
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.depth != 0:
+            raise ValueError(
+                f"A vector's network has no attention, so depth can't be {self.depth!r}: set dense instead"
+            )
+        if not self.dense:
+            raise ValueError("A vector's network is its dense layers: give dense at least one width")
+
+
 Config = TypeVar("Config", bound=NetConfig)
 
 
@@ -133,7 +179,7 @@ def resolve(presets: Mapping[str, Config], size: str, overrides: Mapping[str, An
     ``features_dim``, as SB3's extractors take it, replaces the preset's last dense width, or follows the user's own.
     """
     check_choice("size", size, presets)
-    known = sorted(["features_dim", *(field.name for field in fields(presets[size]))])
+    known = sorted(["features_dim", *(setting.name for setting in fields(presets[size]))])
     if unknown := sorted(set(overrides) - set(known)):
         raise ValueError(f"This extractor has no setting {', '.join(unknown)}. It takes: size, {', '.join(known)}")
     config = replace(presets[size], **{name: value for name, value in overrides.items() if name != "features_dim"})

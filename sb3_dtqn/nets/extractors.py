@@ -9,11 +9,11 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_dtqn.nets.block import GatedBlock
 from sb3_dtqn.nets.configs import DCQNConfig, PatchConfig, TransformerConfig, resolve, warn_if_idle
 from sb3_dtqn.nets.frames import Frames
 from sb3_dtqn.nets.readouts import make_dense, make_readout
 from sb3_dtqn.nets.tokenizers import PatchTokenizer, ProjectionTokenizer, Shape, make_stem
+from sb3_dtqn.nets.transformer import Transformer, warn_if_one_token
 from sb3_dtqn.spaces import check_tokens
 
 _PAPER: dict[str, Any] = dict(layer_norm=False, centre_pixels=True)
@@ -27,8 +27,8 @@ def _make_tokenizer(shape: Shape, config: TransformerConfig) -> PatchTokenizer |
     return PatchTokenizer(shape, patch, config.stem, config.per_frame, config.motion_gain, config.pad)
 
 
-class TransformerExtractor(BaseFeaturesExtractor):
-    """Tokenizer, gated blocks, read-out. The architectures differ only in their presets."""
+class TransformerExtractor(Transformer):
+    """The transformer on images. The architectures differ only in their presets."""
 
     presets: ClassVar[dict[str, TransformerConfig]]
 
@@ -39,22 +39,15 @@ class TransformerExtractor(BaseFeaturesExtractor):
         tokenizer = _make_tokenizer(frames.shape, config)
         cut = f"patch_size={config.patch_size}" if isinstance(config, PatchConfig) else "one token a plane"
         check_tokens(f"The number of tokens for {cut} on {frames.shape} images", tokenizer.n_tokens, config.heads)
+        advice = "lower patch_size" if isinstance(config, PatchConfig) else "stack frames"
+        advice += ', or use GridDTQNExtractor for a board, RowDTQNExtractor for a table, or "AutoPolicy"'
+        warn_if_one_token(tokenizer.n_tokens, config, f"{frames.shape} images", advice)
         readout, pooled = make_readout(config.readout, tokenizer.n_tokens, config.width)
         super().__init__(observation_space, features_dim=[pooled, *config.dense][-1])
 
         self.size, self.config = size, config
         self.frames, self.tokenizer = frames, tokenizer
-        self.token_norm = nn.LayerNorm(config.width) if config.layer_norm else nn.Identity()
-        self.positions = nn.Parameter(0.02 * th.randn(tokenizer.n_tokens, config.width))
-        ff_width = config.ff_ratio * config.width
-        self.blocks = nn.Sequential(
-            *(
-                GatedBlock(config.width, config.heads, ff_width, config.gate, config.dropout)
-                for _ in range(config.depth)
-            )
-        )
-        self.readout = readout
-        self.dense = make_dense(pooled, config.dense, config.layer_norm)
+        self._add_layers(config, tokenizer.n_tokens, readout, pooled)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self._features(self.tokenizer(self.frames(observations)))
@@ -70,11 +63,6 @@ class TransformerExtractor(BaseFeaturesExtractor):
     def forward_bytes(self, pixels: th.Tensor) -> th.Tensor:
         """As ``forward(pixels / 255)`` under a CPU's bfloat16 autocast, and much faster."""
         return self._features(self.tokenizer.forward_bytes(self.frames.planes(pixels)))  # type: ignore[operator]
-
-    def _features(self, tokens: th.Tensor) -> th.Tensor:
-        tokens = self.token_norm(tokens)  # (batch, tokens, width)
-        tokens = tokens + self.positions.to(tokens.dtype)  # or bfloat16 tokens would go on as float32
-        return self.dense(self.readout(self.blocks(tokens)))
 
 
 class DTQNExtractor(TransformerExtractor):

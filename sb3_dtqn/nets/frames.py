@@ -30,7 +30,7 @@ class Frames(nn.Module):
         if isinstance(space, spaces.Dict):
             raise ValueError(
                 f"This extractor takes {_WANTED}. It got a Dict with keys {list(space)}: "
-                'pick the image out with a wrapper, or use "MultiInputPolicy" and its default extractor.'
+                'use "AutoPolicy", or "MultiInputPolicy" with DictDTQNExtractor or its default extractor.'
             )
         if not (isinstance(space, spaces.Box) and has_frames(space)):
             raise ValueError(f'This extractor takes {_WANTED}. It got {space}: use "MlpPolicy" for flat observations.')

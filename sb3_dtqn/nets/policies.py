@@ -21,7 +21,7 @@ from sb3_dtqn.nets.heads import Head
 from sb3_dtqn.nets.history import HistoryExtractor
 from sb3_dtqn.nets.limits import check_weights, dense_weights
 from sb3_dtqn.nets.q_network import Bins, HistoryQNetwork, QHeadNetwork
-from sb3_dtqn.spaces import MASK
+from sb3_dtqn.spaces import MASK, pick_keys
 
 
 class QPolicy(DQNPolicy):
@@ -96,6 +96,20 @@ class QPolicy(DQNPolicy):
                 self.q_net.set_training_mode(mode)
         self.training = mode
 
+    def is_vectorized_observation(self, observation: Any) -> bool:
+        return super().is_vectorized_observation(self._as_trained(observation))
+
+    def obs_to_tensor(self, observation: Any) -> tuple[PyTorchObs, bool]:
+        return super().obs_to_tensor(self._as_trained(observation))
+
+    def _as_trained(self, observation: Any) -> Any:
+        """So that ``predict`` takes the environment's own observations, which ``usable_observations`` hasn't seen."""
+        space = self.observation_space
+        if not isinstance(space, spaces.Dict) or (isinstance(observation, dict) and observation.keys() == space.keys()):
+            return observation
+        picked = pick_keys(space.keys(), observation)
+        return picked if picked.keys() == space.keys() else observation
+
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), **self._head_kwargs()}
 
@@ -109,17 +123,10 @@ class HistoryPolicy(QPolicy):
     network = HistoryQNetwork
     adam_eps = 1e-8  # its tasks' rewards aren't clipped to 1, and may give gradients far below Rainbow's eps
 
-    def is_vectorized_observation(self, observation: Any) -> bool:
-        return super().is_vectorized_observation(_as_window(observation))
-
-    def obs_to_tensor(self, observation: Any) -> tuple[PyTorchObs, bool]:
-        return super().obs_to_tensor(_as_window(observation))
-
-
-def _as_window(observation: Any) -> Any:
-    if not isinstance(observation, tuple) and not (isinstance(observation, dict) and MASK in observation):
-        raise ValueError("HistoryPolicy acts on a window: step an environment under HistoryWrapper, as in training")
-    return observation  # SB3 has its own advice for the (observation, info) that reset returns
+    def _as_trained(self, observation: Any) -> Any:
+        if not isinstance(observation, tuple) and not (isinstance(observation, dict) and MASK in observation):
+            raise ValueError("HistoryPolicy acts on a window: step an environment under HistoryWrapper, as in training")
+        return observation  # SB3 has its own advice for the (observation, info) that reset returns
 
 
 class ViTPolicy(QPolicy):

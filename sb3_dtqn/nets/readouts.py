@@ -10,6 +10,22 @@ from sb3_dtqn.nets.limits import check_weights, dense_weights
 READOUTS = ("flatten", "attention", "mean")
 
 
+def hiding(valid: th.Tensor, dtype: th.dtype) -> th.Tensor:
+    """What to add to logits so that a softmax ignores padding. It is finite, as a softmax over nothing is NaN."""
+    return th.where(valid, 0.0, -1e9).to(dtype)
+
+
+def _without_padding(tokens: th.Tensor, valid: th.Tensor | None) -> th.Tensor:
+    return tokens if valid is None else tokens * valid[..., None]
+
+
+class Flatten(nn.Module):
+    """Like every read-out, it takes tokens (batch, tokens, width) and which of them aren't padding (batch, tokens)."""
+
+    def forward(self, tokens: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
+        return _without_padding(tokens, valid).flatten(1)
+
+
 class AttentionPool(nn.Module):
     """One learned query scores the tokens; the result is their softmax-weighted sum."""
 
@@ -17,22 +33,42 @@ class AttentionPool(nn.Module):
         super().__init__()
         self.query = nn.Parameter(0.02 * th.randn(width, 1))
 
-    def weights(self, tokens: th.Tensor) -> th.Tensor:
-        return (tokens @ self.query).softmax(dim=1)  # (batch, tokens, 1)
+    def weights(self, tokens: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
+        logits = tokens @ self.query  # (batch, tokens, 1)
+        if valid is not None:
+            logits = logits + hiding(valid, logits.dtype)[..., None]
+        return _without_padding(logits.softmax(dim=1), valid)
 
-    def forward(self, tokens: th.Tensor) -> th.Tensor:
-        return (self.weights(tokens) * tokens).sum(dim=1)
+    def forward(self, tokens: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
+        return (self.weights(tokens, valid) * tokens).sum(dim=1)
 
 
 class MeanPool(nn.Module):
-    def forward(self, tokens: th.Tensor) -> th.Tensor:
-        return tokens.mean(dim=1)
+    def forward(self, tokens: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
+        if valid is None:
+            return tokens.mean(dim=1)
+        return _without_padding(tokens, valid).sum(dim=1) / valid.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+class ByPart(nn.Module):
+    """A read-out for each run of tokens, with the results side by side."""
+
+    def __init__(self, readouts: Sequence[nn.Module], lengths: Sequence[int]) -> None:
+        super().__init__()
+        self.readouts, self.lengths = nn.ModuleList(readouts), list(lengths)
+
+    def split(self, tokens: th.Tensor, valid: th.Tensor | None) -> list[tuple[nn.Module, th.Tensor, th.Tensor | None]]:
+        masks = [None] * len(self.lengths) if valid is None else valid.split(self.lengths, dim=1)
+        return list(zip(self.readouts, tokens.split(self.lengths, dim=1), masks, strict=True))
+
+    def forward(self, tokens: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
+        return th.cat([readout(part, mask) for readout, part, mask in self.split(tokens, valid)], dim=1)
 
 
 def make_readout(kind: str, n_tokens: int, width: int) -> tuple[nn.Module, int]:
     """The module that maps (batch, tokens, width) to (batch, features), and the number of features."""
     if kind == "flatten":
-        return nn.Flatten(), n_tokens * width
+        return Flatten(), n_tokens * width
     return (AttentionPool(width) if kind == "attention" else MeanPool()), width
 
 

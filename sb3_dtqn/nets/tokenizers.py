@@ -93,7 +93,7 @@ class PatchTokenizer(nn.Module):
         settings = f"width={patch[0]} and patch_size={patch[1]} on {shape[0]:,} channels"
         check_weights(settings, _conv_weights(shape[0], [patch]))
         self.embed, (_, rows, columns) = make_conv(shape, patch, 1.0 if stem else motion_gain, pad)
-        self.n_tokens = self.groups * rows * columns
+        self.layout, self.n_tokens = (rows, columns), self.groups * rows * columns
         suits = self.groups == 1 and NestedPatches.suit(self.convs, width)
         self.nested = NestedPatches(self.convs, height, width) if suits else None
 

@@ -1,0 +1,25 @@
+"""Discrete observations that don't start at 0, which SB3's one-hot encoding assumes.
+
+They are shifted inside the network, so that ``predict`` and an exported file take the environment's own values.
+"""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+
+def discrete_starts(space: spaces.Space) -> Any:
+    """The starts that aren't 0, by key for a Dict, or None if there are none."""
+    if isinstance(space, spaces.Dict):
+        return {key: start for key, part in space.items() if (start := discrete_starts(part)) is not None} or None
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start):
+        return np.asarray(space.start).tolist()
+    return None
+
+
+def from_zero(observations: Any, starts: Any) -> Any:
+    if isinstance(starts, dict):
+        return {**observations, **{key: from_zero(observations[key], start) for key, start in starts.items()}}
+    values = observations.long()
+    return values - values.new_tensor(starts)

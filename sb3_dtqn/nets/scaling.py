@@ -1,0 +1,65 @@
+"""Brings numbers of any units to the size that networks learn from."""
+
+import numpy as np
+import torch as th
+from torch import nn
+
+_LINEAR_RANGE = 4  # standard deviations; beyond it a number grows like a logarithm
+
+
+def needs_standardising(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """All but the numbers whose bounds are about -1..1 or 0..1 already. Wider bounds say little about the spread."""
+    low, high = low.astype(np.float64), high.astype(np.float64)
+    return (low < -1) | (high > 1) | (high < low + 1)
+
+
+class Standardised(nn.Module):
+    """A layer whose inputs, (..., features), are standardised by the mean and variance of all that it has learned from.
+
+    The statistics move in the backward pass, so that they change only when the weights do. Looking at an observation
+    changes nothing, and PPO's first probability ratio is 1.
+
+    :param chosen: (features,), true for those to standardise
+    """
+
+    running_mean: th.Tensor  # SB3 copies buffers whose names hold "running_" to a target network
+    running_var: th.Tensor
+    running_count: th.Tensor
+    chosen: th.Tensor
+
+    def __init__(self, layer: nn.Module, chosen: np.ndarray) -> None:
+        super().__init__()
+        self.layer, self.active = layer, bool(chosen.any())
+        if self.active:
+            self.register_buffer("chosen", th.tensor(chosen), persistent=False)
+            self.register_buffer("running_mean", th.zeros(len(chosen)))
+            self.register_buffer("running_var", th.zeros(len(chosen)))
+            self.register_buffer("running_count", th.zeros(()))
+
+    def forward(self, numbers: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
+        """:param valid: (...), false for what the statistics should leave out"""
+        if not self.active:
+            return self.layer(numbers)
+        # A number that has never varied, beyond rounding, keeps its units.
+        varies = self.running_var > 1e-12 * self.running_mean.square()
+        scaled = (numbers - self.running_mean) * (th.where(varies, self.running_var, 1).rsqrt() / _LINEAR_RANGE)
+        outputs = self.layer(th.where(self.chosen, _LINEAR_RANGE * scaled.asinh(), numbers))
+        if self.training and outputs.requires_grad:
+            self._learn_in_backward(outputs, numbers, valid)
+        return outputs
+
+    @th.compiler.disable
+    def _learn_in_backward(self, outputs: th.Tensor, numbers: th.Tensor, valid: th.Tensor | None) -> None:
+        outputs.register_hook(lambda _: self._learn(numbers.detach(), valid))
+
+    def _learn(self, numbers: th.Tensor, valid: th.Tensor | None) -> None:
+        """Merges the batch's moments into the running ones, without waiting for a GPU."""
+        counted = numbers.sum(dim=-1).isfinite()  # or one NaN would spoil the network for good
+        counted = (counted if valid is None else counted & valid).reshape(-1, 1)
+        numbers, count = numbers.reshape(len(counted), -1), counted.sum()
+        divisor = count.clamp(min=1)
+        mean = th.where(counted, numbers, 0).sum(dim=0) / divisor
+        variance = th.where(counted, numbers - mean, 0).square().sum(dim=0) / divisor
+        share = count / self.running_count.add_(count).clamp(min=1)
+        self.running_var.lerp_(variance + (1 - share) * (mean - self.running_mean).square(), share)
+        self.running_mean.lerp_(mean, share)
