@@ -42,5 +42,5 @@ def usable_observations(env: Any) -> Any:
 
 def _storable(space: spaces.Space) -> spaces.Space:
     if isinstance(space, spaces.MultiDiscrete) and not is_numeric(space):
-        return spaces.Box(space.start, space.start + space.nvec - 1, dtype=space.dtype.type)  # type: ignore[union-attr]
+        return spaces.Box(space.start, space.start + space.nvec - 1, dtype=space.dtype.type)
     return space

@@ -70,7 +70,7 @@ class GridPart(Part):
             chosen = np.zeros(channels * _CODE_WIDTH, bool)
         else:
             cells = self._cells(th.from_numpy(needs_standardising(space.low, space.high))[None])
-            chosen = cells.numpy().any(axis=(0, 1, 2))
+            chosen = cells.flatten(0, 2).any(dim=0).numpy()
         patches = _CellPatches((*self.board[:2], len(chosen)), (width, reading.patch_size, reading.stride))
         self.embed, self.layout = Standardised(patches, chosen), patches.layout
 
@@ -110,7 +110,7 @@ class RowPart(Part):
         super().__init__()
         self.shape, self.layout = space.shape, space.shape[:1]
         self.ordered, self.padding = bool(reading.ordered), reading.padding
-        self.embed = _row_embedding(needs_standardising(space.low, space.high).any(axis=0), width)
+        self.embed = _row_embedding(needs_standardising(space.low, space.high).max(axis=0), width)
 
     def forward(self, rows: th.Tensor) -> Tokens:
         _check_batch(rows, self.shape)

@@ -45,12 +45,8 @@ class Standardised(nn.Module):
         scaled = (numbers - self.running_mean) * (th.where(varies, self.running_var, 1).rsqrt() / _LINEAR_RANGE)
         outputs = self.layer(th.where(self.chosen, _LINEAR_RANGE * scaled.asinh(), numbers))
         if self.training and outputs.requires_grad:
-            self._learn_in_backward(outputs, numbers, valid)
+            outputs.register_hook(lambda _: self._learn(numbers.detach(), valid))
         return outputs
-
-    @th.compiler.disable
-    def _learn_in_backward(self, outputs: th.Tensor, numbers: th.Tensor, valid: th.Tensor | None) -> None:
-        outputs.register_hook(lambda _: self._learn(numbers.detach(), valid))
 
     def _learn(self, numbers: th.Tensor, valid: th.Tensor | None) -> None:
         """Merges the batch's moments into the running ones, without waiting for a GPU."""

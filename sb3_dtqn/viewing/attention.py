@@ -1,4 +1,4 @@
-"""Where a transformer looks, laid over the game's screen."""
+"""Where a transformer looks: laid over the game's screen, or drawn beside it for grids, tables and Dicts."""
 
 from typing import Any
 
@@ -9,45 +9,63 @@ from torch import nn
 
 from sb3_dtqn.envs.atari import PAPER_HEIGHT, SIDE
 from sb3_dtqn.nets.block import SelfAttention
-from sb3_dtqn.nets.readouts import AttentionPool
+from sb3_dtqn.nets.readouts import AttentionPool, ByPart
+from sb3_dtqn.nets.structured import PartsExtractor
 from sb3_dtqn.nets.tokenizers import PatchTokenizer
-
-_GLOW = np.array([255, 60, 30], np.float32)
+from sb3_dtqn.viewing.panel import GLOW, draw_weights, side_by_side
 
 
 class AttentionMap:
-    """Records the attention of each forward pass of an extractor whose tokens are patches."""
+    """Records the attention of each forward pass, for the first observation of its batch.
+
+    After a pass, ``by_key`` holds each token's weight: (rows, columns) for a grid or an image, and (rows,) for a table.
+    An observation that isn't a Dict has the one key ``"observation"``. The weights add up to 1, and padding has none.
+    """
 
     def __init__(self, extractor: Any) -> None:
         self.tokenizer = getattr(extractor, "tokenizer", None)
-        if not isinstance(self.tokenizer, PatchTokenizer):
+        if isinstance(extractor, PartsExtractor):
+            self.layouts: Any = {key: p.layout for key, p in zip(extractor.readings, extractor.parts, strict=True)}
+        elif isinstance(self.tokenizer, PatchTokenizer):
+            self.frame_size = extractor.frames.shape[1:]
+        else:
             raise ValueError(
-                f"{type(extractor).__name__} has no attention over parts of the screen: "
-                "--attention needs DTQNExtractor or ConvDTQNExtractor"
+                f"{type(extractor).__name__} has no attention over parts of the observation: --attention needs "
+                "DTQNExtractor, ConvDTQNExtractor, or the extractor for grids, rows or Dicts"
             )
         if not extractor.blocks:
             raise ValueError("This network has depth=0, so it has no attention to show: leave out --attention")
-        self.frame_size = extractor.frames.shape[1:]
-        self.tokenizer.embed.register_forward_hook(self._start)
+        extractor.token_norm.register_forward_pre_hook(self._start)
         for block in extractor.blocks:
             block.attention.register_forward_pre_hook(self._attend)
         extractor.readout.register_forward_pre_hook(self._read_out)
 
-    def _start(self, _: nn.Module, inputs: Any, cells: th.Tensor) -> None:
-        self.grid = tuple(cells.shape[2:])
-        self.flow: th.Tensor | None = None  # (token, patch): how much of each patch attention has brought to a token
+    def _start(self, _: nn.Module, inputs: Any) -> None:
+        self.flow: th.Tensor | None = None  # (token, source): how much of each source attention has brought to a token
 
-    def _attend(self, attention: SelfAttention, inputs: tuple[th.Tensor, ...]) -> None:
-        query, key, _ = attention.project(inputs[0][:1])
-        weights = (query @ key.mT / query.shape[-1] ** 0.5).softmax(dim=-1)[0].mean(dim=0)
+    def _attend(self, attention: SelfAttention, inputs: tuple[Any, ...]) -> None:
+        tokens, bias = inputs
+        query, key, _ = attention.project(tokens[:1])
+        logits = query @ key.mT / query.shape[-1] ** 0.5 + (0 if bias is None else bias[:1])
+        weights = logits.float().softmax(dim=-1)[0].mean(dim=0)
         # Attention rollout (Abnar and Zuidema, arXiv 2005.00928): half of a token passes each block unmixed.
         mixing = (weights + th.eye(len(weights), device=weights.device)) / 2
         self.flow = mixing if self.flow is None else mixing @ self.flow
 
-    def _read_out(self, readout: nn.Module, inputs: tuple[th.Tensor, ...]) -> None:
+    def _read_out(self, readout: nn.Module, inputs: tuple[Any, ...]) -> None:
         assert self.flow is not None
-        pooled = readout.weights(inputs[0])[0].T @ self.flow if isinstance(readout, AttentionPool) else self.flow
-        self.weights = pooled.mean(dim=0).reshape(-1, *self.grid).sum(dim=0).numpy(force=True)  # (rows, columns), sum 1
+        shares = _shares(readout, *inputs)
+        weights = (shares / shares.sum().clamp(min=1) @ self.flow).float().numpy(force=True)  # (tokens,)
+        if self.tokenizer is not None:
+            self.weights = weights.reshape(-1, *self.tokenizer.layout).sum(axis=0)  # (rows, columns), sum 1
+            self.by_key = {"observation": self.weights}
+            return
+        runs = np.split(weights, np.cumsum([np.prod(layout) for layout in self.layouts.values()])[:-1])
+        self.by_key = {key: run.reshape(layout) for (key, layout), run in zip(self.layouts.items(), runs, strict=True)}
+
+    def picture(self) -> np.ndarray:
+        """The last pass's weights, drawn without a screen: uint8 (height, width, 3)."""
+        return draw_weights(self.by_key)
 
     def heat(self, height: int, width: int, centre_crop: bool = False) -> np.ndarray:
         """The last pass's weights on a screen of that size: 0 at the least attended patch, 1 at the most."""
@@ -70,5 +88,16 @@ class AttentionMap:
         return heat
 
     def overlay(self, screen: np.ndarray, centre_crop: bool = False) -> np.ndarray:
+        """The screen with the weights laid over it or, where the network doesn't see that screen, beside it."""
+        if self.tokenizer is None:
+            return side_by_side(screen, self.picture())
         opacity = 0.55 * self.heat(screen.shape[0], screen.shape[1], centre_crop)[..., None] ** 2
-        return ((1 - opacity) * screen + opacity * _GLOW).astype(np.uint8)
+        return ((1 - opacity) * screen + opacity * GLOW).astype(np.uint8)
+
+
+def _shares(readout: nn.Module, tokens: th.Tensor, valid: th.Tensor | None) -> th.Tensor:
+    """How much the read-out takes of each token of the first observation, (tokens,). A real token averages 1."""
+    if isinstance(readout, ByPart):
+        return th.cat([_shares(*part) for part in readout.split(tokens, valid)])
+    real = th.ones(tokens.shape[1], device=tokens.device) if valid is None else valid[0].float()
+    return readout.weights(tokens, valid)[0, :, 0] * real.sum() if isinstance(readout, AttentionPool) else real

@@ -4,10 +4,20 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch as th
+from gymnasium import spaces
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN, PPO
 
-from sb3_dtqn import DTQN, ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, HistoryWrapper, ProjectionDTQNExtractor
+from sb3_dtqn import (
+    DTQN,
+    AutoPolicy,
+    ConvDTQNExtractor,
+    DCQNExtractor,
+    DTQNExtractor,
+    HistoryWrapper,
+    ProjectionDTQNExtractor,
+    RowDTQNExtractor,
+)
 from sb3_dtqn.viewing.export import export_onnx
 from tests.helpers import Toy, cli, images, refused, small
 
@@ -68,3 +78,29 @@ def test_a_stack_of_colour_frames_exports_at_any_batch_size():
 def test_a_model_without_q_values_is_refused():
     with pytest.raises(ValueError, match="not PPO"):
         export_onnx(PPO("MlpPolicy", Toy()), Path("q.onnx"))
+
+
+@pytest.mark.parametrize(
+    ("space", "settings"),
+    [
+        (spaces.Box(0, 1, (10, 10, 4), bool), {}),
+        (spaces.Box(0, 2, (3, 1), np.int64), dict(ordered=False)),  # a third of its rows are padding
+        (
+            spaces.Dict(
+                board=images(7, 7, 3),
+                camera=images(16, 20, 3),
+                cars=spaces.Box(-9, 9, (4, 3)),
+                dials=spaces.MultiDiscrete([2, 3]),
+                gear=spaces.Discrete(4),
+                speed=spaces.Box(0, 9, (2,)),
+            ),
+            {},
+        ),
+    ],
+    ids=["grid", "rows", "dict"],
+)
+def test_grids_tables_and_dicts_export_with_their_statistics(space, settings):
+    network = dict(features_extractor_class=RowDTQNExtractor, features_extractor_kwargs=settings) if settings else {}
+    model = small(DTQN, Toy(space), AutoPolicy, policy_kwargs=network).learn(28)
+    export_onnx(model, Path("q.onnx"))
+    agrees("q.onnx", model.q_net, model.observation_space)
