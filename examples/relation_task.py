@@ -47,6 +47,7 @@ if __name__ == "__main__":
     steps = parser.parse_args().steps
 
     as_set = dict(features_extractor_kwargs=dict(ordered=False))
-    model = DTQN(AutoPolicy, Relation(), learning_rate=1e-3, policy_kwargs=as_set, seed=102).learn(steps)
+    model = DTQN(AutoPolicy, Relation(), learning_rate=1e-3, exploration_fraction=0.2, policy_kwargs=as_set, seed=102)
+    model.learn(steps)
     score, _ = evaluate_policy(model, model.get_env(), n_eval_episodes=200)  # type: ignore[arg-type]
     print(f"Trained for {model.num_timesteps} steps. It names {score:.0%} of the colours; guessing gets 25%.")
