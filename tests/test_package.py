@@ -17,6 +17,8 @@ LAYERS = (
 # Saved models, buffers and configs name these. Moving one breaks users' files.
 STORED_NAMES = {
     "nets.extractors": "DTQNExtractor ProjectionDTQNExtractor ConvDTQNExtractor DCQNExtractor",
+    "nets.auto": "AutoPolicy",
+    "nets.structured": "GridDTQNExtractor RowDTQNExtractor DictDTQNExtractor VectorExtractor",
     "nets.history": "HistoryExtractor",
     "nets.policies": "QPolicy HistoryPolicy MultiInputPolicy ViTPolicy ProjectionPolicy ConvPolicy DCQNPolicy "
     "PaperViTPolicy PaperProjectionPolicy PaperConvPolicy PaperDCQNPolicy",

@@ -12,6 +12,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.checks import check_format, check_memory
@@ -19,10 +20,12 @@ from sb3_dtqn.compat.buffers import owning_buffers
 from sb3_dtqn.compat.models import check_first_action
 from sb3_dtqn.compat.torch import has_native_bf16
 from sb3_dtqn.envs.masks import prepare_masks
+from sb3_dtqn.envs.usable import usable_observations
 from sb3_dtqn.learning.actor import Actor
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import Objective, make_objective
 from sb3_dtqn.learning.settings import check_settings, warn_of_idle_settings, warn_of_short_run
+from sb3_dtqn.nets.auto import AutoPolicy
 from sb3_dtqn.nets.history import HistoryExtractor, check_window
 from sb3_dtqn.nets.policies import ConvPolicy, HistoryPolicy, MultiInputPolicy, QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer, check_same_n_steps
@@ -40,7 +43,8 @@ SelfDTQN = TypeVar("SelfDTQN", bound="DTQN")
 class DTQN(Actor):
     """SB3's DQN with the usual improvements and a faster update. Takes all of DQN's arguments, and these:
 
-    :param policy: ``"CnnPolicy"`` (the small conv transformer, or any ``features_extractor_class``),
+    :param policy: ``"AutoPolicy"`` (a network that suits the observations),
+        ``"CnnPolicy"`` (the small conv transformer, or any ``features_extractor_class``),
         ``"HistoryPolicy"`` (memory, under ``HistoryWrapper``), ``"MlpPolicy"`` or ``"MultiInputPolicy"``
     :param n_steps: the length of the returns. It and ``gamma`` may be assigned at any time.
     :param double_q: let the online network choose the action that the target network values
@@ -62,6 +66,7 @@ class DTQN(Actor):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "AutoPolicy": AutoPolicy,
         "CnnPolicy": ConvPolicy,
         "HistoryPolicy": HistoryPolicy,
         "MlpPolicy": QPolicy,
@@ -133,7 +138,13 @@ class DTQN(Actor):
         if _init_setup_model:
             self._setup_model()
 
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return Actor._wrap_env(usable_observations(env), verbose, monitor_wrapper)
+
     def _setup_model(self) -> None:
+        if issubclass(self.policy_class, AutoPolicy):  # the choice is saved, and so never made twice
+            self.policy_kwargs = self.policy_class.choose(self.observation_space, self.policy_kwargs)
         self._has_history = self._calibrating = issubclass(self.policy_class, HistoryPolicy)
         self._adopt_buffer_horizon()
         self._check_options()

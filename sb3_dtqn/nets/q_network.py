@@ -11,6 +11,7 @@ from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
 from sb3_dtqn.checks import check_count, check_flag, check_limit
+from sb3_dtqn.nets.discrete import discrete_starts, from_zero
 from sb3_dtqn.nets.heads import Head, Histogram
 from sb3_dtqn.nets.limits import MAX_BINS, WEIGHT_BYTES, check_weights, dense_weights
 from sb3_dtqn.spaces import is_sb3_image
@@ -48,6 +49,7 @@ class QHeadNetwork(QNetwork):
         super().__init__(*args, **kwargs)
         self.dueling, self.histogram, self.head = bool(dueling), histogram, _make_head(histogram, head)
         self.first_action = int(self.action_space.start)
+        self.starts = discrete_starts(self.observation_space)
         self.scales_images = self.normalize_images and is_sb3_image(self.observation_space)
         if dueling or self.head.n_outputs > 1:
             name, each = "n_bins" if isinstance(self.head, Histogram) else "n_outputs", int(self.head.n_outputs)
@@ -58,6 +60,8 @@ class QHeadNetwork(QNetwork):
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
         """As SB3's, whose test for images runs at every call and cuts a compiled graph into pieces."""
+        if self.starts is not None:
+            obs = from_zero(obs, self.starts)
         if not (self.scales_images and isinstance(obs, th.Tensor)):
             return super().extract_features(obs, features_extractor)
         if obs.is_cpu and obs.dtype == th.uint8 and not (th.compiler.is_compiling() or th.jit.is_tracing()):

@@ -71,6 +71,8 @@ def _play(
     cropped = env.has_attr("protocol") and env.get_attr("protocol")[0].centre_crop
     for _ in range(steps):
         screen = env.get_images()[0]
+        if screen is None and attention and attention.tokenizer is None:
+            screen = np.zeros((0, 0, 3), np.uint8)  # the weights are a picture by themselves
         if screen is None:
             raise ValueError("This environment draws no picture, so there is nothing to record")
         if attention:

@@ -4,6 +4,7 @@ import importlib
 import os
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ import sb3_dtqn
 from sb3_dtqn.callbacks.evaluation import EpisodeEvalCallback
 from sb3_dtqn.callbacks.loss_switch import LossSwitchCallback
 from sb3_dtqn.compat import zoo
+from sb3_dtqn.envs.usable import usable_observations
 from sb3_dtqn.learning.settings import warn_of_short_run
+from sb3_dtqn.nets.auto import AutoPolicy
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.zoo.configs import register
 from sb3_dtqn.zoo.spec import RunSpec, copied
@@ -59,6 +62,7 @@ class Builder:
         options.update(seed=spec.seed, verbose=0, device=spec.device, eval_env_kwargs=copied(spec.eval_env_kwargs))
         options.update(vec_env_type=spec.vec_env.replace("ale", "dummy"))
         self.experiment = zoo.Experiment(spec.algo, spec.env, entry, spec.log_folder, spec.trained_agent, **options)
+        self.experiment.env_wrapper = partial(_made_usable, self.experiment.env_wrapper)
         self.spec = spec
         self.algorithm: Any = ALGOS[spec.algo]
         self.callbacks, self.arguments = self.experiment.callbacks, self.experiment.arguments
@@ -75,6 +79,8 @@ class Builder:
         policy = self.arguments.get("policy")
         if not (isinstance(policy, type) and issubclass(policy, QPolicy)):
             return
+        if issubclass(policy, AutoPolicy):
+            raise ValueError("AutoPolicy is for DTQN and DQN: give QR-DQN a features_extractor_class in policy_kwargs")
         own = self.arguments.get("policy_kwargs") or {}
         extractor = {**policy.extractor_kwargs, **own.get("features_extractor_kwargs", {})}
         network = {"features_extractor_class": policy.extractor, "net_arch": [], **own}
@@ -116,6 +122,11 @@ class Builder:
                 f"{spec.trained_agent} doesn't load as --algo {spec.algo} with {spec.conf_file}: "
                 f"give the --algo and --conf-file that it was trained with ({error})"
             ) from error
+
+
+def _made_usable(own_wrapper: Any, env: Any) -> Any:
+    """After the entry's own wrappers, which may need or encode what would be left out."""
+    return usable_observations(own_wrapper(env) if own_wrapper else env)
 
 
 def _with_classes(key: Any, value: Any) -> Any:

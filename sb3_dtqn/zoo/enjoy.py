@@ -12,7 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_dtqn.compat.zoo import call_command, latest_run_number, model_steps
 from sb3_dtqn.evaluation.play import EPSILON
 from sb3_dtqn.zoo.configs import ALGORITHMS, apply_flags, register
-from sb3_dtqn.zoo.runs import RunFolder, describe
+from sb3_dtqn.zoo.runs import RunFolder, describe, with_usable_observations
 
 
 def find_model(args: argparse.Namespace) -> tuple[RunFolder, Path]:
@@ -53,7 +53,7 @@ def enjoy(args: argparse.Namespace) -> None:
     def read_settings(*positional: Any, **keywords: Any) -> tuple[dict[str, Any], str | None]:
         settings, statistics = get_saved_hyperparams(*positional, **keywords)
         settings.pop("replay_buffer_class", None)  # the zoo would search it as text
-        return apply_flags(settings, {}), statistics
+        return with_usable_observations(apply_flags(settings, {})), statistics
 
     call_command(
         "enjoy",

@@ -81,9 +81,16 @@ class RunFolder:
         hyperparams, stats_path = get_saved_hyperparams(str(self.settings_path), test_mode=True)
         # The zoo trains with None as if it were left out, but can't read it back.
         hyperparams = {"normalize": False, **{key: value for key, value in hyperparams.items() if value is not None}}
+        hyperparams = with_usable_observations(hyperparams)
         return create_test_env(
             self.args["env"], stats_path=stats_path, should_render=False, hyperparams=hyperparams, env_kwargs=env_kwargs
         )
+
+
+def with_usable_observations(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings with the last wrapper of every training environment, which no config needs to name."""
+    own = settings.get("env_wrapper") or []
+    return {**settings, "env_wrapper": [*(own if isinstance(own, list) else [own]), "sb3_dtqn.usable_observations"]}
 
 
 def q_network(model: BaseAlgorithm) -> Any:

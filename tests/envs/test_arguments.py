@@ -100,7 +100,7 @@ def test_a_setting_with_nothing_to_act_on_warns(call, message):
 
 @pytest.mark.filterwarnings("error")
 def test_presets_and_settings_that_are_off_dont_warn():
-    ours.DTQNExtractor(images(9, 9))
+    ours.DTQNExtractor(images(28, 28))
     ours.DTQNExtractor(ATARI, per_frame=True, motion_gain=1)
 
 
