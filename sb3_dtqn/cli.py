@@ -52,6 +52,12 @@ def _add_training_flags(parser: Parser, **conf_file: Any) -> None:
     add("--vec-env", choices=VEC_ENVS, default="dummy", help="'ale' runs the emulators on ale-py's threads")
 
 
+def _add_time_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--minutes", type=float, metavar="M", help="train for this long, in place of -n; schedules follow the time")
+    add("--clock", choices=("wall", "cpu"), help="counts --minutes; cpu sums the run's threads (default: wall)")
+
+
 def _add_scoring_flags(parser: Parser, with_defaults: bool) -> None:
     from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS
 
@@ -76,6 +82,7 @@ def _add_model_flags(parser: Parser) -> None:
 def _train_flags(train: Parser) -> None:
     _add_zoo_flags(train, "train")
     _add_training_flags(train)
+    _add_time_flags(train)
     add = train.add_argument
     add("--save-freq", type=int, default=SAVE_FREQ, help="steps between checkpoints (default: %(default)s; -1: none)")
     add("--log-interval", type=int, default=40, help="episodes or lives between logs (default: 40; -2: none)")
@@ -123,6 +130,7 @@ def _compare_flags(compare: Parser) -> None:
     from rl_zoo3.utils import StoreDict
 
     _add_training_flags(compare, nargs="+")
+    _add_time_flags(compare)
     _add_scoring_flags(compare, with_defaults=False)
     add = compare.add_argument
     add("--env", nargs="+", help=f"environment IDs ({DEFAULT_ENV})")

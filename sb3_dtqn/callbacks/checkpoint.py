@@ -23,14 +23,14 @@ class ResumableCheckpointCallback(BaseCallback):
     """Saves all that ``load_checkpoint`` needs to carry on: model, replay buffer and random generators.
 
     It also saves when training ends, and before Ctrl-C, SIGTERM or SIGHUP takes effect.
-    A second Ctrl-C acts at once.
+    A second Ctrl-C acts at once. An on-policy model, such as PPO, is saved between its rollouts.
 
     :param save_freq: steps between checkpoints, summed over all environments
     :param save_path: the folder, which only one run can use
     :param keep: how many checkpoints to keep
     """
 
-    model: OffPolicyAlgorithm
+    model: Any
 
     def __init__(self, save_freq: int, save_path: str | Path, keep: int = 3, verbose: int = 0) -> None:
         check_count("save_freq", save_freq)
@@ -43,8 +43,6 @@ class ResumableCheckpointCallback(BaseCallback):
         self.learning: FrameType | None = None  # the call of `learn` that the handlers serve
 
     def _init_callback(self) -> None:
-        if not isinstance(self.model, OffPolicyAlgorithm):
-            raise ValueError(f"{type(self.model).__name__} has no replay buffer to save: use SB3's CheckpointCallback")
         self.lock = self.folder.lock()
         if self.folder.steps() and last_saved(self.model, self.folder) is None:
             self.lock.release()
@@ -94,7 +92,7 @@ class ResumableCheckpointCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         if self.lock.is_locked:  # the zoo calls this twice
-            if self.in_rollout:  # a callback has stopped it
+            if self.in_rollout and isinstance(self.model, OffPolicyAlgorithm):  # a callback has stopped it
                 finish_step(self.model, self.locals)
             self._save()
             self._restore_handlers()

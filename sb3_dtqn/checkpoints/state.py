@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_dtqn.checkpoints.folder import CheckpointFolder, DamagedCheckpointError, Entry, Manifest
@@ -21,7 +21,7 @@ from sb3_dtqn.compat.episodes import attach_buffer
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.replay.store import Chunk, StepStore
 
-Model = TypeVar("Model", bound=OffPolicyAlgorithm)
+Model = TypeVar("Model", bound=BaseAlgorithm)
 
 _CHUNK_HEADER = struct.Struct("<4Q")  # first step, offset, bytes of rows, bytes of frames
 _NORMALIZE_STATISTICS = ("obs_rms", "ret_rms")
@@ -37,17 +37,18 @@ class Saved:
     replay: list[Entry]
 
 
-_last_saved: WeakKeyDictionary[OffPolicyAlgorithm, Saved] = WeakKeyDictionary()
+_last_saved: WeakKeyDictionary[BaseAlgorithm, Saved] = WeakKeyDictionary()
 
 
-def last_saved(model: OffPolicyAlgorithm, folder: CheckpointFolder) -> Saved | None:
+def last_saved(model: BaseAlgorithm, folder: CheckpointFolder) -> Saved | None:
     saved = _last_saved.get(model)
     return saved if saved and saved.root == folder.root and saved.step <= model.num_timesteps else None
 
 
-def save_checkpoint(model: OffPolicyAlgorithm, folder: CheckpointFolder, keep: int, run: dict[str, Any]) -> None:
+def save_checkpoint(model: BaseAlgorithm, folder: CheckpointFolder, keep: int, run: dict[str, Any]) -> None:
     """``run`` is the caller's own record, which goes into the manifest."""
-    step, buffer, normalize = model.num_timesteps, model.replay_buffer, model.get_vec_normalize_env()
+    step, normalize = model.num_timesteps, model.get_vec_normalize_env()
+    buffer = getattr(model, "replay_buffer", None)  # between rollouts, an on-policy model holds no steps
     state: dict[str, Any] = {
         "random": _get_random_states(model),
         "normalize": {name: getattr(normalize, name) for name in _NORMALIZE_STATISTICS if hasattr(normalize, name)},
@@ -112,7 +113,7 @@ def load_checkpoint(path: str | Path, algorithm: type[Model], env: GymEnv, **kwa
     :param env: an environment like the one it trained on. It starts a fresh episode.
     :param kwargs: passed to ``algorithm.load``
     """
-    if not (isinstance(algorithm, type) and issubclass(algorithm, OffPolicyAlgorithm)):
+    if not (isinstance(algorithm, type) and issubclass(algorithm, BaseAlgorithm)):
         raise ValueError(f"algorithm must be the model's class, such as DTQN or DQN, not {algorithm!r}")
     if env is None:
         raise ValueError("load_checkpoint needs an env to train on. For the model alone, load its rl_model_*.zip")
@@ -129,21 +130,7 @@ def restore(folder: CheckpointFolder, manifest: Manifest, algorithm: type[Model]
     with open(folder.root / manifest["state"]["name"], "rb") as file:
         state = pickle.load(file)
 
-    store = None
-    if "buffer" in state:
-        buffer = state["buffer"]
-    else:
-        assert isinstance(model.replay_buffer, SequentialReplayBuffer)
-        buffer = type(model.replay_buffer).from_settings(state["buffer_settings"], model)
-        for entry in manifest["replay"]:
-            for chunk in _read_chunks(folder.root / entry["name"]):
-                buffer.restore(chunk)
-        store, buffer.priorities = buffer.store, state["priorities"]
-    if buffer.n_envs != model.n_envs:
-        raise ValueError(
-            f"This checkpoint's replay buffer is laid out for {buffer.n_envs} environments, not {model.n_envs}"
-        )
-    attach_buffer(model, buffer)
+    store = _restore_buffer(model, folder, manifest, state) if hasattr(model, "replay_buffer") else None
 
     normalize = model.get_vec_normalize_env()
     if bool(state["normalize"]) != (normalize is not None):
@@ -160,7 +147,28 @@ def restore(folder: CheckpointFolder, manifest: Manifest, algorithm: type[Model]
     return model
 
 
-def _get_random_states(model: OffPolicyAlgorithm) -> dict[str, Any]:
+def _restore_buffer(
+    model: Any, folder: CheckpointFolder, manifest: Manifest, state: dict[str, Any]
+) -> StepStore | None:
+    store = None
+    if "buffer" in state:
+        buffer = state["buffer"]
+    else:
+        assert isinstance(model.replay_buffer, SequentialReplayBuffer)
+        buffer = type(model.replay_buffer).from_settings(state["buffer_settings"], model)
+        for entry in manifest["replay"]:
+            for chunk in _read_chunks(folder.root / entry["name"]):
+                buffer.restore(chunk)
+        store, buffer.priorities = buffer.store, state["priorities"]
+    if buffer.n_envs != model.n_envs:
+        raise ValueError(
+            f"This checkpoint's replay buffer is laid out for {buffer.n_envs} environments, not {model.n_envs}"
+        )
+    attach_buffer(model, buffer)
+    return store
+
+
+def _get_random_states(model: BaseAlgorithm) -> dict[str, Any]:
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(),
@@ -170,7 +178,7 @@ def _get_random_states(model: OffPolicyAlgorithm) -> dict[str, Any]:
     }
 
 
-def _set_random_states(model: OffPolicyAlgorithm, states: dict[str, Any]) -> None:
+def _set_random_states(model: BaseAlgorithm, states: dict[str, Any]) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     model.action_space.np_random.bit_generator.state = states["actions"]

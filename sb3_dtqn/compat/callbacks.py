@@ -1,10 +1,23 @@
-"""SB3 takes callbacks only as an argument of ``learn``, and saves whatever else is set on a model."""
+"""SB3 takes callbacks only in ``learn``, lets none drive its schedules, and saves all that is set on a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+
+_REPLACEABLE = ("_init_callback", "_update_current_progress_remaining")
+
+
+def _replace_method(model: BaseAlgorithm, name: str, method: Callable[..., Any]) -> None:
+    """For this one model, which is saved without it."""
+
+    def excluded() -> list[str]:
+        return [*type(model)._excluded_save_params(model), *_REPLACEABLE, "_excluded_save_params"]
+
+    vars(model).update({name: method, "_excluded_save_params": excluded})
 
 
 def attach_callbacks(model: BaseAlgorithm, callbacks: Sequence[BaseCallback]) -> None:
@@ -15,7 +28,33 @@ def attach_callbacks(model: BaseAlgorithm, callbacks: Sequence[BaseCallback]) ->
         own = [each if isinstance(each, BaseCallback) else ConvertCallback(each) for each in given]
         return type(model)._init_callback(model, [*callbacks, *own], progress_bar)
 
-    def excluded() -> list[str]:
-        return [*type(model)._excluded_save_params(model), "_init_callback", "_excluded_save_params"]
+    _replace_method(model, "_init_callback", init_callback)
 
-    vars(model).update(_init_callback=init_callback, _excluded_save_params=excluded)
+
+def drive_schedules(model: BaseAlgorithm, share_left: Callable[[], float]) -> None:
+    """In the ``learn`` that is under way, schedules read this share of the run wherever it is below that of steps."""
+    started = model.start_time
+
+    def update(num_timesteps: int, total_timesteps: int) -> None:
+        type(model)._update_current_progress_remaining(model, num_timesteps, total_timesteps)
+        if model.start_time == started:  # or an exception ended that `learn`, and this is a later one
+            model._current_progress_remaining = min(model._current_progress_remaining, share_left())
+
+    _replace_method(model, "_update_current_progress_remaining", update)
+
+
+def release_schedules(model: BaseAlgorithm) -> None:
+    vars(model).pop("_update_current_progress_remaining", None)
+    if vars(model).keys().isdisjoint(_REPLACEABLE):
+        vars(model).pop("_excluded_save_params", None)
+
+
+def surround_hooks(root: BaseCallback, context: Callable[[], AbstractContextManager]) -> None:
+    """Runs within the context each call that ``learn`` makes, once it has started, to its outermost callback."""
+
+    def call(name: str) -> Any:
+        with context():
+            return getattr(type(root), name)(root)
+
+    for name in ("on_rollout_start", "on_step", "on_rollout_end", "on_training_end"):
+        setattr(root, name, partial(call, name))

@@ -14,6 +14,7 @@ from sb3_dtqn.study.estimate import print_estimates
 from sb3_dtqn.study.grid import Grid, Job
 from sb3_dtqn.study.report import write_report
 from sb3_dtqn.study.workers import LocalWorkers, RayWorkers, share_out
+from sb3_dtqn.zoo.budget import whole_budget
 
 
 def compare(flags: dict[str, Any]) -> None:
@@ -72,11 +73,11 @@ def _watch(grid: Grid, jobs: list[Job], workers: LocalWorkers | RayWorkers) -> N
                         progress.remove_task(bar)
                 for job, bar in left.items():
                     with suppress(FileNotFoundError, ValueError):  # not started, or caught half written
-                        step = int(job.progress.read_text())
+                        spent = int(job.progress.read_text())
                         if bar is None:
-                            total = int(grid.configs[job.config]["entries"][job.env]["n_timesteps"])
-                            bar = left[job] = progress.add_task(str(job), total=total, completed=step)
-                        progress.update(bar, completed=step)
+                            total, unit = round(whole_budget(grid.spec(job))), " (seconds)" if grid.minutes else ""
+                            bar = left[job] = progress.add_task(f"{job}{unit}", total=total, completed=spent)
+                        progress.update(bar, completed=spent)
                 time.sleep(0.25)
     except KeyboardInterrupt:
         print("Stopped. The same command carries on from the last checkpoints")

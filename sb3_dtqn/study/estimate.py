@@ -1,40 +1,62 @@
 """``sb3-dtqn compare --dry-run``: what a study would cost, measured on a few seconds of each config and game."""
 
+import json
 import time
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 from stable_baselines3.common.logger import Logger
 
+from sb3_dtqn.callbacks.minutes import CLOCKS
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.study.grid import Grid, Job
 from sb3_dtqn.zoo.build import Builder
+from sb3_dtqn.zoo.configs import is_atari
 from sb3_dtqn.zoo.runs import count_parameters
+from sb3_dtqn.zoo.spec import RunSpec
 
 _SECONDS = 2.0
 _WARM_UP = 256  # steps; enough frames to tell how well they compress
+_MEASURED_GAMES = 3  # in a study with more, one game stands for all that have the same settings
 _KEPT_MODELS = 4  # three checkpoints and the final model, each with two networks and Adam's two moments
 
 
-def _measure(model: Any, steps: int) -> tuple[float, float]:
-    """The seconds and bytes that a run of so many steps takes."""
-    warm_up, model.learning_starts = min(getattr(model, "learning_starts", 0), steps), _WARM_UP
+class _Cost(NamedTuple):
+    steps: int
+    seconds: float  # of wall time
+    size: float
+
+
+def _measure(spec: RunSpec, model: Any) -> _Cost:
+    clock = CLOCKS[spec.clock]
+    warm_up, model.learning_starts = min(getattr(model, "learning_starts", 0), spec.n_timesteps), _WARM_UP
     model.exploration_schedule = lambda _: 0.0  # the network acts at most steps of a real run
     model.set_logger(Logger(None, []))  # or each call of learn leaves a temporary folder
-    start = time.perf_counter()
+    start = clock()
     model.learn(_WARM_UP, log_interval=None, reset_num_timesteps=False)
-    warm_up_rate = model.num_timesteps / (time.perf_counter() - start)
+    warm_up_rate = model.num_timesteps / max(clock() - start, 1e-3)  # a CPU clock may tick coarsely
     model.learn(1, log_interval=None, reset_num_timesteps=False)  # the first update is slower than the rest
 
-    first, start = model.num_timesteps, time.perf_counter()
-    while time.perf_counter() < start + _SECONDS:
+    first, start, wall_start = model.num_timesteps, clock(), time.perf_counter()
+    while time.perf_counter() < wall_start + _SECONDS:
         model.learn(1, log_interval=None, reset_num_timesteps=False)
-    rate = (model.num_timesteps - first) / (time.perf_counter() - start)
+    elapsed, wall_elapsed = clock() - start, time.perf_counter() - wall_start
+    rate = (model.num_timesteps - first) / elapsed
 
+    if spec.minutes is None:
+        steps, seconds = spec.n_timesteps, warm_up / warm_up_rate + (spec.n_timesteps - warm_up) / rate
+    else:
+        seconds = 60 * spec.minutes
+        warm_up = min(warm_up, seconds * warm_up_rate)
+        steps = round(warm_up + (seconds - warm_up / warm_up_rate) * rate)
+    return _Cost(steps, seconds * wall_elapsed / elapsed, _disk(model, steps))
+
+
+def _disk(model: Any, steps: int) -> float:
     buffer = getattr(model, "replay_buffer", None)
     if isinstance(buffer, SequentialReplayBuffer):
         frames = sum(segment.size for segment in buffer.store.segments.values()) / model.num_timesteps
@@ -42,28 +64,34 @@ def _measure(model: Any, steps: int) -> tuple[float, float]:
     else:  # each checkpoint holds all of it
         replay = 3 * sum(getattr(values, "nbytes", 0) for values in getattr(buffer, "__dict__", {}).values())
     models = _KEPT_MODELS * 2 * count_parameters(model.policy) * 4
-    return warm_up / warm_up_rate + (steps - warm_up) / rate, replay + models
+    return replay + models
 
 
 def print_estimates(grid: Grid, jobs: list[Job], n_jobs: int, **machine: Any) -> None:
-    table, costs = Table("Config", "Game", "Seed", "Steps", "Time", "Disk"), {}
+    table, costs = Table(Column("Config", overflow="fold"), Column("Game", overflow="fold")), {}
+    for heading in ("Seed", "Steps", "Time", "Disk"):
+        table.add_column(heading, no_wrap=True)
     seconds = size = 0.0
+    sampled = len(grid.envs) > _MEASURED_GAMES
     for job in jobs:
-        steps = int(grid.configs[job.config]["entries"][job.env]["n_timesteps"])
+        spec = grid.spec(job, verbose=0, **machine)
         if job.scores.exists():
-            cost = ["finished", ""]
+            cells = ["" if grid.minutes else f"{spec.n_timesteps:,}", "finished", ""]
         else:
-            key = job.config, job.env
+            key = job.config, json.dumps(dict(spec.settings)) if sampled and is_atari(job.env) else job.env
             if key not in costs:
                 with Console(stderr=True).status(Text(f"Timing {job}")):
-                    builder = Builder(grid.spec(job, verbose=0, **machine))
+                    builder = Builder(spec)
                     model = builder.make_model(builder.make_env())
-                    costs[key] = _measure(model, steps)
+                    costs[key] = _measure(spec, model)
                     model.env.close()
-            seconds, size = seconds + costs[key][0], size + costs[key][1]
-            cost = [_duration(costs[key][0]), decimal(int(costs[key][1]))]
-        table.add_row(Text(job.config), Text(job.env), str(job.seed), f"{steps:,}", *cost)
+            cost = costs[key]
+            seconds, size = seconds + cost.seconds, size + cost.size
+            cells = [f"{'~' if grid.minutes else ''}{cost.steps:,}", _duration(cost.seconds), decimal(int(cost.size))]
+        table.add_row(Text(job.config), Text(job.env), str(job.seed), *cells)
     Console().print(table)
+    if sampled and any(map(is_atari, grid.envs)):
+        print("Atari games with the same settings share the estimate that was measured on the first of them.")
     print(
         f"{len(jobs)} runs, {n_jobs} at a time on this machine: about {_duration(seconds / n_jobs)} of training "
         f"and {decimal(int(size))} of disk. Evaluation comes on top; a run that stops after so many games takes less."

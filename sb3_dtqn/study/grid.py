@@ -9,6 +9,7 @@ from typing import Any
 
 from sb3_dtqn.checks import check_count, check_format, check_fraction
 from sb3_dtqn.files import PARTIAL_SUFFIX, atomic_write
+from sb3_dtqn.zoo.budget import check_budget
 from sb3_dtqn.zoo.checking import checked
 from sb3_dtqn.zoo.configs import (
     apply_flags,
@@ -40,6 +41,8 @@ class Grid:
     held_episodes: int
     epsilon: float
     max_steps: int
+    minutes: float | None = None  # for each run, in place of its entry's n_timesteps
+    clock: str = "wall"
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> "Grid":
@@ -51,8 +54,9 @@ class Grid:
         for seed in flags["seeds"]:
             check_count("each of --seeds", seed, minimum=0)
 
-        if flags["n_timesteps"] != -1:
-            check_count("-n", flags["n_timesteps"])
+        flags = {"minutes": None, "clock": None, **flags}
+        check_budget(flags["n_timesteps"], flags["minutes"], flags["clock"], flags["vec_env"])
+        flags["clock"] = flags["clock"] or "wall"
 
         names, places = [], {}
         configs: dict[str, Any] = {}
@@ -90,7 +94,7 @@ class Grid:
 
     def spec(self, job: "Job", **options: Any) -> RunSpec:
         config = self.configs[job.config]
-        shared = {name: getattr(self, name) for name in ("gym_packages", "vec_env", "eval_freq", "eval_episodes")}
+        shared = RunSpec.options_in(vars(self))
         run = dict(env=job.env, algo=config["algo"], settings=config["entries"][job.env], seed=job.seed)
         return RunSpec(**run, **shared, conf_file=job.config, log_folder=str(job.folder), **options)
 

@@ -16,26 +16,28 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_dtqn.evaluation.baselines import play_baselines
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.study.grid import Grid, Job
+from sb3_dtqn.zoo.budget import spent_budget
 from sb3_dtqn.zoo.configs import register
 from sb3_dtqn.zoo.run import resume, run
 from sb3_dtqn.zoo.runs import RunFolder
 from sb3_dtqn.zoo.scores import FORMAT, score_run
+from sb3_dtqn.zoo.spec import RunSpec
 
 EVALUATION_SEED = 1000
 _GAME_SETTINGS = ("env_wrapper", "vec_env_wrapper", "env_kwargs")
 
 
 class _Progress(BaseCallback):
-    """Notes the step in a file, where the study's progress bars read it, whichever machine this is."""
+    """Notes the steps or seconds spent in a file, which the study's progress bars read from any machine."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, spec: RunSpec) -> None:
         super().__init__()
-        self.path, self.written = path, 0.0
+        self.path, self.spec, self.written = path, spec, 0.0
 
     def _on_step(self) -> bool:
         if time.monotonic() > self.written + 1:
             self.written = time.monotonic()
-            self.path.write_text(str(self.num_timesteps))
+            self.path.write_text(str(int(spent_budget(self.spec, self.model))))
         return True
 
 
@@ -65,7 +67,7 @@ def run_job(job: Job, save_freq: int, num_threads: int, device: str) -> None:
 
 
 def _train(grid: Grid, job: Job, save_freq: int, **machine: Any) -> None:
-    callbacks = [_Progress(job.progress)]
+    callbacks = [_Progress(job.progress, grid.spec(job))]
     if job.run is not None:
         resume(job.run, callbacks, **machine)
     else:

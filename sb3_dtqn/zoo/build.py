@@ -55,6 +55,7 @@ class Builder:
             th.set_num_threads(spec.num_threads)
         set_random_seed(spec.seed)
         entry = {key: _with_classes(key, value) for key, value in copied(spec.settings).items()}
+        entry["n_timesteps"] = spec.n_timesteps
         for key in SCHEDULES:
             if isinstance(entry.get(key), str):  # unlike the zoo's, this line stops at zero when a run overshoots
                 entry[key] = LinearSchedule(float(entry[key].removeprefix("lin_")), 0.0, 1.0)

@@ -29,6 +29,7 @@ from sb3_dtqn.envs.make import MAX_ENVS, VEC_ENVS
 from sb3_dtqn.learning.settings import check_settings
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
+from sb3_dtqn.zoo.budget import check_budget
 from sb3_dtqn.zoo.build import SCHEDULES, Builder
 from sb3_dtqn.zoo.configs import ALGORITHMS, apply_flags, choose_config, read_located_entry, setting_names
 from sb3_dtqn.zoo.pretrained import with_its_network
@@ -49,6 +50,8 @@ def make_spec(
     hyperparams: Mapping[str, Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     n_timesteps: int = -1,
+    minutes: float | None = None,
+    clock: str | None = None,
     **options: Any,
 ) -> RunSpec:
     """The checked run of a config and its overrides. A negative seed draws one. ``options`` are the other fields."""
@@ -58,8 +61,8 @@ def make_spec(
     check_choice("algo", algo, ALGORITHMS)
     entry, places = read_located_entry(config, env)
     places.update(dict.fromkeys(hyperparams or {}, "Among the overrides"))
-    if n_timesteps != -1:
-        check_count("-n", n_timesteps)
+    check_budget(n_timesteps, minutes, clock, options.get("vec_env"))
+    options.update(minutes=minutes, clock=clock or "wall")
     settings = apply_flags(entry, dict(hyperparams=hyperparams, env_kwargs=env_kwargs, n_timesteps=n_timesteps))
     for name in ("tensorboard_log", "trained_agent"):  # a resume may start from another directory
         options[name] = str(Path(options[name]).resolve()) if options.get(name) else ""
@@ -136,9 +139,9 @@ def check_device(device: Any) -> None:
 def _check_entry(spec: RunSpec) -> None:
     settings = spec.settings
     _check_keys(settings, setting_names(spec.algo), f"--algo {spec.algo}")
-    if missing := {"policy", "n_timesteps"} - settings.keys():
+    if missing := {"policy", *([] if spec.minutes else ["n_timesteps"])} - settings.keys():
         raise ValueError(f"the entry for {spec.env} lacks {' and '.join(sorted(missing))}")
-    check_number("n_timesteps", settings["n_timesteps"], 1, 2**63)
+    check_number("n_timesteps", settings.get("n_timesteps", 1), 1, 2**63)
     for name, limit, bytes_each in (("n_envs", MAX_ENVS, 1e6), ("frame_stack", MAX_FRAME_STACK, 1e6)):
         check_count(name, settings.get(name, 1))
         check_limit(name, settings.get(name, 1), limit, settings.get(name, 1) * bytes_each)

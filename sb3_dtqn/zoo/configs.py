@@ -41,6 +41,10 @@ def register() -> None:
     HYPERPARAMS_CONVERTER["dtqn"] = HYPERPARAMS_CONVERTER["dqn"]
 
 
+def is_atari(env_id: str) -> bool:
+    return ExperimentManager.is_atari(env_id)
+
+
 def setting_names(algo: str) -> set[str]:
     register()
     return {*zoo.OWN_KEYS.split(), *signature(ALGOS[algo]).parameters} - _GIVEN_BY_FLAGS
@@ -115,7 +119,7 @@ def read_located_entry(config: Path, env_id: str) -> tuple[dict[str, Any], dict[
         closest = difflib.get_close_matches(env_id, gym.registry, n=1)
         advice = f"You maybe meant {closest[0]}. Try {closest[0]}, or" if closest else "Try"
         raise ValueError(f"There is no environment {env_id}. {advice} --gym-packages with the module that adds it")
-    names = [env_id, "atari" if ExperimentManager.is_atari(env_id) else "default"]
+    names = [env_id, "atari" if is_atari(env_id) else "default"]
     settings: dict[str, Any] = {}
     places, found = {}, False
     for path, entries in reversed(_lineage(config).items()):

@@ -18,6 +18,8 @@ def spec_of(flags: dict[str, Any]) -> RunSpec:
 
 def train(callbacks: Sequence[BaseCallback] = (), **flags: Any) -> None:
     """Takes the command's flags under their argparse names."""
+    if flags.get("optimize_hyperparameters") and flags.get("minutes") is not None:
+        raise ValueError("-optimize gives each trial a number of steps: use -n in place of --minutes")
     spec = spec_of(flags)
     if flags.get("trial_id") is not None:
         trial = trial_settings(spec, flags["storage"], flags["study_name"], flags["trial_id"])

@@ -18,12 +18,14 @@ from stable_baselines3.common.callbacks import BaseCallback, ProgressBarCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_dtqn.callbacks.evaluation import EpisodeEvalCallback, StepEvalCallback
+from sb3_dtqn.callbacks.minutes import StopTrainingOnMinutes, Stopwatch, seconds_trained
 from sb3_dtqn.checkpoints.folder import CheckpointFolder, Manifest
 from sb3_dtqn.checkpoints.state import newest_sound, restore
 from sb3_dtqn.checks import check_format
 from sb3_dtqn.compat.logs import numbered_logger
 from sb3_dtqn.compat.zoo import latest_run_number, model_steps
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.zoo.budget import SecondsBar, describe_budget, record_time, spent_budget
 from sb3_dtqn.zoo.build import SCHEDULES, Builder
 from sb3_dtqn.zoo.configs import apply_flags
 from sb3_dtqn.zoo.logs import RunCheckpointCallback, continue_logs, save_normalization
@@ -118,7 +120,7 @@ def _callbacks(builder: Builder, folder: Path, added: Sequence[BaseCallback]) ->
     if evaluation := builder.give_evaluation_env(callbacks):
         evaluation.best_model_save_path = evaluation.best_model_save_path or folder
         evaluation.log_path = evaluation.log_path or folder
-    if spec.save_freq > 0 and issubclass(builder.algorithm, OffPolicyAlgorithm):
+    if spec.save_freq > 0:
         callbacks.append(RunCheckpointCallback(spec.save_freq, str(folder), str(folder / spec.env_name)))
     return callbacks
 
@@ -140,7 +142,11 @@ def _restored_model(builder: Builder, stored: RunFolder, manifest: Manifest) -> 
         stored.checkpoints, manifest, builder.algorithm, env, device=spec.device, verbose=spec.verbose, **unsaved
     )
     continue_logs(model, stored.path, manifest["run"])
-    print(f"Resuming at step {model.num_timesteps} of {spec.n_timesteps}")
+    if spec.minutes is None:
+        print(f"Resuming at step {model.num_timesteps} of {spec.n_timesteps}")
+    else:
+        spent = spent_budget(spec, model) / 60
+        print(f"Resuming at step {model.num_timesteps}, after {spent:.2f} of {describe_budget(spec)}")
     return model
 
 
@@ -167,7 +173,11 @@ def _write_record(spec: RunSpec, folder: Path) -> None:
 
 def _train(spec: RunSpec, folder: Path, model: Any, callbacks: Sequence[BaseCallback], resumed: bool) -> None:
     print(f"Network: {describe(model)}", flush=True)
-    progress = ProgressBarCallback()
+    progress = ProgressBarCallback() if spec.minutes is None else SecondsBar(spec)
+    if spec.minutes is not None:
+        callbacks = [StopTrainingOnMinutes(spec.minutes, spec.clock), *callbacks]
+    elif not resumed or seconds_trained(model):  # part of a run's time would pass for all of it
+        callbacks = [Stopwatch(), *callbacks]
     logging = {} if spec.log_interval == -1 else {"log_interval": spec.log_interval if spec.log_interval > 0 else None}
     try:
         with closing(model.env):
@@ -195,6 +205,7 @@ def _save_final(spec: RunSpec, folder: Path, model: Any) -> None:
             model.save_replay_buffer(file)
     if (normalize := model.get_vec_normalize_env()) is not None:
         save_normalization(normalize, folder / spec.env_name)
+    record_time(spec, model, folder)
     with atomic_write(folder / f"{spec.env_name}.zip") as file:  # last: it marks the run as finished
         model.save(file)
     print(f"Saved to {folder}. To score it: sb3-dtqn eval {shlex.quote(str(folder))}")

@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_sb3 import EnvironmentName
 
 FORMAT = 1  # of what we add to a run folder
+ENDLESS = 10**15  # the steps of a run that its minutes end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,7 @@ class RunSpec:
     The fields but ``settings`` have the names and meanings of the flags of ``sb3-dtqn train``, and are stored as such.
 
     :param settings: the config's entry, with every override folded in. It holds the budget, ``n_timesteps``.
+    :param minutes: a budget of training time, by ``clock``, which takes the place of ``n_timesteps``
     """
 
     env: str
@@ -25,6 +27,8 @@ class RunSpec:
     settings: Mapping[str, Any]
     seed: int
     conf_file: str = ""  # where the settings came from
+    minutes: float | None = None
+    clock: str = "wall"
     gym_packages: tuple[str, ...] = ()
     trained_agent: str = ""
     truncate_last_trajectory: bool = True
@@ -60,7 +64,7 @@ class RunSpec:
 
     @property
     def n_timesteps(self) -> int:
-        return int(self.settings["n_timesteps"])
+        return int(self.settings["n_timesteps"]) if self.minutes is None else ENDLESS
 
     @property
     def env_name(self) -> str:
@@ -81,7 +85,8 @@ class RunSpec:
         flags = {each.name: copied(getattr(self, each.name)) for each in fields(self) if each.name != "settings"}
         flags.update(gym_packages=list(self.gym_packages), wandb_tags=list(self.wandb_tags))
         env_kwargs = copied(self.settings.get("env_kwargs"))
-        return {**flags, "n_timesteps": self.n_timesteps, "env_kwargs": env_kwargs, "sb3_dtqn_format": FORMAT}
+        steps = self.n_timesteps if self.minutes is None else -1
+        return {**flags, "n_timesteps": steps, "env_kwargs": env_kwargs, "sb3_dtqn_format": FORMAT}
 
 
 def copied(value: Any) -> Any:

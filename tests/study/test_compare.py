@@ -142,3 +142,16 @@ def test_an_unreadable_study_is_named(content, message):
     Path("study.json").write_text(content)
     with pytest.raises(ValueError, match=message):
         Grid.read(Path())
+
+
+def test_a_timed_study(capsys):
+    command = [*COMPARE, "-conf", "good.yml", "-params", "learning_starts:4", "exploration_fraction:1"]
+    cli(*command, "--minutes", 10, "--dry-run")
+    assert "about 0:10:00 of training" in capsys.readouterr().out
+    with patch("sb3_dtqn.study.compare._watch"):
+        cli(*command, "--minutes", 0.005, "--clock", "cpu")
+    (job,) = Grid.read(Path("study")).jobs(Path("study").resolve())
+    run_job(job, save_freq=100, num_threads=1, device="cpu")
+    record = json.loads((job.run / "time.json").read_text())
+    assert record["seconds"]["cpu"] >= 0.3 and record["steps"] == json.loads(job.scores.read_text())["steps"]
+    assert "clock was cpu, not wall" in refused(capsys, *command, "--minutes", 0.005)
