@@ -48,7 +48,12 @@ def _add_training_flags(parser: Parser, **conf_file: Any) -> None:
 
     add = parser.add_argument
     add("--algo", choices=ALGORITHMS, help="default: a packaged config's own, or dtqn")
-    add("-conf", "--conf-file", help=f"a config file, or one of: {', '.join(packaged())}", **conf_file)
+    add(
+        "-conf",
+        "--conf-file",
+        help=f"a config file, or one of: {', '.join(packaged())}. Overrides may follow: dtqn,gamma=0.9",
+        **conf_file,
+    )
     add("--vec-env", choices=VEC_ENVS, default="dummy", help="'ale' runs the emulators on ale-py's threads")
 
 
@@ -86,7 +91,7 @@ def _train_flags(train: Parser) -> None:
     add = train.add_argument
     add("--save-freq", type=int, default=SAVE_FREQ, help="steps between checkpoints (default: %(default)s; -1: none)")
     add("--log-interval", type=int, default=40, help="episodes or lives between logs (default: 40; -2: none)")
-    add("--resume", metavar="RUN_FOLDER", help="carry a stopped run on to its original budget")
+    add("--resume", metavar="RUN_FOLDER", help="carry a stopped run on; with -n or --minutes, to that larger total")
 
 
 def _enjoy_flags(enjoy: Parser) -> None:
@@ -129,14 +134,18 @@ def _tune_flags(tune: Parser) -> None:
 def _compare_flags(compare: Parser) -> None:
     from rl_zoo3.utils import StoreDict
 
+    from sb3_dtqn.study.presets import PRESETS
+
     _add_training_flags(compare, nargs="+")
     _add_time_flags(compare)
     _add_scoring_flags(compare, with_defaults=False)
     add = compare.add_argument
     add("--env", nargs="+", help=f"environment IDs ({DEFAULT_ENV})")
     add("--seeds", type=int, nargs="+", help="(1 2 3)")
-    add("--paper", action="store_true", help="default to the paper's networks, games, seed and evaluation")
-    add("--out", default="study", help="the study's folder (study). The same command carries on in it")
+    protocol = compare.add_mutually_exclusive_group().add_argument
+    protocol("--preset", choices=PRESETS, help="default to a benchmark's games and evaluation")
+    protocol("--paper", action="store_true", help="default to the paper's networks, games, seed and evaluation")
+    add("--out", default="study", help="the study's folder (study). A command with as much or more carries on in it")
     add("--dry-run", action="store_true", help="list the runs with measured time and disk estimates, and stop")
     add("-n", "--n-timesteps", type=int, default=-1, help="steps for each run (the config's)")
     add("-params", "--hyperparams", nargs="+", action=StoreDict, help="override every config, as in gamma:0.9")
@@ -191,6 +200,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def _resume_flags(argv: list[str]) -> dict[str, Any]:
     parser = Parser(prog="sb3-dtqn train", argument_default=argparse.SUPPRESS)
     parser.add_argument("--resume", dest="path")
+    parser.add_argument("-n", "--n-timesteps", type=int)
+    _add_time_flags(parser)
     parser.add_argument("--device")
     parser.add_argument("--num-threads", type=int)
     parser.add_argument("--verbose", type=int)
@@ -260,7 +271,9 @@ def _dispatch(argv: list[str]) -> None:
         case "compare":
             from sb3_dtqn.evaluation.play import EPSILON
             from sb3_dtqn.study.compare import compare
+            from sb3_dtqn.study.presets import with_preset
 
+            flags = with_preset(flags) if args.preset else flags
             defaults = PAPER_GRID if args.paper else {**COMPARE_DEFAULTS, "epsilon": EPSILON}
             compare({**flags, **{name: value for name, value in defaults.items() if flags[name] is None}})
         case "report":

@@ -65,6 +65,11 @@ class CheckpointFolder:
     def model_path(self, step: int) -> Path:
         return self.root / f"rl_model_{step}_steps.zip"
 
+    def keep_model(self, step: int) -> None:
+        """Spares this checkpoint's model when the rest of it is pruned."""
+        with atomic_write(self.inner / f"{step}.keep"):
+            pass
+
     @contextmanager
     def write(self, path: Path, entry: Entry) -> Iterator[BufferedWriter]:
         """Writes one file of a checkpoint, and fills in its entry for the manifest."""
@@ -109,6 +114,7 @@ class CheckpointFolder:
             # The state file is written first and removed last: it marks the zip of its step as ours to remove.
             if state not in needed and state.stem.isdigit():
                 model = self.model_path(int(state.stem))
-                _remove(model, model.with_name(model.name + PARTIAL_SUFFIX), state)
+                models = [] if state.with_suffix(".keep").exists() else [model]
+                _remove(*models, model.with_name(model.name + PARTIAL_SUFFIX), state)
         for path in {*self.inner.glob("*.replay"), *self.inner.glob(f"*{PARTIAL_SUFFIX}")} - needed:
             _remove(path)

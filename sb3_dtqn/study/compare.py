@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.study.estimate import print_estimates
 from sb3_dtqn.study.grid import Grid, Job
+from sb3_dtqn.study.presets import describe_protocol
 from sb3_dtqn.study.report import write_report
 from sb3_dtqn.study.workers import LocalWorkers, RayWorkers, share_out
 from sb3_dtqn.zoo.budget import whole_budget
@@ -25,6 +26,8 @@ def compare(flags: dict[str, Any]) -> None:
         raise ValueError("On Ray, the cluster's cores and --num-threads decide how many runs go at once: drop --n-jobs")
     grid, root = Grid.from_flags(flags), Path(flags["out"]).resolve()
     grid.check_folder(root)
+    if grid.preset:
+        print(describe_protocol(grid), flush=True)
     jobs = grid.jobs(root)
     waiting = [job for job in jobs if not job.scores.exists()]
     n_jobs, num_threads = share_out(len(waiting), flags["n_jobs"], flags["num_threads"], flags["device"])

@@ -1,6 +1,5 @@
 """``sb3-dtqn compare --dry-run``: what a study would cost, measured on a few seconds of each config and game."""
 
-import json
 import time
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -15,13 +14,11 @@ from sb3_dtqn.callbacks.minutes import CLOCKS
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.study.grid import Grid, Job
 from sb3_dtqn.zoo.build import Builder
-from sb3_dtqn.zoo.configs import is_atari
 from sb3_dtqn.zoo.runs import count_parameters
 from sb3_dtqn.zoo.spec import RunSpec
 
 _SECONDS = 2.0
 _WARM_UP = 256  # steps; enough frames to tell how well they compress
-_MEASURED_GAMES = 3  # in a study with more, one game stands for all that have the same settings
 _KEPT_MODELS = 4  # three checkpoints and the final model, each with two networks and Adam's two moments
 
 
@@ -72,13 +69,12 @@ def print_estimates(grid: Grid, jobs: list[Job], n_jobs: int, **machine: Any) ->
     for heading in ("Seed", "Steps", "Time", "Disk"):
         table.add_column(heading, no_wrap=True)
     seconds = size = 0.0
-    sampled = len(grid.envs) > _MEASURED_GAMES
     for job in jobs:
         spec = grid.spec(job, verbose=0, **machine)
         if job.scores.exists():
             cells = ["" if grid.minutes else f"{spec.n_timesteps:,}", "finished", ""]
         else:
-            key = job.config, json.dumps(dict(spec.settings)) if sampled and is_atari(job.env) else job.env
+            key = grid.kind(job.config, job.env)
             if key not in costs:
                 with Console(stderr=True).status(Text(f"Timing {job}")):
                     builder = Builder(spec)
@@ -90,7 +86,7 @@ def print_estimates(grid: Grid, jobs: list[Job], n_jobs: int, **machine: Any) ->
             cells = [f"{'~' if grid.minutes else ''}{cost.steps:,}", _duration(cost.seconds), decimal(int(cost.size))]
         table.add_row(Text(job.config), Text(job.env), str(job.seed), *cells)
     Console().print(table)
-    if sampled and any(map(is_atari, grid.envs)):
+    if len(costs) < len({(job.config, job.env) for job in jobs if not job.scores.exists()}):
         print("Atari games with the same settings share the estimate that was measured on the first of them.")
     print(
         f"{len(jobs)} runs, {n_jobs} at a time on this machine: about {_duration(seconds / n_jobs)} of training "

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import warnings
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -15,16 +16,18 @@ from sb3_dtqn.zoo.configs import (
     apply_flags,
     choose_config,
     find_config,
+    is_atari,
     keeps_stored,
-    packaged,
     plain,
     read_located_entry,
     short_name,
 )
 from sb3_dtqn.zoo.spec import RunSpec
+from sb3_dtqn.zoo.variants import Variant
 
 FORMAT = 1
 SETTINGS_FILE = "study.json"
+_TRIED_GAMES = 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Grid:
     max_steps: int
     minutes: float | None = None  # for each run, in place of its entry's n_timesteps
     clock: str = "wall"
+    preset: str | None = None
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> "Grid":
@@ -54,21 +58,27 @@ class Grid:
         for seed in flags["seeds"]:
             check_count("each of --seeds", seed, minimum=0)
 
-        flags = {"minutes": None, "clock": None, **flags}
+        flags = {"minutes": None, "clock": None, "preset": None, "dry_run": False, **flags}
         check_budget(flags["n_timesteps"], flags["minutes"], flags["clock"], flags["vec_env"])
         flags["clock"] = flags["clock"] or "wall"
 
-        names, places = [], {}
+        names, places, packaged = [], {}, {}
         configs: dict[str, Any] = {}
         for given in flags["conf_file"] or [str(choose_config(flags["algo"], None)[1])]:
-            short = short_name(find_config(given))
-            algo, path = choose_config(None if short else flags["algo"], given)
-            names.append(name := short or path.stem)
+            variant = Variant.parse(given)
+            short = short_name(find_config(str(variant.config)))
+            algo, path = choose_config(None if short else flags["algo"], variant.config)
+            names.append(name := variant.name(short or path.stem))
             configs[name] = {"algo": algo, "entries": {}}
+            if short:
+                packaged[name] = variant
+            if variant.label or variant.overrides:  # its name may not say all that it stands for
+                configs[name]["variant"] = {"config": short or path.stem, "overrides": variant.overrides}
             for env in flags["env"]:
                 entry, places[name, env] = read_located_entry(path, env)
                 places[name, env].update(dict.fromkeys(flags["hyperparams"] or {}, "Among the overrides"))
-                configs[name]["entries"][env] = apply_flags(entry, flags)
+                places[name, env].update(variant.places())
+                configs[name]["entries"][env] = variant.apply(entry, flags)
         if flags["algo"] and all(config["algo"] != flags["algo"] for config in configs.values()):
             raise ValueError(f"None of {', '.join(configs)} is a config for --algo {flags['algo']}: leave --algo out")
         for flag, values in {"--conf-file": names, "--env": flags["env"], "--seeds": flags["seeds"]}.items():
@@ -77,20 +87,28 @@ class Grid:
         others = {name: flags[name] for name in cls.__annotations__ if name not in ("configs", "envs")}
         grid, root = cls(plain(configs), flags["env"], **others), Path(flags["out"]).resolve()
         stored = cls.read(root) if (root / SETTINGS_FILE).exists() else None
-        if stored and any(job.run for job in stored.jobs(root)):
-            return grid._as_begun(stored, flags)
+        begun = stored.begun(root) if stored else []
+        if stored and begun:
+            grid = replace(grid, preset=grid.preset or stored.preset)
+            for name in packaged.keys() & stored.configs.keys():
+                grid.configs[name]["entries"] = _as_begun(name, packaged[name], stored, grid, flags)
+            grid.check_folder(root)  # which is quicker than what follows
+        proven = {(job.config, job.env) for job in begun}
+        alike = set()
         for name, env in places:
-            checked(grid.spec(Job(root, name, env, grid.seeds[0]), device="cpu"), places[name, env])
+            spec = grid.spec(Job(root, name, env, grid.seeds[0]), device="cpu")
+            if (name, env) not in proven and not (flags["dry_run"] and grid.kind(name, env) in alike):
+                checked(spec, places[name, env])
+                alike.add(grid.kind(name, env))
         return grid
 
-    def _as_begun(self, stored: "Grid", flags: dict[str, Any]) -> "Grid":
-        """A packaged config may have improved since a study began. The study carries on with what it stored."""
-        configs = dict(self.configs)
-        for name in configs.keys() & stored.configs.keys() & packaged().keys():
-            begun, today = stored.configs[name]["entries"], configs[name]["entries"]
-            if begun.keys() == today.keys() and all(keeps_stored(name, begun[env], today[env], flags) for env in begun):
-                configs[name] = stored.configs[name]
-        return replace(self, configs=configs)
+    def kind(self, config: str, env: str) -> tuple[str, str]:
+        """What a dry run tries only once. Among many Atari games, one stands for all that have the same settings."""
+        many = len(self.envs) > _TRIED_GAMES and is_atari(env)
+        return config, json.dumps(self.configs[config]["entries"][env]) if many else env
+
+    def begun(self, root: Path) -> list["Job"]:
+        return [job for job in self.jobs(root) if job.run]
 
     def spec(self, job: "Job", **options: Any) -> RunSpec:
         config = self.configs[job.config]
@@ -109,15 +127,25 @@ class Grid:
             raise ValueError(f"{path} is damaged ({error}): restore it, or use another folder") from error
 
     def check_folder(self, root: Path) -> None:
-        """Refuses a folder that holds anything but this very study."""
+        """Refuses a folder that holds anything but this study, or a part of it."""
         if (root / SETTINGS_FILE).exists():
             stored = Grid.read(root)
-            begun = any(job.run for job in stored.jobs(root))  # if not, a mistyped setting can simply be corrected
-            if begun and (changed := _differences(_as_meant(stored), _as_meant(self))):
+            begun = stored.begun(root)  # where nothing has begun, a mistyped setting can simply be corrected
+            if begun and (changed := _differences(*(_shared(grid, begun, self) for grid in (stored, self)))):
                 raise ValueError(
                     f"{root} holds a study with other settings ({'; '.join(changed[:4])}): "
                     "repeat its command to carry on, or choose another --out"
                 )
+            for flag, field, kept in (
+                ("--conf-file", "config", self.configs),
+                ("--env", "env", self.envs),
+                ("--seeds", "seed", self.seeds),
+            ):
+                if dropped := sorted({getattr(job, field) for job in begun} - set(kept)):
+                    raise ValueError(
+                        f"{root} holds a study with runs that this command leaves out. A study can only grow: "
+                        f"add {' '.join(map(str, dropped))} to {flag}, or choose another --out"
+                    )
         elif root.exists() and any(path.suffix not in (".lock", PARTIAL_SUFFIX) for path in root.iterdir()):
             raise ValueError(f"{root} isn't empty and holds no study: choose another --out")
 
@@ -163,10 +191,36 @@ class Job:
         return self.folder / "progress.txt"
 
 
-def _as_meant(grid: Grid) -> dict[str, Any]:
-    settings = asdict(grid)
-    for config in settings["configs"].values():
-        config["entries"] = {env: apply_flags(entry, {}) for env, entry in config["entries"].items()}
+def _as_begun(name: str, variant: Variant, stored: Grid, grid: Grid, flags: dict[str, Any]) -> dict[str, Any]:
+    """A packaged config may have improved since a study began. The study carries on with what it stored."""
+    begun, today = stored.configs[name]["entries"], grid.configs[name]["entries"]
+    known = [env for env in today if env in begun]
+    if stored.configs[name].get("variant") != grid.configs[name].get("variant") or not all(
+        keeps_stored(name, begun[env], today[env], variant.apply(begun[env], flags)) for env in known
+    ):
+        return today
+    entries = {}
+    for env in today:
+        # A new game gets what the study has for one that today's config treats in the same way.
+        twin = env if env in begun else next((other for other in known if today[other] == today[env]), None)
+        entries[env] = today[env] if twin is None else begun[twin]
+        if twin != env and any(apply_flags(begun[other], {}) != today[other] for other in known):
+            source = "today's config" if twin is None else f"those stored for {twin}"
+            warnings.warn(
+                f"{name} has changed since the study began. Its settings for {env} are {source}", stacklevel=2
+            )
+    return entries
+
+
+def _shared(grid: Grid, begun: list[Job], new: Grid) -> dict[str, Any]:
+    """The settings that a study's begun runs depend on, for those runs that the new command names too."""
+    settings = {name: value for name, value in vars(grid).items() if name not in ("envs", "seeds", "preset")}
+    settings["configs"] = {}
+    for job in begun:
+        if job.config in new.configs and job.env in new.envs:
+            config = grid.configs[job.config]
+            own = settings["configs"].setdefault(job.config, {"algo": config["algo"]})
+            own[job.env] = apply_flags(config["entries"][job.env], {})
     return settings
 
 
@@ -175,11 +229,9 @@ def _slug(name: object) -> str:
 
 
 def _differences(old: Any, new: Any, name: str = "") -> list[str]:
-    if name == "configs" and old.keys() == new.keys():
+    if name == "configs":
         return [f"{config}'s {text}" for config in old for text in _differences(old[config], new[config])]
-    if name != "configs" and isinstance(old, dict) and isinstance(new, dict):
+    if isinstance(old, dict) and isinstance(new, dict):
         found = (text for key in {**old, **new} for text in _differences(old.get(key), new.get(key), key))
         return list(dict.fromkeys(found))
-    if name in ("configs", "envs", "seeds"):  # their order changes no result
-        old, new = sorted(old), sorted(new)
     return [] if old == new else [f"{name} was {old}, not {new}"]

@@ -26,6 +26,7 @@ from sb3_dtqn.zoo.launch import spec_of
 from sb3_dtqn.zoo.run import run
 from sb3_dtqn.zoo.search_space import SearchSpace
 from sb3_dtqn.zoo.tuning import open_storage
+from sb3_dtqn.zoo.variants import Variant
 
 FORMAT = 1
 _DEFAULT_TRIALS = 50
@@ -53,7 +54,8 @@ class Tuner:
 
     def __init__(self, flags: dict[str, Any]) -> None:
         self.flags, self.env = flags, flags["env"]
-        self.algo, config = choose_config(flags["algo"], flags["conf_file"])
+        self.variant = Variant.parse(flags["conf_file"])
+        self.algo, config = choose_config(flags["algo"], self.variant.config)
         if self.algo not in ("dqn", "dtqn"):
             raise ValueError(f"tune has search spaces for dqn and dtqn. For {self.algo}, use train -optimize")
         for name in ("n_trials", "max_total_trials", "n_evaluations", "eval_episodes"):
@@ -62,7 +64,7 @@ class Tuner:
         self.spec = spec_of(flags)
         self._set_entry(plain(dict(self.spec.settings)))
 
-        self.name = flags["study_name"] or f"{self.env}-{config.stem}"
+        self.name = flags["study_name"] or f"{self.env}-{self.variant.name(config.stem)}"
         self.stem = Path(flags["log_folder"], self.algo, self.name.replace("/", "-"))
         self.study = self._open_study(packaged=short_name(config))
 
@@ -97,7 +99,8 @@ class Tuner:
         check_format(f"The study {self.name}", study.user_attrs["sb3_dtqn"]["format"], FORMAT)
         stored = study.user_attrs["sb3_dtqn"]["settings"]
         begun = {name: value for name, value in stored.items() if name not in _STUDYS_OWN}
-        if packaged and begun != self.entry and keeps_stored(packaged, begun, self.entry, self.flags):
+        asked = self.variant.apply(begun, self.flags)
+        if packaged and begun != self.entry and keeps_stored(packaged, begun, self.entry, asked):
             self._set_entry(apply_flags(begun, {}))
         stored, settings = {**stored, **apply_flags(begun, {})}, self._settings()
         if changed := sorted(name for name in {*stored, *settings} if stored.get(name) != settings.get(name)):

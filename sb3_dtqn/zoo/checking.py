@@ -31,9 +31,10 @@ from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.zoo.budget import check_budget
 from sb3_dtqn.zoo.build import SCHEDULES, Builder
-from sb3_dtqn.zoo.configs import ALGORITHMS, apply_flags, choose_config, read_located_entry, setting_names
+from sb3_dtqn.zoo.configs import ALGORITHMS, choose_config, read_located_entry, setting_names, short_name
 from sb3_dtqn.zoo.pretrained import with_its_network
 from sb3_dtqn.zoo.spec import RunSpec
+from sb3_dtqn.zoo.variants import Variant
 
 MAX_FRAME_STACK = 4096
 _NEED_AN_ALGORITHM = (LossSwitchCallback, DTQNCallback, EpisodeEpsilonCallback, EvalEpsilonCallback)
@@ -57,13 +58,18 @@ def make_spec(
     """The checked run of a config and its overrides. A negative seed draws one. ``options`` are the other fields."""
     for package in options.get("gym_packages", ()):
         importlib.import_module(package)
-    algo, config = choose_config(algo, conf_file)
+    variant = Variant.parse(conf_file)
+    algo, config = choose_config(algo, variant.config)
     check_choice("algo", algo, ALGORITHMS)
     entry, places = read_located_entry(config, env)
-    places.update(dict.fromkeys(hyperparams or {}, "Among the overrides"))
+    places.update(dict.fromkeys(hyperparams or {}, "Among the overrides"), **variant.places())
     check_budget(n_timesteps, minutes, clock, options.get("vec_env"))
     options.update(minutes=minutes, clock=clock or "wall")
-    settings = apply_flags(entry, dict(hyperparams=hyperparams, env_kwargs=env_kwargs, n_timesteps=n_timesteps))
+    settings = variant.apply(
+        entry, dict(hyperparams=hyperparams, env_kwargs=env_kwargs, n_timesteps=n_timesteps, minutes=minutes)
+    )
+    if variant.overrides or variant.label:
+        options["variant"] = variant.name(short_name(config) or config.stem)
     for name in ("tensorboard_log", "trained_agent"):  # a resume may start from another directory
         options[name] = str(Path(options[name]).resolve()) if options.get(name) else ""
     check_number("seed", seed, high=2**32 - 1)

@@ -70,6 +70,14 @@ def read_config(path: Path) -> Located:
     return entries if isinstance(entries, Located) else Located(entries if isinstance(entries, dict) else {})
 
 
+def read_value(key: str, text: str) -> Any:
+    """As it would be read after ``key:`` in a file."""
+    try:
+        return yaml.load(text.encode(), _Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"The value of {key}, {text}, isn't valid YAML: {getattr(error, 'problem', '')}") from error
+
+
 def lines_in(value: Any) -> set[int]:
     """Of all the keys within it, wherever they were merged in from."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []

@@ -197,13 +197,13 @@ def _as_meant(key: Any, value: Any) -> Any:
     return value
 
 
-def keeps_stored(name: str, stored: dict[str, Any], today: dict[str, Any], flags: Mapping[str, Any]) -> bool:
+def keeps_stored(name: str, stored: dict[str, Any], today: dict[str, Any], asked: dict[str, Any]) -> bool:
     """Whether a study of a packaged config, which may have improved since, carries on with the entry that it stored.
 
-    It does unless the flags ask for something else.
+    It does unless the command asks for something else. ``asked`` is that entry under the command's overrides.
     """
     stored = apply_flags(stored, {})
-    if plain(apply_flags(stored, flags)) != stored:
+    if plain(asked) != stored:
         return False
     if changed := sorted(key for key in {*stored, *today} if stored.get(key) != today.get(key)):
         warnings.warn(f"{name} carries on with the {', '.join(changed)} that the study began with", stacklevel=2)

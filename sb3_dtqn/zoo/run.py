@@ -25,9 +25,10 @@ from sb3_dtqn.checks import check_format
 from sb3_dtqn.compat.logs import numbered_logger
 from sb3_dtqn.compat.zoo import latest_run_number, model_steps
 from sb3_dtqn.files import atomic_write
-from sb3_dtqn.zoo.budget import SecondsBar, describe_budget, record_time, spent_budget
+from sb3_dtqn.zoo.budget import SecondsBar, check_budget, describe_budget, record_time, spent_budget
 from sb3_dtqn.zoo.build import SCHEDULES, Builder
 from sb3_dtqn.zoo.configs import apply_flags
+from sb3_dtqn.zoo.extension import check_extension, describe_schedules, reopen, with_budget
 from sb3_dtqn.zoo.logs import RunCheckpointCallback, continue_logs, save_normalization
 from sb3_dtqn.zoo.runs import RunFolder, describe
 from sb3_dtqn.zoo.spec import FORMAT, RunSpec, copied
@@ -52,8 +53,20 @@ def run(spec: RunSpec, callbacks: Sequence[BaseCallback] = ()) -> Path:
     return folder
 
 
-def resume(path: str | Path, callbacks: Sequence[BaseCallback] = (), **machine: Any) -> None:
-    """Carries a run on to its budget. ``machine`` replaces fields that change no result, such as ``device``."""
+def resume(
+    path: str | Path,
+    callbacks: Sequence[BaseCallback] = (),
+    *,
+    n_timesteps: int = -1,
+    minutes: float | None = None,
+    clock: str | None = None,
+    **machine: Any,
+) -> None:
+    """Carries a run on to its budget, or to a larger one that is given as a new total.
+
+    ``machine`` replaces fields that change no result, such as ``device``.
+    """
+    check_budget(n_timesteps, minutes, clock)
     stored = RunFolder(path)
     check_format(f"The run in {path}", stored.args.get("sb3_dtqn_format", 0), FORMAT)
     if "sb3_dtqn_format" not in stored.args or stored.args["save_freq"] <= 0:
@@ -61,14 +74,20 @@ def resume(path: str | Path, callbacks: Sequence[BaseCallback] = (), **machine: 
             f"{path} wasn't trained with our checkpoints. To train on from its weights alone, use -i MODEL.zip "
             "with the run's --algo and --conf-file"
         )
-    if stored.final_model.exists():
-        print(f"The run in {path} has finished already")
-        return
-    _check_nothing_is_missing(stored)
     # What it began with isn't checked again: a run carries on as it was, whatever today's checks would say.
-    spec = RunSpec(settings=apply_flags(stored.config, stored.args), **RunSpec.options_in({**stored.args, **machine}))
+    begun = RunSpec(settings=apply_flags(stored.config, stored.args), **RunSpec.options_in(stored.args))
+    wanted = with_budget(begun, n_timesteps, minutes, clock)
+    extends = (wanted.n_timesteps, wanted.minutes, wanted.clock) != (begun.n_timesteps, begun.minutes, begun.clock)
+    if not stored.final_model.exists():
+        _check_nothing_is_missing(stored)
+    elif not extends:
+        print(f"The run in {path} has finished already. To train it longer, add -n or --minutes with a larger total")
+        return
     with _locked(stored.path):
         manifest = newest_sound(stored.checkpoints) if stored.checkpoints.steps() else None
+        if extends:
+            check_extension(stored, manifest, begun, wanted)
+        spec = replace(wanted, **RunSpec.options_in(machine))
         if manifest is not None:  # it holds the network, and the model that the run began from may be gone
             settings = {key: value for key, value in spec.settings.items() if key not in ("policy", "policy_kwargs")}
             spec = replace(spec, settings=settings, trained_agent="")
@@ -77,7 +96,20 @@ def resume(path: str | Path, callbacks: Sequence[BaseCallback] = (), **machine: 
         if manifest is None:
             print("The run has no checkpoint yet, so it starts again")
         model = _fresh_model(builder, stored.path) if manifest is None else _restored_model(builder, stored, manifest)
+        if extends:
+            _extend(stored, model if manifest else None, begun, wanted)
         _train(spec, stored.path, model, callbacks, resumed=manifest is not None)
+
+
+def _extend(stored: RunFolder, restored: Any, old: RunSpec, new: RunSpec) -> None:
+    """Records the new budget last, so that after a crash the same command does the rest."""
+    if restored is not None:
+        print(describe_schedules(restored, old, new))
+        new = replace(new, extended_at=(*new.extended_at, restored.num_timesteps))
+    if stored.final_model.exists():
+        reopen(stored, restored.num_timesteps)
+    commands = stored.settings_path / "command.txt"
+    _write_record(new, stored.path, f"{commands.read_text('utf-8')}\n" if commands.exists() else "")
 
 
 @contextmanager
@@ -162,9 +194,10 @@ def _check_record(spec: RunSpec) -> None:
             warnings.warn(problem, stacklevel=2)
 
 
-def _write_record(spec: RunSpec, folder: Path) -> None:
+def _write_record(spec: RunSpec, folder: Path, earlier_commands: str = "") -> None:
     settings, flags = (OrderedDict(sorted(each.items())) for each in (copied(spec.settings), spec.as_flags()))
-    files = {"command.txt": shlex.join(sys.orig_argv), "config.yml": yaml.dump(settings), "args.yml": yaml.dump(flags)}
+    commands = earlier_commands + shlex.join(sys.orig_argv)
+    files = {"command.txt": commands, "config.yml": yaml.dump(settings), "args.yml": yaml.dump(flags)}
     for name, text in files.items():  # args.yml last: it makes the folder a run
         with atomic_write(folder / spec.env_name / name) as file:
             file.write(text.encode(errors="backslashreplace"))

@@ -10,6 +10,7 @@ from huggingface_sb3 import EnvironmentName
 
 FORMAT = 1  # of what we add to a run folder
 ENDLESS = 10**15  # the steps of a run that its minutes end
+_LISTS = ("gym_packages", "wandb_tags", "extended_at")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +28,10 @@ class RunSpec:
     settings: Mapping[str, Any]
     seed: int
     conf_file: str = ""  # where the settings came from
+    variant: str = ""  # the config's name, if it carried overrides or a name of its own
     minutes: float | None = None
     clock: str = "wall"
+    extended_at: tuple[int, ...] = ()  # the steps at which it was given a larger budget
     gym_packages: tuple[str, ...] = ()
     trained_agent: str = ""
     truncate_last_trajectory: bool = True
@@ -59,7 +62,7 @@ class RunSpec:
     def __post_init__(self) -> None:
         for name in ("settings", "eval_env_kwargs"):
             object.__setattr__(self, name, MappingProxyType(copied(getattr(self, name) or {})))
-        for name in ("gym_packages", "wandb_tags"):
+        for name in _LISTS:
             object.__setattr__(self, name, tuple(getattr(self, name)))
 
     @property
@@ -83,7 +86,7 @@ class RunSpec:
     def as_flags(self) -> dict[str, Any]:
         """What ``args.yml`` holds, for a resume and for the zoo's own tools."""
         flags = {each.name: copied(getattr(self, each.name)) for each in fields(self) if each.name != "settings"}
-        flags.update(gym_packages=list(self.gym_packages), wandb_tags=list(self.wandb_tags))
+        flags.update({name: list(flags[name]) for name in _LISTS})
         env_kwargs = copied(self.settings.get("env_kwargs"))
         steps = self.n_timesteps if self.minutes is None else -1
         return {**flags, "n_timesteps": steps, "env_kwargs": env_kwargs, "sb3_dtqn_format": FORMAT}

@@ -12,8 +12,9 @@ from stable_baselines3.common.monitor import load_results
 
 from sb3_dtqn import DTQN, load_checkpoint
 from sb3_dtqn.zoo.tuning import open_storage
-from tests.helpers import cli, weights
+from tests.helpers import cli, refused, weights
 from tests.released import write
+from tests.study.in_process import in_process
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*collapsed onto")
 FINISHED, STOPPED = Path("logs/dtqn/CartPole-v1_1"), Path("logs/dtqn/CartPole-v1_2")
@@ -71,6 +72,24 @@ def test_a_study_reports_the_same_figures_and_carries_on():
     scores.unlink()
     cli(*write.COMPARE.split())
     assert json.loads(scores.read_text())["players"]["agent"] == theirs["players"]["agent"]
+
+
+def test_a_study_takes_a_third_seed():
+    before = {path: path.read_bytes() for path in Path("study/runs").rglob("*.*")}
+    with in_process() as started:
+        cli(*write.COMPARE.split(), "--seeds", 1, 2, 3)
+        assert started == [("tiny", "CartPole-v1", 3)]
+    assert before == {path: path.read_bytes() for path in before}
+    assert Path("study/report_runs.csv").read_text().count("final model") == 3
+
+
+def test_a_finished_run_is_extended(capsys):
+    theirs = DTQN.load(FINISHED / "CartPole-v1.zip")
+    assert "before runs were timed" in refused(capsys, "train", "--resume", FINISHED, "--minutes", 1)
+    cli("train", "--resume", FINISHED, "-n", 240, "--no-progress")
+    ours = load_checkpoint(FINISHED, DTQN, write.gym.make("CartPole-v1"), device="cpu")
+    assert ours.num_timesteps == 240 and ours._n_updates == theirs._n_updates + 30
+    assert th.equal(weights(DTQN.load(FINISHED / "rl_model_120_steps.zip")), weights(theirs))
 
 
 def test_a_tuning_study_takes_another_trial():

@@ -54,7 +54,7 @@ def test_a_study_outlives_a_signal_and_a_failed_run(capsys):
         cli(*command)
     assert [job.config for job in local.call_args.args[0]] == ["bad"]
     assert "good's n_timesteps was 2400, not 99" in refused(capsys, *command, "-n", 99)
-    assert "seeds was [1], not [1, 2]" in refused(capsys, *command, "--seeds", 1, 2)
+    assert "add 1 to --seeds" in refused(capsys, *command, "--seeds", 2, 3)
 
 
 def test_a_dry_run_measures_and_writes_nothing(capsys, monkeypatch):

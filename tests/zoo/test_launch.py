@@ -275,7 +275,7 @@ def test_configs_saved_on_windows(encoding):
         ("train -params learning_rate:'cos_1e-3'", "or lin_1e-4"),
         ("train -params learning_rate:'lin_-1'", "learning_rate must be"),
         ("train --resume nowhere", "isn't a run folder"),
-        ("train --resume nowhere -n 5", "can't take: -n 5"),
+        ("train --resume nowhere --seed 5", "can't take: --seed 5"),
         ("eval .", "isn't a run folder"),
         ("enjoy", "no run of SpaceInvaders"),
     ],
