@@ -1,18 +1,26 @@
 """A config's agent, for Python programs."""
 
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+
+import gymnasium as gym
 
 from sb3_dtqn.compat.callbacks import attach_callbacks
 
 _OPTIONS = ("algo", "device", "verbose", "vec_env", "tensorboard_log")
 
 
-def make_agent(env_id: str, config: str = "dtqn", seed: int | None = None, **overrides: Any) -> Any:
+def make_agent(
+    env_id: str | Callable[..., gym.Env], config: str = "dtqn", seed: int | None = None, **overrides: Any
+) -> Any:
     """The environment and model that ``sb3-dtqn train`` would make, ready to ``learn``. It writes no files.
 
     With the same seed and number of steps, it learns the same weights. The config's callbacks run in each ``learn``.
 
-    :param env_id: a registered Gymnasium id
+    :param env_id: a registered Gymnasium id, or a function or class that makes a new environment at each call.
+        The config's ``default`` entry is then used.
     :param config: a packaged config, such as ``"dqn/vit"``, or the path of a file
     :param overrides: settings that replace the config's, such as ``gamma=0.9`` or ``n_envs=4``; also ``algo``,
         ``device``, ``verbose``, ``vec_env`` and ``tensorboard_log``, which mean what the command's flags mean
@@ -21,8 +29,32 @@ def make_agent(env_id: str, config: str = "dtqn", seed: int | None = None, **ove
     from sb3_dtqn.zoo.checking import make_spec
 
     options = {"verbose": 0, **{name: overrides.pop(name) for name in _OPTIONS if name in overrides}}
-    builder = Builder(make_spec(env_id, config, hyperparams=overrides, seed=-1 if seed is None else seed, **options))
-    builder.give_evaluation_env(builder.callbacks)
-    model = builder.make_model(builder.make_env())
+    with nullcontext(env_id) if isinstance(env_id, str) else _registered(env_id) as name:
+        builder = Builder(make_spec(name, config, hyperparams=overrides, seed=-1 if seed is None else seed, **options))
+        builder.give_evaluation_env(builder.callbacks)
+        model = builder.make_model(builder.make_env())
     attach_callbacks(model, builder.callbacks)
     return model
+
+
+@contextmanager
+def _registered(function: Callable[..., gym.Env]) -> Iterator[str]:
+    """Lends the function an id, since the zoo knows environments by nothing else."""
+    advice = "Give make_agent an id, or a function that makes a new gymnasium.Env at each call, such as lambda: MyEnv()"
+    if not callable(function):
+        raise ValueError(f"{function!r} is neither an id nor a function. {advice}")
+    name = "function/" + re.sub(r"\W", "", getattr(function, "__name__", "env"))
+
+    def make(**kwargs: Any) -> gym.Env:
+        env = function(**kwargs)
+        if not isinstance(env, gym.Env):
+            raise ValueError(f"The function returned an object of type {type(env).__name__}. {advice}")
+        if getattr(env.unwrapped.spec, "entry_point", None) is make:  # Gymnasium has marked it as made here
+            raise ValueError(f"The function returned the same environment twice. {advice}")
+        return env
+
+    gym.register(name, make, order_enforce=False, disable_env_checker=True)
+    try:
+        yield name
+    finally:
+        del gym.registry[name]

@@ -42,6 +42,10 @@ _NEED_AN_ALGORITHM = (LossSwitchCallback, DTQNCallback, EpisodeEpsilonCallback, 
 _UNUSABLE = (TypeError, AttributeError, ImportError, NameError, SyntaxError, KeyError, AssertionError, RuntimeError)
 
 
+class _ActionsError(ValueError):
+    """No setting is at fault, so none is named."""
+
+
 def make_spec(
     env: str,
     conf_file: str | None = None,
@@ -88,6 +92,7 @@ def checked(spec: RunSpec, places: Mapping[str, str] | None = None) -> RunSpec:
         builder = Builder(replace(spec, vec_env=spec.vec_env.replace("subproc", "dummy")))
         # PPO judges its batch size by the number of environments.
         with closing(builder.make_env(n_envs=None if spec.algo == "ppo" else 1)) as env:
+            _check_actions(spec, env)
             _check_frame_skip(spec, env)
             _check_sizes(builder, env)
             try:
@@ -109,6 +114,8 @@ def _naming_places(spec: RunSpec, places: Mapping[str, str]) -> Iterator[None]:
     """Puts the file and line of the setting that an error speaks of in front of it."""
     try:
         yield
+    except _ActionsError:
+        raise
     except (ValueError, MemoryError, gym.error.Error, *_UNUSABLE) as error:
         words = re.findall(r"\w+", str(error))
         holders = ([name for name, value in spec.settings.items() if _holds({name: value}, word)] for word in words)
@@ -248,6 +255,17 @@ def _check_policy_kwargs(builder: Builder) -> None:
     _check_keys(
         given, known - {"observation_space", "action_space", "lr_schedule"}, f"policy_kwargs of {policy.__name__}"
     )
+
+
+def _check_actions(spec: RunSpec, env: VecEnv) -> None:
+    if spec.algo != "ppo" and not isinstance(space := env.action_space, gym.spaces.Discrete):
+        continuous = isinstance(space, gym.spaces.Box)
+        kind, others = ("continuous", "SAC or PPO") if continuous else ("compound", "PPO")
+        raise _ActionsError(
+            f"{spec.env} has {kind} actions, {space}, and {spec.algo} can only choose one action from a list. "
+            f"Use SB3's {others} with one of our extractors, as in "
+            "policy_kwargs=dict(features_extractor_class=sb3_dtqn.DTQNExtractor), or a config for --algo ppo"
+        )
 
 
 def _check_frame_skip(spec: RunSpec, env: VecEnv) -> None:
