@@ -131,7 +131,7 @@ class Grid:
         if (root / SETTINGS_FILE).exists():
             stored = Grid.read(root)
             begun = stored.begun(root)  # where nothing has begun, a mistyped setting can simply be corrected
-            if begun and (changed := _differences(*(_shared(grid, begun, self) for grid in (stored, self)))):
+            if begun and (changed := _differences(_shared(stored, begun, self), _shared(self, begun, self))):
                 raise ValueError(
                     f"{root} holds a study with other settings ({'; '.join(changed[:4])}): "
                     "repeat its command to carry on, or choose another --out"

@@ -1,9 +1,14 @@
 """Giving a run a larger budget than it began with."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback
+from sb3_dtqn.callbacks.loss_switch import DTQNCallback
 from sb3_dtqn.callbacks.minutes import NO_CPU_CLOCK
 from sb3_dtqn.checkpoints.folder import Manifest
 from sb3_dtqn.compat.models import saved_attribute
@@ -66,9 +71,11 @@ def reopen(stored: RunFolder, step: int) -> None:
     print(f"The model that it finished with is kept. To score that one, give eval --load-checkpoint {step}")
 
 
-def describe_schedules(model: Any, old: RunSpec, new: RunSpec) -> str:
+def describe_schedules(model: Any, callbacks: Sequence[BaseCallback], old: RunSpec, new: RunSpec) -> str:
     before, after = (max(1 - spent_budget(spec, model) / whole_budget(spec), 0.0) for spec in (old, new))
     schedules = {name: getattr(model, attribute) for name, attribute in _SCHEDULES.items() if hasattr(model, attribute)}
+    if any(isinstance(callback, EpisodeEpsilonCallback | DTQNCallback) for callback in callbacks):
+        del schedules["exploration"]  # it goes by games, whatever the budget
     values = {name: (schedule(before), schedule(after)) for name, schedule in schedules.items()}
     changes = [f"{name} goes from {was:.3g} to {now:.3g}" for name, (was, now) in values.items() if was != now]
     return (

@@ -97,17 +97,18 @@ def resume(
             print("The run has no checkpoint yet, so it starts again")
         model = _fresh_model(builder, stored.path) if manifest is None else _restored_model(builder, stored, manifest)
         if extends:
-            _extend(stored, model if manifest else None, begun, wanted)
+            if manifest is not None:
+                print(describe_schedules(model, callbacks, begun, wanted))
+            _extend(stored, wanted, manifest["step"] if manifest else 0)
         _train(spec, stored.path, model, callbacks, resumed=manifest is not None)
 
 
-def _extend(stored: RunFolder, restored: Any, old: RunSpec, new: RunSpec) -> None:
+def _extend(stored: RunFolder, new: RunSpec, step: int) -> None:
     """Records the new budget last, so that after a crash the same command does the rest."""
-    if restored is not None:
-        print(describe_schedules(restored, old, new))
-        new = replace(new, extended_at=(*new.extended_at, restored.num_timesteps))
+    if step:
+        new = replace(new, extended_at=(*new.extended_at, step))
     if stored.final_model.exists():
-        reopen(stored, restored.num_timesteps)
+        reopen(stored, step)
     commands = stored.settings_path / "command.txt"
     _write_record(new, stored.path, f"{commands.read_text('utf-8')}\n" if commands.exists() else "")
 

@@ -42,6 +42,12 @@ def test_a_finished_run_is_extended_and_keeps_its_first_result(algo, capsys):
     assert "finished already" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("callback", "by_steps"), [("EvalEpsilonCallback", True), ("EpisodeEpsilonCallback", False)])
+def test_exploration_is_stretched_unless_it_goes_by_games(callback, by_steps, capsys):
+    cli("train", "--resume", train("dtqn", "-n", 16, "-params", f"callback:'sb3_dtqn.{callback}'"), "-n", 32)
+    assert ("exploration goes from 0.01 to 0.505" in capsys.readouterr().out) == by_steps
+
+
 def test_an_extension_outlives_a_crash_and_may_change_its_unit(monkeypatch):
     monkeypatch.setattr(Ticking, "cut_at", 20)
     with pytest.raises(SystemExit):
