@@ -5,6 +5,7 @@ from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback, EvalEpsilonCallba
 from sb3_dtqn.callbacks.evaluation import EpisodeEvalCallback
 from sb3_dtqn.callbacks.games import StopTrainingOnGames
 from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
+from sb3_dtqn.callbacks.minutes import StopTrainingOnMinutes
 from sb3_dtqn.checkpoints.state import load_checkpoint
 from sb3_dtqn.checks import DivergenceError
 from sb3_dtqn.envs.atari import AtariPreprocessing
@@ -42,6 +43,7 @@ __all__ = [
     "RowDTQNExtractor",
     "SequentialReplayBuffer",
     "StopTrainingOnGames",
+    "StopTrainingOnMinutes",
     "VecRepeatPenalty",
     "VectorExtractor",
     "load_checkpoint",
