@@ -15,10 +15,15 @@ SOURCES = {  # a column's player, and where its figures come from
 }
 
 
+def game_name(env_id: str) -> str:
+    """``Pong`` for ``PongNoFrameskip-v4`` and ``ALE/Pong-v5`` alike."""
+    return re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id)
+
+
 @cache
 def published(env_id: str) -> dict[str, float]:
     """The known scores on that game, by column; none for an environment that isn't one of the 57."""
-    game = re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id)
+    game = game_name(env_id)
     with open(Path(__file__).with_suffix(".csv"), newline="") as file:
         row = next((row for row in csv.DictReader(file) if row["game"] == game), {})
     return {column: float(row[column]) for column in SOURCES if row.get(column)}

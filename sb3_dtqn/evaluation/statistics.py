@@ -1,15 +1,17 @@
 """Statistics for a handful of seeds on several games (Agarwal et al., arXiv 2108.13264)."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
 Scores = Sequence[Sequence[float]]  # for each game, one score for each seed
+Statistic = Callable[[Sequence[np.ndarray]], np.ndarray]  # for each game (..., seeds) -> (...)
 
 MIN_SEEDS = 3  # with two, resampling can only ever say "one, the other or their mean"
 RESAMPLES = 5_000
+_BAND_RESAMPLES = 1_000  # a band is only looked at, and has hundreds of points
 
 
 class Estimate(NamedTuple):
@@ -20,9 +22,38 @@ class Estimate(NamedTuple):
     high: float
 
 
+def standard_error(scores: Sequence[float]) -> float | None:
+    """Of the mean of these seeds' scores. ``None`` for a single seed."""
+    return float(stats.sem(scores)) if len(scores) > 1 else None
+
+
 def interquartile_mean(scores: Scores) -> Estimate | None:
     """The mean of the middle half of all runs. ``None`` when a game has too few seeds."""
-    return _bootstrap(scores, lambda games: stats.trim_mean(np.concatenate(games, axis=-1), 0.25, axis=-1))
+    return bootstrap(scores, lambda games: stats.trim_mean(np.concatenate(games, axis=-1), 0.25, axis=-1))
+
+
+def balanced_iqm(games: Sequence[Any]) -> np.ndarray:
+    """The interquartile mean, weighted so that a game with more seeds than another counts no more than it."""
+    runs, seeds = np.concatenate(games, axis=-1), np.array([np.shape(game)[-1] for game in games])
+    order, total = runs.argsort(axis=-1), seeds.sum()
+    weights = np.repeat(seeds.mean() / seeds, seeds)[order]  # all 1 where the games have equally many seeds
+    kept = np.diff(weights.cumsum(axis=-1).clip(total // 4, total - total // 4), prepend=total // 4, axis=-1)
+    return np.average(np.take_along_axis(runs, order, axis=-1), weights=kept, axis=-1)
+
+
+def iqm_lead(first: Scores, second: Scores) -> Estimate | None:
+    """How far the balanced IQM of ``first`` is above that of ``second``. ``None`` when a game has too few seeds.
+
+    Percentiles of a few seeds' resamples would name a false winner far more often than one time in twenty.
+    This is Student's interval around the resamples' spread instead, with one game's degrees of freedom.
+    """
+    seeds = [min(map(len, scores), default=0) for scores in (first, second)]
+    if min(seeds) < MIN_SEEDS:
+        return None
+    errors = [_resample(scores, balanced_iqm).standard_error for scores in (first, second)]
+    variance = sum(error**2 * n / (n - 1) for error, n in zip(errors, seeds, strict=True))
+    lead, margin = balanced_iqm(first) - balanced_iqm(second), stats.t.ppf(0.975, sum(seeds) - 2) * variance**0.5
+    return Estimate(float(lead), float(lead - margin), float(lead + margin))
 
 
 def probability_of_improvement(first: Scores, second: Scores) -> Estimate | None:
@@ -33,15 +64,35 @@ def probability_of_improvement(first: Scores, second: Scores) -> Estimate | None
         signs = [np.sign(x[..., :, None] - y[..., None, :]).mean(axis=(-2, -1)) for x, y in pairs]
         return (1 + np.mean(signs, axis=0)) / 2
 
-    return _bootstrap([*first, *second], probability)
+    return bootstrap([*first, *second], probability)
 
 
-def _bootstrap(scores: Scores, statistic: Callable[[Sequence[np.ndarray]], np.ndarray]) -> Estimate | None:
-    """Stratified: seeds are resampled within each game."""
+def performance_profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
+    """The share of runs above each threshold, and its 95% band: (3, thresholds). Every game counts alike."""
+    return mean_band([np.asarray(game)[:, None] > thresholds for game in scores])
+
+
+def mean_band(games: Sequence[np.ndarray]) -> np.ndarray:
+    """The mean of curves, and its 95% band at each point. For each game (seeds, points) -> (3, points)."""
+    random, resampled = np.random.default_rng(0), np.zeros((_BAND_RESAMPLES, games[0].shape[1]))
+    for curves in games:
+        seeds = len(curves)
+        resampled += random.multinomial(seeds, np.full(seeds, 1 / seeds), _BAND_RESAMPLES) / seeds @ curves
+    mean = np.mean([curves.mean(axis=0) for curves in games], axis=0)
+    return np.vstack([mean, np.percentile(resampled / len(games), [2.5, 97.5], axis=0)])
+
+
+def bootstrap(scores: Scores, statistic: Statistic) -> Estimate | None:
+    """The statistic with its percentile interval. ``None`` when a game has too few seeds."""
     if not scores or min(map(len, scores)) < MIN_SEEDS:
         return None
+    low, high = _resample(scores, statistic).confidence_interval
+    return Estimate(float(statistic([np.asarray(game, float) for game in scores])), float(low), float(high))
+
+
+def _resample(scores: Scores, statistic: Statistic) -> Any:
+    """Stratified: seeds are resampled within each game."""
     games = [np.asarray(game, float) for game in scores]
-    low, high = stats.bootstrap(
+    return stats.bootstrap(
         games, lambda *sample, axis: statistic(sample), n_resamples=RESAMPLES, method="percentile", rng=0
-    ).confidence_interval
-    return Estimate(float(statistic(games)), float(low), float(high))
+    )

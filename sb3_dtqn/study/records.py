@@ -13,6 +13,7 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 import yaml
@@ -28,6 +29,7 @@ from sb3_dtqn.zoo.scores import FORMAT
 
 FINAL, DURING, TRAINING = SOURCES = ("final model", "last evaluation", "last training games")  # best first
 _TRAINING_GAMES = 20
+_BLANKED = "agent, blanked screen"
 
 
 @dataclass
@@ -49,6 +51,10 @@ class Record:
     switches: list[dict[str, Any]] = field(default_factory=list)
     baselines: dict[str, Games] = field(default_factory=dict)
     steps_per_second: float | None = None
+    seconds: float = 0.0  # of training, by ``clock``, as are the curve's
+    clock: str = "wall"
+    blanked: list[float] = field(default_factory=list)  # the final model's scores with its screen blanked
+    protocol: dict[str, float] = field(default_factory=dict)  # what published scores must share to be comparable
 
 
 def read_records(root: Path) -> list[Record]:
@@ -63,6 +69,7 @@ def read_records(root: Path) -> list[Record]:
                 _read_run(record, job.run, job.scores, baselines_path(grid, job))
             config = grid.configs[job.config]
             record.settings = [config["algo"], config["entries"][job.env], grid.vec_env, grid.epsilon, grid.max_steps]
+            record.settings.append(_time_budget(vars(grid)))
             if job.error.exists():
                 record.status, record.note = "failed", job.error.read_text("utf-8", "replace")
             elif record.status == "finished" and FINAL not in record.scores:
@@ -99,9 +106,11 @@ def _read_run(record: Record, run: Path, *score_files: Path) -> None:
     record.env, record.config = record.env or settings_folder.name, record.config or run.resolve().parent.name
     if not model.exists():
         model = max(run.glob("rl_model_*_steps.zip"), key=lambda path: (len(path.name), path.name), default=model)
-    parts = [(_read_settings, settings_folder), (_read_curve, run), (_read_model, model), (_read_speed, run)]
+    if not model.exists() and score_files[0].exists():  # a copy of the results alone
+        record.status = "finished"
+    parts = [(_read_settings, settings_folder), (_read_curve, run), (_read_model, model)]
     parts += [(_read_evaluations, run / "evaluations.npz"), *((_read_scores, path) for path in score_files)]
-    for read, path in parts:
+    for read, path in [*parts, (_read_speed, run), (_read_time, run / "time.json")]:
         try:
             if path.exists():
                 read(record, path)
@@ -141,12 +150,25 @@ def _read_settings(record: Record, folder: Path) -> None:
     args, config = _read_yaml(folder / "args.yml", "algo", "env", "seed"), _read_yaml(folder / "config.yml")
     steps = args["n_timesteps"] if args.get("n_timesteps", -1) > 0 else config.get("n_timesteps")
     flags = {name: args.get(name) for name in ("algo", "env_kwargs", "vec_env", "trained_agent")}
-    record.settings = {**config, "n_timesteps": steps, "flags": flags}
+    record.settings = {**config, "n_timesteps": _time_budget(args) or steps, "flags": flags}
+    record.protocol = {"sticky": _sticky_actions(args, config), "n_envs": config.get("n_envs", 1)}
     if record.seed is None:  # a study names its runs itself
         file = Path(args.get("conf_file") or args["algo"])
         group = "paper" if file.parent.name == "paper" else args["algo"]
         record.config = group if file.stem == group else f"{group}/{file.stem}"
         record.env, record.seed = args["env"], args["seed"]
+
+
+def _time_budget(options: dict[str, Any]) -> tuple[float, str] | None:
+    return (options["minutes"], options["clock"]) if options.get("minutes") else None
+
+
+def _sticky_actions(args: dict[str, Any], config: dict[str, Any]) -> float:
+    """The chance that an Atari game repeats the last action: the emulator's, or else that of SB3's wrapper."""
+    spec = gym.registry.get(args["env"])
+    options = {**(spec.kwargs if spec else {}), **(config.get("env_kwargs") or {}), **(args.get("env_kwargs") or {})}
+    wrapper = re.search(r"action_repeat_probability': ([\d.]+)", str(config.get("env_wrapper")))
+    return options.get("repeat_action_probability") or (float(wrapper[1]) if wrapper else 0.0)
 
 
 def _read_curve(record: Record, run: Path) -> None:
@@ -170,6 +192,7 @@ def _read_curve(record: Record, run: Path) -> None:
         in_frames = "Atari" in str((record.settings or {}).get("env_wrapper"))  # the monitor is under the frame skip
         skip = FRAME_SKIP if in_frames else 1
         record.curve = np.column_stack([lengths.cumsum() // skip, seconds, scores])
+        record.seconds = float(seconds[-1])
         record.steps, record.scores[TRAINING] = int(record.curve[-1, 0]), scores[-_TRAINING_GAMES:].tolist()
         # The environments step together, so each has gone as far as the furthest, whose games are all in its file.
         furthest = max((rows for _, rows in monitors), key=lambda rows: sum(length for _, length, _ in rows))
@@ -215,10 +238,20 @@ def _read_speed(record: Record, run: Path) -> None:
     folder = CheckpointFolder(run)
     for step in folder.steps()[:1]:
         logs = json.loads((folder.inner / f"{step}.json").read_bytes())["run"]
+        record.seconds = max(record.seconds, logs.get("seconds") or 0)
         shared_monitor = isinstance(record.settings, dict) and record.settings["flags"]["vec_env"] == "ale"
         # The first release noted no "steps", and its runs keep the figure of their monitors where that is sound.
         if logs.get("seconds") and ("steps" in logs or shared_monitor or record.steps_per_second is None):
             record.steps_per_second = step / logs["seconds"]
+
+
+def _read_time(record: Record, path: Path) -> None:
+    """A finished run's own count, by the clock of its budget. Unlike the monitors', it leaves evaluations out."""
+    content = json.loads(path.read_bytes())
+    seconds = content["seconds"][content["clock"]]
+    if record.status == "finished" and seconds:
+        record.curve[:, 1] *= seconds / (record.seconds or seconds)
+        record.seconds, record.clock, record.steps_per_second = seconds, content["clock"], content["steps"] / seconds
 
 
 def _read_model(record: Record, path: Path) -> None:
@@ -231,14 +264,18 @@ def _read_model(record: Record, path: Path) -> None:
     sizes = {value.data_ptr(): value.numel() for name, value in learned.items() if not name.endswith(statistics)}
     record.parameters = sum(sizes.values())
     if record.status == "finished" or not record.steps:
-        # An Atari monitor also counts the frames of no-op starts and of resets, which are no steps of the agent's.
-        share = min(data["num_timesteps"] / max(record.steps, 1), 1)
-        record.curve[:, 0] *= share
-        record.steps_per_second = record.steps_per_second and record.steps_per_second * share
-        record.steps = data["num_timesteps"]
+        _take_steps(record, data["num_timesteps"])
     record.switches = data.get("loss_switches", [])
     if data.get("evaluations"):
         _take_games(record, DURING, data["evaluations"][-1])
+
+
+def _take_steps(record: Record, steps: int) -> None:
+    """An Atari monitor also counts the frames of no-op starts and of resets, which are no steps of the agent's."""
+    share = min(steps / max(record.steps, 1), 1)
+    record.curve[:, 0] *= share
+    record.steps_per_second = record.steps_per_second and record.steps_per_second * share
+    record.steps = steps
 
 
 def _read_evaluations(record: Record, path: Path) -> None:
@@ -251,9 +288,16 @@ def _read_scores(record: Record, path: Path) -> None:
     content = json.loads(path.read_bytes())
     check_format(str(path), content["format"], FORMAT)
     players = dict(content["players"])
-    # `eval` can also score a checkpoint or the best model, and those aren't the final one.
-    if (agent := players.pop("agent", None)) and record.status == "finished" and content["steps"] >= record.steps:
-        _take_games(record, FINAL, agent)
+    agent, blanked = players.pop("agent", None), players.pop(_BLANKED, None)
+    if agent and record.status == "finished":
+        if record.parameters is None:  # no model was read, so this file stands in for it
+            _take_steps(record, content["steps"])
+            record.parameters, record.switches = content.get("parameters"), content.get("loss_switches", [])
+        if content["steps"] >= record.steps:  # `eval` can also score a checkpoint or the best model
+            _take_games(record, FINAL, agent)
+            record.blanked = blanked["scores"] if blanked else []
+            record.protocol["games"] = len(agent["scores"])
+            record.protocol.update({name: content[name] for name in ("epsilon", "max_steps") if name in content})
     record.baselines.update({name: Games(**games) for name, games in players.items()})
 
 

@@ -1,13 +1,18 @@
 import csv
 import json
-from collections import OrderedDict
+import re
+import runpy
+import tarfile
+from collections import Counter, OrderedDict
 from pathlib import Path
 
 import pytest
 import yaml
 
 from sb3_dtqn.study.records import read_records
-from tests.helpers import BREAKOUT, cli, python, refused, small
+from sb3_dtqn.study.report import write_report
+from sb3_dtqn.study.tables import make_tables
+from tests.helpers import BREAKOUT, ROOT, cli, python, refused, small
 
 HEADER = '#{"t_start": 100.0, "env_id": "x"}\nr,l,t\n'
 
@@ -49,7 +54,13 @@ def test_scores_flags_and_statistics():
     assert (overall["dqn/lonely"]["iqm"], overall["dqn/lonely"]["note"]) == ("", "too few seeds")
     assert [row["probability"] for row in table("improvement")] == ["1.0", "", ""]
     page = Path("logs/report.html").read_text()
-    assert page.count("data:image/svg+xml") == 2 and "http" not in page
+    assert page.count("data:image/svg+xml") == 6 and "http" not in page  # two for each game, the IQM and the profiles
+    assert "dqn/good wins across 2 games, and the seeds can tell" in page and "same settings: dqn/lonely" in page
+    linked = {Path("logs", name) for name in re.findall(r'href="([^#].*?)"', page)}
+    assert linked == set(Path("logs").glob("report_*"))
+    assert Counter(path.suffix for path in linked) == {".pdf": 6, ".csv": 6, ".tex": 6}
+    pdf = Path("logs/report_iqm.pdf").read_bytes()
+    assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
 
 
 @pytest.mark.parametrize("tail", ["", "7,4", "7,400,3", "\0\0\0"])
@@ -165,3 +176,56 @@ def test_bad_input_is_named(capsys):
     assert "isn't a folder" in refused(capsys, "report", "nowhere")
     (fake_run() / "scores.json").write_text('{"format": 99}')
     assert "upgrade" in refused(capsys, "report", "logs")
+
+
+def rows(root, name):
+    return next(table.rows for table in make_tables(read_records(Path(root))) if table.name == name)
+
+
+def change_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def test_blind_players_and_the_blanked_screen():
+    run = fake_run(scores=[50])
+    (run / f"{BREAKOUT}.zip").unlink()
+    means = {"agent": 50, "random": 1, "hold FIRE": 2, "hold UP": 9, "cycle UP FIRE": 3, "agent, blanked screen": 20}
+    games = {name: dict(scores=[mean], lengths=[1], capped=[False], action_counts=[1]) for name, mean in means.items()}
+    change_json(run / "scores.json", players=games)
+    shown = [(row["player"], row["mean"]) for row in rows("logs", "scores")[:5]]
+    assert shown[:2] == [("dqn/mine", 50), ("dqn/mine, blanked screen", 20)]
+    assert shown[2:] == [("random", 1), ("hold FIRE", 2), ("cycle UP FIRE", 3)]  # the first held, not the luckiest
+    assert rows("logs", "means")[1].items() >= {"player": "best blind player", "mean": 3}.items()
+
+
+def test_runs_with_a_budget_of_minutes():
+    for seed, steps, minutes in ((1, 100, 1), (2, 150, 1), (3, 300, 2)):
+        run = fake_run(seed=seed, scores=[7], monitor="1,400,45\n2,400,90\n", n_timesteps=seed)
+        (run / f"{BREAKOUT}.zip").unlink()
+        args = dict(algo="dqn", env=BREAKOUT, seed=seed, conf_file="mine.yml", minutes=minutes, clock="cpu")
+        (run / BREAKOUT / "args.yml").write_text(yaml.dump(args))
+        change_json(run / "scores.json", steps=steps)
+        (run / "time.json").write_text(json.dumps(dict(clock="cpu", steps=steps, seconds=dict(cpu=60 * minutes))))
+    first = read_records(Path("logs"))[0]
+    assert (first.curve.tolist(), first.steps_per_second) == ([[50, 30, 1], [100, 60, 2]], 100 / 60)
+    assert [list(row.values())[1:] for row in rows("logs", "training")] == [
+        ["dqn/mine", 2, 100, 150, 1, "cpu"],
+        ["dqn/mine (2)", 1, 300, 300, 2, "cpu"],
+    ]
+
+
+def test_a_study_reports_the_same_without_its_models():
+    with tarfile.open(ROOT / "tests/released/format_1.tar.xz") as archive:
+        archive.extractall("whole", filter="data")
+    runpy.run_path(ROOT / "benchmarks/keep_results.py")["keep_results"](Path("whole/study"), Path("kept/study"))
+    assert {path.suffix for path in Path("kept").rglob("*.*")} == {".json", ".yml", ".csv"}
+    for name in ("whole", "kept"):
+        write_report(Path(name, "study"), Path(name, "report"), single_seeds=True)
+    whole, kept = (
+        {path.name: path.read_bytes() for path in Path(name, "report").iterdir()} for name in ("whole", "kept")
+    )
+    assert whole == kept and b"thin lines" in kept["report.html"]
+
+    for path in Path("whole/study").rglob("*.zip"):  # deleting them loses only what the models alone know
+        path.unlink()
+    assert rows("whole/study", "scores") == [{**row, "parameters": None} for row in rows("kept/study", "scores")]

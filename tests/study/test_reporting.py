@@ -1,0 +1,189 @@
+"""The parts of a report, on records made by hand. test_report.py reads real folders."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sb3_dtqn.evaluation.benchmarks import ATARI_5, ATARI_100K
+from sb3_dtqn.evaluation.play import Games
+from sb3_dtqn.evaluation.published import published
+from sb3_dtqn.study.curves import draw_curves
+from sb3_dtqn.study.records import DURING, FINAL, Record, _sticky_actions
+from sb3_dtqn.study.reporting.aggregates import iqm_figure, profile_figure
+from sb3_dtqn.study.reporting.benchmarks import benchmark_tables
+from sb3_dtqn.study.reporting.cells import group
+from sb3_dtqn.study.reporting.curves import STEPS, TIME, curves_figure, mean_curve
+from sb3_dtqn.study.reporting.formats import latex, render
+from sb3_dtqn.study.reporting.ranking import rank
+from sb3_dtqn.study.reporting.style import looks
+from sb3_dtqn.study.reporting.verdict import judge
+from sb3_dtqn.study.tables import make_tables
+
+ODD = "a_b&c%"
+
+
+def runs(config, means, env="Toy-v0", source=FINAL, **more):
+    return [
+        Record(config, env, seed, "", "finished", scores={source: [mean]}, steps=100, **more)
+        for seed, mean in enumerate(means)
+    ]
+
+
+def verdicts(records):
+    games = group(records)
+    return [judge(ranking, games) for ranking in rank(games)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "headline", "reason"),
+    [
+        ([10, 11, 12], [1, 2, 3], "a wins on Toy-v0, and the seeds can tell", "11.0, which is 9.00 above b at 2.00"),
+        ([1, 2, 3], [9, 11, 11, 12], "b wins on Toy-v0, and the seeds can tell", "wholly above zero"),
+        ([4, 5, 12], [1, 2, 3], "a leads on Toy-v0, but the seeds can't tell that it is best", "may be luck"),
+        ([100, 101], [1, 2, 3], "a leads on Toy-v0, but the seeds can't tell that it is best", "at least 3"),
+        ([5, 5, 5], [5], "a and b are level on Toy-v0", "is 5.00"),
+        ([5], [], "a is the only config to rank on Toy-v0", "is 5.00"),
+    ],
+)
+def test_the_verdict(first, second, headline, reason):
+    (verdict,) = verdicts(runs("a", first) + runs("b", second))
+    assert verdict.headline == headline and reason in " ".join(verdict.reasons)
+
+
+def test_a_winner_must_be_clear_of_every_rival():
+    (verdict,) = verdicts(runs("a", [10, 11, 12]) + runs("b", [5, 6, 7]) + runs("c", [-20, 0, 30]))
+    assert verdict.headline.startswith("a leads") and "ahead of b, but can't tell it from c" in verdict.reasons[1]
+
+
+def test_scores_of_different_kinds_are_not_ranked():
+    records = runs("a", [9, 9, 9]) + runs("b", [1, 1, 1], source=DURING)
+    assert verdicts(records)[0].headline == "The runs on Toy-v0 can't be ranked"
+    assert not any(b"textbf" in render("table.tex", table=table) for table in make_tables(records))
+
+
+def test_the_verdict_warns_of_a_blind_player():
+    (verdict,) = verdicts(runs("a", [3], baselines={"cycle A B": Games([4], [1], [False], [1])}))
+    assert "never looks at the screen does at least as well as a on Toy-v0" in verdict.cautions[1]
+
+
+def test_what_is_ranked_when_runs_are_missing():
+    records = [run for env in "XY" for run in runs("a", [10, 30], env) + runs("b", [20, 50], env)]
+    (ranking,) = rank(group(records + runs("a", [1], "Z")))
+    assert ranking.scores == {"b": [[0.25, 1]] * 2, "a": [[0, 0.5]] * 2}  # from the worst run to the best
+    assert verdicts(records + runs("a", [1], "Z"))[0].cautions[-1].endswith("settings: Z.")
+    assert [ranking.subject for ranking in rank(group(records + runs("c", [1], "Z")))] == ["X", "Y"]
+    assert rank(group([Record("a", "X", 1, "")])) == []
+
+
+def test_a_mean_curve_covers_what_all_seeds_do():
+    x, mean, low, high = mean_curve([np.array([[0, 100], [0, 100]]), np.array([[10, 50], [30, 150]])])
+    assert (x[0], x[-1]) == (10, 50)
+    np.testing.assert_allclose([mean, low, high], [2 * x, x, 3 * x])
+    assert mean_curve([np.array([[0, 1], [0, 0]]), np.array([[2, 3], [0, 0]])]).shape == (4, 0)
+
+
+def test_a_config_keeps_its_colour_and_single_seeds_come_on_request():
+    curve = np.array([[10, 60, 1], [20, 120, 2.0]])
+    records = runs("worse", [1, 2, 3], curve=curve, clock="cpu") + runs("better", [4, 5], curve=curve, clock="cpu")
+    games, look = group(records), looks(["absent", "worse", "better"])
+    worse, better = (look[config]["color"] for config in ("worse", "better"))
+
+    def colours(figure):
+        return [line.get_color() for line in figure.axes[0].lines]
+
+    assert colours(curves_figure("", games["Toy-v0"], look, STEPS, False)) == [worse, better]
+    by_time = curves_figure("", games["Toy-v0"], look, TIME, True)
+    assert colours(by_time) == [worse] * 4 + [better] * 3
+    assert (by_time.axes[0].get_xlabel(), by_time.axes[0].lines[0].get_xdata()[-1]) == ("minutes of cpu time", 2)
+    for draw in (iqm_figure, profile_figure):
+        assert colours(draw(rank(games)[0], look)) == [better, worse]
+    assert worse.lower().encode() in draw_curves(records, list(look))
+    assert len({tuple(each.values()) for each in looks(list(range(50))).values()}) == 50
+
+
+def test_latex_is_escaped():
+    assert latex(ODD) == r"a\_b\&c\%"
+    assert latex("[x]\\{~}\n--#$\x1b") == r"{[}x]\textbackslash{}\{\textasciitilde{}\} -{}-\#\$"
+
+
+def test_the_latex_table_of_means():
+    records = runs(ODD, [1, 3, 8]) + runs("b", [-2000])
+    (means,) = (table for table in make_tables(records) if table.name == "means")
+    assert render("table.tex", table=means).decode().splitlines()[2:] == [
+        r"\begin{tabular}{lr}",
+        r"\toprule",
+        r"Player & Toy \\",
+        r"\midrule",
+        r"a\_b\&c\% & \textbf{4.00 $\pm$ 2.08 (3)} \\",
+        r"b & $-$2,000 (1) \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+
+
+def atari(benchmark, config, levels, pattern="{}NoFrameskip-v4", **more):
+    """Runs with these human-normalised scores on each game."""
+    records = []
+    for game, seeds in zip(benchmark.games, levels, strict=True):
+        random, human = published(game)["random"], published(game)["human"]
+        records += runs(config, [random + level * (human - random) for level in seeds], pattern.format(game), **more)
+    return records
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs TeX, with booktabs")
+def test_the_latex_compiles():
+    records = atari(ATARI_5, ODD, [[1, 2, 3]] * 5) + atari(ATARI_5, '[*]\\end{é}^~<|>`"#$', [[-1, 0, 1]] * 5)
+    records.append(Record("*", f"{ODD}-v0", 1, "x_1", "failed", note="Traceback:\n\n\x1b[31m" + "a_b " * 2000))
+    tables = [*make_tables(records), *benchmark_tables(group(records))]
+    for table in tables:
+        Path(f"{table.name}.tex").write_bytes(render("table.tex", table=table))
+    body = "".join(rf"\input{{{table.name}}}\clearpage" for table in tables)
+    Path("paper.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
+    )
+    result = subprocess.run(["pdflatex", "-halt-on-error", "paper"], input=b"", capture_output=True, timeout=120)
+    assert len(tables) == 8 and result.returncode == 0, result.stdout.decode(errors="replace")
+
+
+def test_the_atari_5_table():
+    records = atari(ATARI_5, "a", [[0.09], [0.99], [9.99], [-1], [0.09]]) + atari(ATARI_5, "b", [[1], [], [], [], []])
+    scores, _ = benchmark_tables(group(records))
+    ours, unfinished, *theirs = scores.rows
+    assert (ours["score"], ours["low"]) == (pytest.approx(32.938, abs=1e-3), None)  # worked out in test_statistics.py
+    assert (unfinished["score"], unfinished["note"]) == (None, "no finished run on 4 of the games")
+    assert theirs[-1]["player"] == "Rainbow (published)" and all(list(row) == list(ours) for row in theirs)
+    records[1].env = "ALE/DoubleDunk-v5"
+    assert benchmark_tables(group(records)) == []
+
+
+def test_the_atari_100k_tables():
+    protocol = dict(sticky=0.25, n_envs=1, epsilon=0.01)
+    records = atari(ATARI_100K, "a", [[0.1, 0.2, 0.3]] * 25 + [[2.8] * 3], "ALE/{}-v5", protocol=protocol)
+    scores, differences = benchmark_tables(group(records))
+    ours = scores.rows[0]
+    # Of 78 runs, 19 go from each end, which leaves 6 at 0.1, 25 at 0.2 and 9 at 0.3.
+    assert [ours[name] for name in ("iqm", "median", "mean")] == pytest.approx([8.3 / 40, 0.2, 0.3])
+    assert ours["low"] < ours["iqm"] < ours["high"] and all(row["source"] for row in scores.rows)
+    assert [list(row.values())[1:] for row in differences.rows] == [
+        ["0", "0.25", "yes"],
+        ["100,000", "100", "yes"],
+        ["1", "1", ""],
+        ["0.001", "0.01", "yes"],
+    ]
+    assert "Runs here have them" in differences.caption
+
+
+@pytest.mark.parametrize(
+    ("env", "config", "chance"),
+    [
+        ("PongNoFrameskip-v4", {}, 0),
+        ("ALE/Pong-v5", {}, 0.25),
+        ("ALE/Pong-v5", {"env_kwargs": {"repeat_action_probability": 0}}, 0),
+        ("PongNoFrameskip-v4", {"env_wrapper": [{"AtariWrapper": {"action_repeat_probability": 0.5}}]}, 0.5),
+    ],
+)
+def test_sticky_actions_are_read_from_a_runs_settings(env, config, chance):
+    assert _sticky_actions({"env": env}, config) == chance
