@@ -22,7 +22,7 @@ def write_report(root: Path, out: Path, single_seeds: bool = False) -> None:
     records = read_records(root)
     games, look = group(records), looks(list(dict.fromkeys(record.config for record in records)))
     rankings, tables = rank(games), {table.name: table for table in make_tables(records)}
-    leading = [*([tables.pop("means")] if "means" in tables else []), *benchmark_tables(games)]
+    leading = benchmark_tables(games) + ([tables.pop("means")] if "means" in tables else [])
     tables["runs"] = tables.pop("runs")  # the longest goes last
 
     verdicts, profiles = [], []

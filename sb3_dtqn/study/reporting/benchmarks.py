@@ -8,13 +8,14 @@ from sb3_dtqn.study.reporting.cells import EMPTY, Cell, Cells, poolable
 from sb3_dtqn.study.reporting.formats import span
 from sb3_dtqn.study.reporting.tables import INTERVALS, Row, Table, mark_best
 
+_BOLD = "The best of the configs here is in bold."
 _ASPECTS = {
     "sticky": "chance of a sticky action",
     "steps": "training steps",
     "n_envs": "environments at once",
     "games": "games in a run's score",
-    "epsilon": "epsilon in those games",
-    "max_steps": "step limit of those games",
+    "epsilon": "epsilon in a scored game",
+    "max_steps": "step limit of a scored game",
 }
 
 
@@ -33,7 +34,7 @@ def benchmark_tables(games: Cells) -> list[Table]:
         ]
         protocol = _protocol_rows(benchmark, [run for own in cells.values() for cell in own for run in cell.scored])
         tables += [
-            Table(benchmark.name, benchmark.title, f"{benchmark.explanation} {INTERVALS}", rows),
+            Table(benchmark.name, benchmark.title, f"{benchmark.explanation} {_BOLD} {INTERVALS}", rows),
             Table(f"{benchmark.name}_protocol", f"{benchmark.title} protocol", _caption(benchmark, protocol), protocol),
         ]
     return [table for table in tables if table.rows]
@@ -82,7 +83,7 @@ def _caption(benchmark: Benchmark, protocol: list[Row]) -> str:
     return (
         "With sticky actions, the game sometimes repeats the last action in place of the chosen one, which makes it "
         "harder. "
-        + ("Runs here have them and the published ones don't. " if sticky else "Neither side has them here. ")
+        + ("Runs here have them, unlike the benchmark. " if sticky else "Like the benchmark, these runs have none. ")
         + f"The published settings are {benchmark.protocol_source}; the other methods vary in details. "
         "Also, our standard preprocessing presses FIRE for the agent at the start of each life."
     )

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 from sb3_dtqn.evaluation.published import game_name
 from sb3_dtqn.study.reporting.tables import Best, Row, Table
 
-_PROSE = 30  # characters, above which a text may wrap
+_PROSE = 60  # characters, above which a text may wrap
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[*"},  # the line break before a row would take these as its own
