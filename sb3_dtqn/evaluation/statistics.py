@@ -7,7 +7,7 @@ import numpy as np
 from scipy import stats
 
 Scores = Sequence[Sequence[float]]  # for each game, one score for each seed
-Statistic = Callable[[Sequence[np.ndarray]], np.ndarray]  # for each game (..., seeds) -> (...)
+Statistic = Callable[[Sequence[Any]], np.ndarray]  # for each game (..., seeds) -> (...)
 
 MIN_SEEDS = 3  # with two, resampling can only ever say "one, the other or their mean"
 RESAMPLES = 5_000

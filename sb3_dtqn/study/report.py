@@ -36,8 +36,16 @@ def write_report(root: Path, out: Path, single_seeds: bool = False) -> None:
             verdicts.append((judge(ranking, games), iqm))
 
     summary = _summarise(records)
-    content = dict(title=f"Report on {root.resolve().name}", summary=summary, verdicts=verdicts, curves=curves)
-    content.update(profiles=profiles, leading_tables=leading, tables=list(tables.values()), single_seeds=single_seeds)
+    content = {
+        "title": f"Report on {root.resolve().name}",
+        "summary": summary,
+        "verdicts": verdicts,
+        "leading_tables": leading,
+        "curves": curves,
+        "single_seeds": single_seeds,
+        "profiles": profiles,
+        "tables": list(tables.values()),
+    }
     files = {name: render(name, **content) for name in ("report.html", "report.md")}
     for table in [*leading, *tables.values()]:
         files[f"report_{table.name}.csv"] = to_csv(table)
