@@ -83,7 +83,11 @@ def _caption(benchmark: Benchmark, protocol: list[Row]) -> str:
     return (
         "With sticky actions, the game sometimes repeats the last action in place of the chosen one, which makes it "
         "harder. "
-        + ("Runs here have them, unlike the benchmark. " if sticky else "Like the benchmark, these runs have none. ")
+        + (
+            "Runs here have them, unlike the published ones. "
+            if sticky
+            else "Like the published runs, these have none. "
+        )
         + f"The published settings are {benchmark.protocol_source}; the other methods vary in details. "
         "Also, our standard preprocessing presses FIRE for the agent at the start of each life."
     )
