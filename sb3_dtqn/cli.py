@@ -161,6 +161,7 @@ def _compare_flags(compare: Parser) -> None:
 def _report_flags(report: Parser) -> None:
     report.add_argument("folder", metavar="FOLDER", help="a study's folder, or any folder with runs of the zoo in it")
     report.add_argument("--out", metavar="FOLDER", help="where the report goes (default: that folder)")
+    report.add_argument("--single-seeds", action="store_true", help="also draw each run's own learning curve")
 
 
 COMMANDS = {
@@ -170,7 +171,7 @@ COMMANDS = {
     "export": ("write a run's Q-network as ONNX", _export_flags),
     "tune": ("search for settings with Optuna", _tune_flags),
     "compare": ("run configs x games x seeds, and report on them", _compare_flags),
-    "report": ("write an HTML report, and CSV and Markdown tables", _report_flags),
+    "report": ("write an HTML report, with PDF figures and CSV and LaTeX tables", _report_flags),
 }
 
 
@@ -279,7 +280,7 @@ def _dispatch(argv: list[str]) -> None:
         case "report":
             from sb3_dtqn.study.report import write_report
 
-            write_report(Path(args.folder), Path(args.out or args.folder))
+            write_report(Path(args.folder), Path(args.out or args.folder), args.single_seeds)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -10,7 +10,6 @@ import pytest
 import yaml
 
 from sb3_dtqn.study.records import read_records
-from sb3_dtqn.study.report import write_report
 from sb3_dtqn.study.tables import make_tables
 from tests.helpers import BREAKOUT, ROOT, cli, python, refused, small
 
@@ -220,7 +219,7 @@ def test_a_study_reports_the_same_without_its_models():
     runpy.run_path(ROOT / "benchmarks/keep_results.py")["keep_results"](Path("whole/study"), Path("kept/study"))
     assert {path.suffix for path in Path("kept").rglob("*.*")} == {".json", ".yml", ".csv"}
     for name in ("whole", "kept"):
-        write_report(Path(name, "study"), Path(name, "report"), single_seeds=True)
+        cli("report", f"{name}/study", "--out", f"{name}/report", "--single-seeds")
     whole, kept = (
         {path.name: path.read_bytes() for path in Path(name, "report").iterdir()} for name in ("whole", "kept")
     )
