@@ -16,6 +16,7 @@ from sb3_dtqn.envs.usable import usable_observations
 from sb3_dtqn.learning.dtqn import DTQN
 from sb3_dtqn.learning.objectives import Objective
 from sb3_dtqn.nets.auto import AutoPolicy
+from sb3_dtqn.nets.custom import TokenDTQNExtractor
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
 from sb3_dtqn.nets.structured import DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, VectorExtractor
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
@@ -44,6 +45,7 @@ __all__ = [
     "SequentialReplayBuffer",
     "StopTrainingOnGames",
     "StopTrainingOnMinutes",
+    "TokenDTQNExtractor",
     "VecRepeatPenalty",
     "VectorExtractor",
     "load_checkpoint",

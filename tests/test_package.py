@@ -19,6 +19,7 @@ STORED_NAMES = {
     "nets.extractors": "DTQNExtractor ProjectionDTQNExtractor ConvDTQNExtractor DCQNExtractor",
     "nets.auto": "AutoPolicy",
     "nets.structured": "GridDTQNExtractor RowDTQNExtractor DictDTQNExtractor VectorExtractor",
+    "nets.custom": "TokenDTQNExtractor",
     "nets.history": "HistoryExtractor",
     "nets.policies": "QPolicy HistoryPolicy MultiInputPolicy ViTPolicy ProjectionPolicy ConvPolicy DCQNPolicy "
     "PaperViTPolicy PaperProjectionPolicy PaperConvPolicy PaperDCQNPolicy",

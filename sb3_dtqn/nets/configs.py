@@ -141,6 +141,17 @@ class PartsConfig(BlockConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TokenConfig(BlockConfig):
+    width: int = 32
+    dense: Sequence[int] = (128,)
+    readout: str = "flatten"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("readout", self.readout, READOUTS)
+
+
+@dataclass(frozen=True, kw_only=True)
 class GridConfig(PartsConfig, GridReading):
     pass
 

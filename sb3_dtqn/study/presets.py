@@ -5,20 +5,16 @@ from typing import Any
 
 import gymnasium as gym
 
+from sb3_dtqn.evaluation.benchmarks import ATARI_5, ATARI_100K
 from sb3_dtqn.study.grid import Grid
 
-_GAMES_100K = (
-    "Alien Amidar Assault Asterix BankHeist BattleZone Boxing Breakout ChopperCommand CrazyClimber DemonAttack Freeway "
-    "Frostbite Gopher Hero Jamesbond Kangaroo Krull KungFuMaster MsPacman Pong PrivateEye Qbert RoadRunner Seaquest "
-    "UpNDown"
-)
 _STICKY = "repeat_action_probability"
 
 
 @dataclass(frozen=True)
 class Preset:
     title: str
-    games: str
+    games: list[str]
     steps: int  # of the published runs
     defaults: dict[str, Any]  # for the flags that aren't given
     sticky: str  # what the published results do about sticky actions
@@ -26,13 +22,13 @@ class Preset:
 
     @property
     def envs(self) -> list[str]:
-        return [f"{game}NoFrameskip-v4" for game in self.games.split()]
+        return [f"{game}NoFrameskip-v4" for game in self.games]
 
 
 PRESETS = {
     "atari-100k": Preset(
         "Atari-100k (Kaiser et al., arXiv 1903.00374), as Dopamine's atari_100k runs it",
-        _GAMES_100K,
+        ATARI_100K.games,
         steps=100_000,
         defaults=dict(n_timesteps=100_000, eval_episodes=100, epsilon=0.001, max_steps=27_000),
         sticky="The published protocol has none.",
@@ -43,8 +39,8 @@ PRESETS = {
     ),
     "atari-5": Preset(
         "Atari-5 (Aitchison et al., arXiv 2210.02019)",
-        "BattleZone DoubleDunk NameThisGame Phoenix Qbert",
-        steps=50_000_000,  # the customary 200 million frames
+        ATARI_5.games,
+        steps=50_000_000,  # Rainbow's, which the report sets beside ours
         defaults=dict(max_steps=27_000),
         sticky="Atari-5 fixes only the games and their weights, and papers that use it differ. Compare like with like: "
         f"--env-kwargs {_STICKY}:0.25 gives the usual sticky actions.",

@@ -45,7 +45,8 @@ class SearchSpace:
         """Named overrides of the extractor or, for one that isn't ours, a ``net_arch``."""
         shapes: list[Entry]
         if isinstance(self.config, BlockConfig):
-            depths = range(max(self.config.depth - 1, 1), max(self.config.depth - 1, 1) + 3)
+            least = max(self.config.depth - 1, 1)
+            depths = range(least, least + 3) if self.config.depth else [0]  # an ablation stays one
             shapes = [
                 {"width": _scaled(self.config.width, wide), "depth": depth, "dense": _all_scaled(self.config.dense, by)}
                 for wide, depth, by in product((0.5, 1, 1.5, 2), depths, (0.5, 1, 2))
@@ -92,7 +93,7 @@ class SearchSpace:
 
     def _sample_network(self, trial: Trial) -> Entry | str:
         added = dict(self.shapes[trial.suggest_categorical("shape", list(self.shapes))])
-        if isinstance(self.config, BlockConfig):
+        if isinstance(self.config, BlockConfig) and self.config.depth:
             added["heads"] = trial.suggest_categorical("heads", HEADS)
             added["gate"] = trial.suggest_categorical("gate", list(GATES))
         if self.config is not None:
@@ -102,6 +103,8 @@ class SearchSpace:
 
     def _sample_loss(self, trial: Trial, entry: Entry, switch: Entry | None) -> None:
         choices = [*_LOSS_RULES, *(["hl_gauss"] if entry.get("loss") == "hl_gauss" else [])]
+        if entry.get("value_range") == "auto":  # the other losses would meet the rewards unscaled
+            choices = ["hl_gauss"]
         loss = trial.suggest_categorical("loss", choices)
         if switch is not None:
             for name in ("initial_loss", "flat_tolerance", "spike_ratio"):

@@ -27,7 +27,7 @@ def trials(storage=f"logs/dtqn/{MEMORY}-dtqn.log", name=f"{MEMORY}-dtqn"):
 
 
 def draw(config, n, cap=None, **overrides):
-    algo = "dtqn" if config == "dtqn" else "dqn"
+    algo = "dtqn" if config.startswith("dtqn") else "dqn"
     entry = {**read_entry(find_config(config), BREAKOUT), "n_envs": 1, "buffer_size": 10, **overrides}
     space = SearchSpace(entry, algo, make_agent(BREAKOUT, config, **entry), cap)
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
@@ -142,3 +142,7 @@ def test_bad_trials_are_pruned_in_a_database():
 )
 def test_bad_input_is_named(flags, message, capsys):
     assert message in refused(capsys, *TUNE, *flags)
+
+
+def test_a_config_without_attention_is_tuned_without_it():
+    assert [len(model.q_net.features_extractor.blocks) for _, model in draw("dtqn/no-attention", 2)] == [0, 0]

@@ -1,0 +1,26 @@
+import pytest
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from sb3_dtqn import DTQN, TokenDTQNExtractor
+from tests.helpers import Toy, small, weights
+
+
+def one_token_a_number(space, width):
+    return nn.Sequential(nn.Unflatten(1, (-1, 1)), nn.Linear(1, width))
+
+
+def test_a_users_tokenizer_trains_and_loads():
+    network = dict(tokenizer=one_token_a_number, width=8, dense=[5])
+    kwargs = dict(features_extractor_class=TokenDTQNExtractor, features_extractor_kwargs=network)
+    model = small(DTQN, Toy(), policy_kwargs=kwargs)
+    extractor, before = model.q_net.features_extractor, model.q_net.features_extractor.tokenizer[1].weight.clone()
+    assert extractor.positions.shape == (3, 8) and extractor(th.zeros(2, 3)).shape == (2, 5)
+    model.learn(40).save("model")
+    assert not th.equal(before, extractor.tokenizer[1].weight) and th.equal(weights(DTQN.load("model")), weights(model))
+
+
+def test_tokens_of_the_wrong_shape_are_named():
+    with pytest.raises(ValueError, match=r"\(1, tokens, 32\), not \(1, 32\)"):
+        TokenDTQNExtractor(spaces.Box(0, 1, (3,)), lambda space, width: nn.Linear(3, width))
