@@ -17,3 +17,17 @@ def seeded():
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def away_from_the_users_cache(tmp_path_factory):
+    """For the fixtures that outlive a test."""
+    os.environ["SB3_DTQN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """An empty one for each test, outside its scratch folder."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("SB3_DTQN_CACHE", str(folder))
+    return folder

@@ -1,11 +1,21 @@
 """Running the emulator beneath its Python wrappers, which otherwise cost almost as much as it does."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import ale_py
 import gymnasium as gym
 from ale_py import AtariEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
+from stable_baselines3.common.atari_wrappers import (
+    EpisodicLifeEnv,
+    FireResetEnv,
+    MaxAndSkipEnv,
+    NoopResetEnv,
+    StickyActionEnv,
+)
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecMonitor
 
 
 def take_frameskip(game: AtariEnv) -> object:
@@ -37,3 +47,71 @@ def run_unseen(monitor: Any, game: Any, action: int, frames: int) -> float:
         rewards.append(reward)
         monitor.total_steps += 1
     return total
+
+
+class BareGame:
+    """The emulator of an environment, played as its wrappers would play it but with no frame drawn.
+
+    It leaves the wrappers behind the game, so give the environment a true reset afterwards.
+
+    :param wrappers: those around the game, outermost first
+    """
+
+    def __init__(self, game: Any, wrappers: Sequence[Any]) -> None:
+        def each(kind: type) -> list[Any]:
+            return [wrapper for wrapper in wrappers if isinstance(wrapper, kind)]
+
+        self.ale, self.buttons, self.frames = game.ale, game._action_set, game._frameskip
+        for skipper in each(MaxAndSkipEnv):
+            self.frames *= skipper._skip
+        # Where a lost life ends an episode, the wrappers' reset presses these before the player's next turn.
+        self.after_lost_life = [0, *([1, 2] if each(FireResetEnv) else [])] if each(EpisodicLifeEnv) else []
+        self.rules = dict(  # all that decides a game, but for its seed and its player
+            emulator=ale_py.__version__,
+            game={name: value for name, value in game.spec.kwargs.items() if name != "render_mode"},
+            frames=self.frames,
+            noops=[wrapper.override_num_noops or wrapper.noop_max for wrapper in each(NoopResetEnv)],
+            wrappers=[type(wrapper).__name__ for wrapper in wrappers],
+        )
+
+    @classmethod
+    def beneath(cls, env: VecEnv) -> "BareGame | None":
+        """That of the first environment. None unless it is Atari, under wrappers whose effect on a game is known."""
+        wrappers: list[Any] = []
+        inner: Any = env
+        while isinstance(inner, VecEnvWrapper | DummyVecEnv | gym.Wrapper):
+            wrappers.append(inner)
+            if isinstance(inner, gym.Wrapper):
+                inner = inner.env
+            else:
+                inner = inner.venv if isinstance(inner, VecEnvWrapper) else inner.envs[0]
+        scorer = next((wrapper for wrapper in wrappers if isinstance(wrapper, Monitor | VecMonitor)), None)
+        if not (isinstance(scorer, Monitor) and can_run_unseen(scorer) and all(map(_is_known, wrappers))):
+            return None
+        return cls(inner, wrappers) if inner.spec and isinstance(inner._frameskip, int) else None
+
+    def snapshot(self) -> ale_py.ALEState:
+        return self.ale.cloneState(include_rng=True)
+
+    def play(self, start: ale_py.ALEState, cycle: Sequence[int], max_steps: int) -> tuple[float, int, bool]:
+        """Takes these actions in turn. Returns the score since the start, the steps, and whether the game was cut."""
+        ale, score, steps = self.ale, 0.0, 0
+        ale.restoreState(start)
+        lives = ale.lives()
+        while steps < max_steps and not ale.game_over():
+            score += self._press(cycle[steps % len(cycle)])
+            steps += 1
+            if 0 < ale.lives() < lives:
+                score += sum(map(self._press, self.after_lost_life))
+            lives = ale.lives()
+        return score, steps, not ale.game_over(with_truncation=False)
+
+    def _press(self, action: int) -> int:
+        return sum(map(self.ale.act, [self.buttons[action]] * self.frames))
+
+
+def _is_known(wrapper: Any) -> bool:
+    if isinstance(wrapper, OrderEnforcing | PassiveEnvChecker | gym.ObservationWrapper):
+        return True
+    package = type(wrapper).__module__.partition(".")[0]
+    return package in ("sb3_dtqn", "stable_baselines3") and not isinstance(wrapper, StickyActionEnv)

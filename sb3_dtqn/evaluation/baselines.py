@@ -5,6 +5,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.evaluation.play import MAX_STEPS, Games, list_actions, play
+from sb3_dtqn.evaluation.search import in_turn, search
 
 
 def action_names(env: VecEnv) -> list[str]:
@@ -23,13 +24,23 @@ def play_randomly(env: VecEnv, n_games: int, max_steps: int = MAX_STEPS, seed: i
 
 def hold_action(env: VecEnv, action: int, n_games: int, max_steps: int = MAX_STEPS, seed: int = 0) -> Games:
     check_count("action", action, minimum=list_actions(env).start)
-    return play(env, lambda _: np.full(env.num_envs, action), n_games, 0.0, max_steps, seed)
+    return play(env, in_turn(env, [action]), n_games, 0.0, max_steps, seed)
 
 
 def play_baselines(env: VecEnv, n_games: int, held_games: int, max_steps: int, seed: int) -> dict[str, Games]:
-    """``"random"``, then ``"hold <action>"`` for each action, best first."""
+    """``"random"``, ``"hold <action>"`` for each action that was tried, best first, and ``"cycle <action> <action>"``.
+
+    Random play, the first held action and the cycle play the ``n_games`` games of this seed. The last two were chosen
+    on other games, since the best of many scores is partly luck. The other held actions keep their ``held_games``.
+    """
     check_count("held_games", held_games)
-    random = play_randomly(env, n_games, max_steps, seed)
+    players = {"random": play_randomly(env, n_games, max_steps, seed)}
     names = dict(zip(list_actions(env), action_names(env), strict=True))
-    held = {f"hold {name}": hold_action(env, action, held_games, max_steps, seed) for action, name in names.items()}
-    return {"random": random, **dict(sorted(held.items(), key=lambda item: -item[1].mean))}
+    held, cycle = search(env, held_games, max_steps)
+    best = next(iter(held))
+    held[best] = play(env, in_turn(env, [best]), n_games, 0.0, max_steps, seed)
+    players.update({f"hold {names[action]}": games for action, games in held.items()})
+    if cycle:
+        name = " ".join(["cycle", *(names[action] for action in cycle)])
+        players[name] = play(env, in_turn(env, cycle), n_games, 0.0, max_steps, seed)
+    return players

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 
 import numpy as np
 from gymnasium import spaces
@@ -19,6 +20,7 @@ Player = Callable[[VecEnvObs], np.ndarray]
 EPSILON = 0.01
 MAX_STEPS = 27_000  # the customary 30 minutes of Atari
 COLLAPSE_SHARE = 0.9
+N_SEEDS = 2**30
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,16 @@ class Games:
         return self.top_action_share >= COLLAPSE_SHARE
 
 
+@dataclass(frozen=True)
+class Strategy:
+    """A player that is also told the step of the game, counted from 0."""
+
+    choose: Callable[[VecEnvObs, int], np.ndarray]
+
+    def __call__(self, observations: VecEnvObs) -> np.ndarray:
+        return self.choose(observations, 0)
+
+
 def greedy(model: BaseAlgorithm) -> Player:
     return lambda observations: model.predict(observations, deterministic=True)[0]  # type: ignore[arg-type]
 
@@ -58,12 +70,23 @@ def list_actions(env: VecEnv) -> range:
 
 
 def play(
-    env: VecEnv, player: Player, n_games: int, epsilon: float = EPSILON, max_steps: int = MAX_STEPS, seed: int = 0
+    env: VecEnv,
+    player: Player,
+    n_games: int,
+    epsilon: float = EPSILON,
+    max_steps: int = MAX_STEPS,
+    seed: int = 0,
+    *,
+    patience: float = inf,
+    first_seed: int = 0,
 ) -> Games:
     """Plays fresh games, one for each environment at a time, so that short ones aren't favoured.
 
     It draws on no global random generator, so evaluating doesn't change how training goes on.
     A time limit that is part of the task, such as CartPole's, is a normal end. An Atari game has no such limit.
+
+    :param patience: no more games start once the capped ones have taken this many steps
+    :param first_seed: the environment's seeds are drawn from the ``N_SEEDS`` that begin here
     """
     check_count("the number of games", n_games)
     check_count("max_steps", max_steps)
@@ -72,11 +95,12 @@ def play(
     env, choices, random = monitored(env), list_actions(env), np.random.default_rng(seed)
     is_atari = isinstance(env.unwrapped, ThreadedAtari) or env.has_attr("ale")
     games = Games([], [], [], [0] * len(choices))
-    while len(games.scores) < n_games:
-        observations = _start_games(env, int(random.integers(2**30)))
+    strategy = player if isinstance(player, Strategy) else Strategy(lambda observations, *_: player(observations))
+    while len(games.scores) < n_games and np.dot(games.lengths, games.capped) < patience:
+        observations = start_games(env, first_seed + int(random.integers(N_SEEDS)))
         playing = np.arange(env.num_envs) < n_games - len(games.scores)
         for step in range(1, max_steps + 1):
-            actions = player(observations)
+            actions = strategy.choose(observations, step - 1)
             for action in actions[playing]:
                 if not choices.start <= action < choices.stop:
                     raise ValueError(f"The player chose action {action}, which isn't in {env.action_space}")
@@ -97,7 +121,7 @@ def play(
     return games
 
 
-def _start_games(env: VecEnv, seed: int) -> VecEnvObs:
+def start_games(env: VecEnv, seed: int) -> VecEnvObs:
     abandon_games(env)
     env.seed(seed)
     return env.reset()

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.evaluation.baselines import action_names, play_baselines
+from sb3_dtqn.evaluation.blanking import BLANKED, drops_clearly, has_screen, play_blanked
 from sb3_dtqn.evaluation.play import Games, greedy, play
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.zoo.runs import RunFolder, describe
@@ -27,7 +29,9 @@ def score_run(
     seed: int,
     device: str,
     json_path: str | None,
+    blanked: bool = False,
 ) -> None:
+    """:param blanked: score an agent that sees images with its screen blanked too, even if ``held_games`` is 0"""
     check_count("--held-episodes", held_games, minimum=0)
     model, env = folder.load_model(model_path, device), folder.make_env()
     print(f"Model: {model_path}, after {model.num_timesteps:,} steps\nNetwork: {describe(model)}", flush=True)
@@ -35,8 +39,11 @@ def score_run(
     agent = play(env, greedy(model), n_games, epsilon, max_steps, seed)
     players = {"agent": agent}
     if held_games:
-        with Console(stderr=True).status("Playing at random, and holding each action"):
+        with Console(stderr=True).status("Finding and scoring the best blind players"):
             players.update(play_baselines(env, n_games, held_games, max_steps, seed))
+    if (held_games or blanked) and has_screen(env.observation_space):
+        with Console(stderr=True).status("Playing with the screen blanked"):
+            players[BLANKED] = play_blanked(env, model, n_games, epsilon, max_steps, seed)
     env.close()
 
     print(f"{folder.args['env']}: raw scores of whole games, with the agent at epsilon {epsilon:g}")
@@ -44,6 +51,8 @@ def score_run(
     print(f"The agent's most-used action is {names[agent.top_action]}, on {agent.top_action_share:.0%} of steps.")
     if agent.collapsed:
         print("Warning: the policy has collapsed onto that action. Its score is what holding one button earns.")
+    if BLANKED in players:
+        print(_verdict(agent, players[BLANKED]))
     if json_path is not None:
         record = dict(
             format=FORMAT, env=folder.args["env"], steps=model.num_timesteps, epsilon=epsilon, max_steps=max_steps
@@ -53,13 +62,27 @@ def score_run(
             file.write(json.dumps(record).encode() + b"\n")
 
 
+def _verdict(agent: Games, blanked: Games) -> str:
+    change = f"from {agent.mean:,.1f} to {blanked.mean:,.1f}"
+    if min(len(agent.scores), len(blanked.scores)) < 2:
+        return f"With the screen blanked, the score goes {change}. One game can't show whether that is chance."
+    if drops_clearly(agent, blanked):
+        return f"With the screen blanked, the score drops clearly, {change}: the agent uses what it sees."
+    return (
+        f"With the screen blanked, the score doesn't drop clearly ({change}): "
+        "the agent may have learned a rhythm and not the game."
+    )
+
+
 def _table(players: dict[str, Games]) -> Table:
-    table = Table("Player")
+    held = [name for name in players if name.startswith("hold ")]
+    table = Table("Player", caption="Below the line: the games that chose the held action." if held[1:] else None)
     for heading in ("Games", "Lowest", "Highest", "Mean", "Capped"):
         table.add_column(heading, justify="right")
-    for row, (name, games) in enumerate(players.items()):
-        best_held = row == 2
+    scored = sorted((name for name in players if name not in held[1:]), key=lambda name: not name.startswith("agent"))
+    for name in [*scored, *held[1:]]:
+        games = players[name]
         scores = (f"{score:,.1f}" for score in (min(games.scores), max(games.scores), games.mean))
-        label = f"{name} (best held)" if best_held else name
-        table.add_row(label, str(len(games.scores)), *scores, str(sum(games.capped)), end_section=best_held)
+        label = Text(f"{name} (best held)" if name in held[:1] else name)
+        table.add_row(label, str(len(games.scores)), *scores, str(sum(games.capped)), end_section=name == scored[-1])
     return table

@@ -1,0 +1,94 @@
+"""Choosing the best action to hold and the best two to take in turn, on games that no score is reported from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import cache
+from itertools import combinations, permutations
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dtqn.compat.ale import BareGame
+from sb3_dtqn.compat.wrappers import running_score
+from sb3_dtqn.evaluation.cache import cached
+from sb3_dtqn.evaluation.play import N_SEEDS, Games, Strategy, list_actions, play, start_games
+
+METHOD = 1  # part of the cache's key: raise it with any change that could choose other players
+MAX_HELD = 64  # of more actions, a sample is tried
+MAX_PAIRED = 18  # cycles are made of the actions that do best when held: on Atari, all of them
+MAX_ORDERED = 12  # with so few actions, it is also worth trying which of the two comes first
+# Successive halving: the games that each cycle plays, the steps at which they stop, and the cycles that go on.
+ROUNDS = ((1, 500, 40), (2, 1_000, 12), (4, 2_000, 4), (8, 4_000, 1))
+
+Trial = Callable[[Sequence[int], int, int, int], Games]  # a cycle, and the number, step cap and seed of its games
+
+
+def in_turn(env: VecEnv, cycle: Sequence[int]) -> Strategy:
+    """Takes these actions in turn, from the first in each game."""
+    return Strategy(lambda _, step: np.full(env.num_envs, cycle[step % len(cycle)]))
+
+
+def search(env: VecEnv, held_games: int, max_steps: int) -> tuple[dict[int, Games], list[int]]:
+    """The games of each held action, best first, and the best cycle, which is empty if there is only one action.
+
+    Only Atari is cached, since nothing tells when the code of another environment has changed.
+    """
+    actions = list_actions(env)
+    if game := BareGame.beneath(env):
+        key = dict(game.rules, method=[METHOD, ROUNDS], held_games=int(held_games), max_steps=int(max_steps))
+        found = cached(key, lambda: _search(bare_trial(env, game), actions, held_games, max_steps, ordered=False))
+    else:
+        # Atari starts after a random number of frames, so the order within a cycle makes no difference there.
+        ordered = len(actions) <= MAX_ORDERED and not env.has_attr("game_spec")
+        found = _search(wrapped_trial(env), actions, held_games, max_steps, ordered)
+    return {action: Games(**games) for action, games in found["held"]}, found["cycle"]
+
+
+def _search(trial: Trial, actions: range, held_games: int, max_steps: int, ordered: bool) -> dict[str, Any]:
+    tried = sorted(np.random.default_rng(0).permutation(actions)[:MAX_HELD].tolist())
+    held = _ranked({action: trial([action], held_games, max_steps, 0) for action in tried})
+    cycles = list((permutations if ordered else combinations)(sorted(list(held)[:MAX_PAIRED]), 2))
+    for seed, (n_games, steps, kept) in enumerate(ROUNDS, 1):
+        if len(cycles) > kept:
+            played = {cycle: trial(cycle, n_games, min(steps, max_steps), seed) for cycle in cycles}
+            cycles = list(_ranked(played))[:kept]
+    best = list(cycles[0]) if cycles else []
+    return {"held": [(action, asdict(games)) for action, games in held.items()], "cycle": best}
+
+
+def _ranked(players: dict[Any, Games]) -> dict[Any, Games]:
+    """Best first. Of equals, one whose games end comes first, since it is quicker to score."""
+    return dict(sorted(players.items(), key=lambda item: (-item[1].mean, sum(item[1].capped))))
+
+
+def wrapped_trial(env: VecEnv) -> Trial:
+    """Its games have seeds above those of every scored game."""
+    return lambda cycle, n_games, max_steps, seed: play(
+        env, in_turn(env, cycle), n_games, 0.0, max_steps, seed, first_seed=N_SEEDS
+    )
+
+
+def bare_trial(env: VecEnv, game: BareGame) -> Trial:
+    """Such games on the emulator alone, where a step takes 0.4 of the time and a seeded start takes none."""
+
+    @cache
+    def starts(n_games: int, seed: int) -> list[tuple[Any, float]]:
+        states = []
+        for drawn in np.random.default_rng(seed).integers(N_SEEDS, size=n_games):
+            start_games(env, N_SEEDS + int(drawn))
+            states.append((game.snapshot(), running_score(env, 0)))
+        return states
+
+    def trial(cycle: Sequence[int], n_games: int, max_steps: int, seed: int) -> Games:
+        games = Games([], [], [], [0] * len(game.buttons))
+        for state, first_score in starts(n_games, seed):
+            score, steps, capped = game.play(state, cycle, max_steps)
+            games.scores.append(first_score + score)
+            games.lengths.append(steps)
+            games.capped.append(capped)
+            for turn, action in enumerate(cycle):
+                games.action_counts[action] += len(range(turn, steps, len(cycle)))
+        return games
+
+    return trial
