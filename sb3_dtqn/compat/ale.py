@@ -65,7 +65,8 @@ class BareGame:
         for skipper in each(MaxAndSkipEnv):
             self.frames *= skipper._skip
         # Where a lost life ends an episode, the wrappers' reset presses these before the player's next turn.
-        self.after_lost_life = [0, *([1, 2] if each(FireResetEnv) else [])] if each(EpisodicLifeEnv) else []
+        fires = [1, 2] if each(FireResetEnv) else [wrapper.fire for wrapper in wrappers if "fire" in vars(wrapper)]
+        self.after_lost_life = [0, *fires] if each(EpisodicLifeEnv) else []
         self.rules = dict(  # all that decides a game, but for its seed and its player
             emulator=ale_py.__version__,
             game={name: value for name, value in game.spec.kwargs.items() if name != "render_mode"},

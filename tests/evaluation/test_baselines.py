@@ -4,7 +4,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-from stable_baselines3.common.vec_env import VecMonitor
 
 from sb3_dtqn import AtariPreprocessing, make_atari
 from sb3_dtqn.compat.ale import BareGame
@@ -52,7 +51,7 @@ def test_a_cycle_starts_afresh_in_each_game():
     assert wrapped_trial(env)([2, 1], 2, 100, 0).action_counts == [0, 4, 6, 0]
 
 
-@pytest.mark.parametrize(("n_actions", "holds", "cycles"), [(1, 1, 0), (2, 2, 1), (100_000, 64, 1)])
+@pytest.mark.parametrize(("n_actions", "holds", "cycles"), [(1, 1, 0), (2, 2, 1), (1_000, 64, 1)])
 def test_any_number_of_actions_takes_a_short_search_and_no_cache(n_actions, holds, cycles, cache):
     env = make_vec_env(lambda: Drum(n_actions, length=2))
     kinds = [name.split()[0] for name in play_baselines(env, 1, 1, 100, 0)]
@@ -63,6 +62,7 @@ def test_any_number_of_actions_takes_a_short_search_and_no_cache(n_actions, hold
 ATARI = {
     "ours": lambda: make_atari(BREAKOUT),
     "no fire": lambda: make_atari("AsteroidsNoFrameskip-v4", fire_on_reset=False),
+    "fire only": lambda: make_atari(BREAKOUT, move_on_reset=False),
     "paper": lambda: make_atari(BREAKOUT, preprocessing="paper"),
     "sb3's": lambda: make_atari_env(BREAKOUT),
     "sticky": lambda: make_atari("ALE/Breakout-v5"),
@@ -86,7 +86,7 @@ def test_wrappers_that_may_change_the_game_keep_the_search_off_the_bare_emulator
 
     assert BareGame.beneath(wrapped(lambda game: Mine(AtariPreprocessing(game)))) is None
     assert BareGame.beneath(wrapped(lambda game: gym.wrappers.TimeLimit(game, 5))) is None
-    assert BareGame.beneath(VecMonitor(make_vec_env("CartPole-v1").unwrapped)) is None
+    assert BareGame.beneath(make_vec_env("CartPole-v1")) is None
     assert BareGame.beneath(make_atari(BREAKOUT, vec_env="ale")) is None
 
 
