@@ -1,23 +1,48 @@
 """``sb3-dtqn enjoy``: the zoo's own command, with our way of finding and loading a model."""
 
 import argparse
+import os
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from huggingface_sb3 import EnvironmentName
-from rl_zoo3 import ALGOS, get_saved_hyperparams
-from stable_baselines3.common.base_class import BaseAlgorithm
+from rl_zoo3 import ALGOS, create_test_env, get_saved_hyperparams
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.compat.zoo import call_command, latest_run_number, model_steps
 from sb3_dtqn.evaluation.play import EPSILON
+from sb3_dtqn.zoo.agent_file import AgentFile, open_trained
+from sb3_dtqn.zoo.agent_format import is_agent_file
 from sb3_dtqn.zoo.configs import ALGORITHMS, apply_flags, register
 from sb3_dtqn.zoo.runs import RunFolder, describe, with_usable_observations
 
 
-def find_model(args: argparse.Namespace) -> tuple[RunFolder, Path]:
-    """The run and the model that the flags of ``enjoy`` name. Fills in ``args.algo``."""
+def find_model(args: argparse.Namespace) -> tuple[RunFolder | AgentFile, Path]:
+    """The run or agent's file that the flags of ``enjoy`` name, and the model. Fills in ``args.algo`` and ``env``."""
     register()
+    path = getattr(args, "agent", None) or (args.folder if is_agent_file(args.folder) else None)
+    run = _latest_run(args) if path is None else _named_run(path, args)
+    steps = model_steps(run.path)
+    step = args.load_checkpoint
+    unfinished = isinstance(run, RunFolder) and steps and not run.final_model.exists()
+    if step is None and not args.load_best and (args.load_last_checkpoint or unfinished):
+        if not steps:
+            raise ValueError(f"{run.path} has no checkpoint: leave --load-last-checkpoint out")
+        step = max(steps)
+    return run, run.model_path(args.load_best, None if args.load_best else step)
+
+
+def _named_run(path: str, args: argparse.Namespace) -> RunFolder | AgentFile:
+    run = open_trained(path, args.gym_packages)
+    for flag, unset in dict(env=getattr(args, "default_env", None), algo=None).items():
+        if getattr(args, flag) not in (unset, run.args[flag]):
+            raise ValueError(f"{path} was trained with --{flag} {run.args[flag]}: leave out --{flag}")
+        setattr(args, flag, run.args[flag])
+    return run
+
+
+def _latest_run(args: argparse.Namespace) -> RunFolder:
     latest = {algo: latest_run_number(Path(args.folder, algo), args.env) for algo in ALGORITHMS}
     trained = [args.algo] if args.algo else [algo for algo, number in latest.items() if number]
     if len(trained) > 1 and "ppo" in trained:  # a baseline, unless it is all there is
@@ -28,37 +53,45 @@ def find_model(args: argparse.Namespace) -> tuple[RunFolder, Path]:
         raise ValueError(f"There is no run of {args.env} in {args.folder}: check --env and --folder")
     args.algo = trained[0]
     number = args.exp_id or latest[args.algo]
-    run = RunFolder(Path(args.folder, args.algo, f"{EnvironmentName(args.env)}_{number}" if number > 0 else ""))
-    steps = model_steps(run.path)
-    step = args.load_checkpoint
-    if step is None and not args.load_best and (args.load_last_checkpoint or (steps and not run.final_model.exists())):
-        if not steps:
-            raise ValueError(f"{run.path} has no checkpoint: leave --load-last-checkpoint out")
-        step = max(steps)
-    return run, run.model_path(args.load_best, None if args.load_best else step)
+    return RunFolder(Path(args.folder, args.algo, f"{EnvironmentName(args.env)}_{number}" if number > 0 else ""))
 
 
 def enjoy(args: argparse.Namespace) -> None:
     """Plays a trained agent, given the flags of the zoo's ``enjoy``."""
     run, model_path = find_model(args)
-    run.import_packages()
     args.env, args.env_kwargs = EnvironmentName(args.env), {**run.env_kwargs, **(args.env_kwargs or {})}
-
-    def load(*positional: Any, **keywords: Any) -> BaseAlgorithm:
-        model = ALGOS[args.algo].load(*positional, **keywords)
-        vars(model)["exploration_rate"] = EPSILON  # not wherever training had got to
-        print(f"Network: {describe(model)}")
-        return model
+    if isinstance(run, RunFolder):
+        run.import_packages()
 
     def read_settings(*positional: Any, **keywords: Any) -> tuple[dict[str, Any], str | None]:
         settings, statistics = get_saved_hyperparams(*positional, **keywords)
         settings.pop("replay_buffer_class", None)  # the zoo would search it as text
         return with_usable_observations(apply_flags(settings, {})), statistics
 
+    def make_env(env_id: str, **options: Any) -> VecEnv:
+        if isinstance(run, RunFolder):
+            return create_test_env(env_id, **options)
+        window = {} if args.no_render else {"render_mode": "human"}
+        env = run.make_envs(args.n_envs, options["log_dir"], {**window, **args.env_kwargs})
+        env.seed(args.seed)
+        return env
+
+    def load(*positional: Any, **keywords: Any) -> Any:
+        if isinstance(run, RunFolder):
+            model = ALGOS[args.algo].load(*positional, **keywords)
+        else:
+            model = run.make_model(args.device, args.seed, buffer_size=1)
+        vars(model)["exploration_rate"] = EPSILON  # not wherever training had got to
+        print(f"Network: {describe(model)}")
+        return model
+
+    # The zoo unpickles the settings that it finds in this folder, so for an agent's file there must be none.
+    folder = str(run.path) if isinstance(run, RunFolder) else os.devnull
     call_command(
         "enjoy",
         lambda _: args,
         ALGOS={args.algo: SimpleNamespace(load=load)},
-        get_model_path=lambda *_: ("", str(model_path), str(run.path)),
+        create_test_env=make_env,
+        get_model_path=lambda *_: ("", str(model_path), folder),
         get_saved_hyperparams=read_settings,
     )

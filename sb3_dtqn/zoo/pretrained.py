@@ -5,9 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rl_zoo3.utils import get_class_by_name
+
+from sb3_dtqn.zoo import agent_format
+from sb3_dtqn.zoo.agent_format import NETWORK, Record, Tensors, restore_statistics, shapes, under
 from sb3_dtqn.zoo.spec import RunSpec
 
+OPTIMIZER = ("optimizer_class", "optimizer_kwargs")  # in policy_kwargs, but no part of the network
 _SET_BY_DTQN = ("dueling", "histogram", "head")
+
+
+def network_of(model: Any, algo: str) -> dict[str, Any]:
+    """The ``policy`` and ``policy_kwargs`` of a config that would build it."""
+    own = {key: value for key, value in model.policy_kwargs.items() if algo != "dtqn" or key not in _SET_BY_DTQN}
+    return {"policy": model.policy_class, "policy_kwargs": own}
 
 
 def with_its_network(spec: RunSpec, arguments: dict[str, Any], model: Any) -> RunSpec:
@@ -15,30 +26,91 @@ def with_its_network(spec: RunSpec, arguments: dict[str, Any], model: Any) -> Ru
 
     :param arguments: the config's, as they would have been given to the algorithm
     """
-    saved = {key: value for key, value in model.policy_kwargs.items() if spec.algo != "dtqn" or key not in _SET_BY_DTQN}
+    saved = network_of(model, spec.algo)["policy_kwargs"]
     wanted, name = arguments.get("policy_kwargs") or {}, Path(spec.trained_agent).name
     for key, value in wanted.items():
-        if _named(value) != _named(own := model.policy_kwargs.get(key, getattr(model.policy, key, None))):
+        if as_named(value) != as_named(own := model.policy_kwargs.get(key, getattr(model.policy, key, None))):
             raise ValueError(
                 f"policy_kwargs asks for {key}={value!r}, but {name} has {own!r}, and a saved network "
                 "can't be changed: leave policy_kwargs out, or train without -i"
             )
     settings = dict(spec.settings)
     if model.policy_aliases.get(arguments["policy"], arguments["policy"]) is not model.policy_class:
-        settings["policy"] = _named(model.policy_class)
+        settings["policy"] = as_named(model.policy_class)
         warnings.warn(
             f"The network is the {model.policy_class.__name__} in {name}, not the config's {spec.settings['policy']}",
             stacklevel=2,
         )
     if saved.keys() - wanted.keys():
-        settings["policy_kwargs"] = _named(saved)
+        settings["policy_kwargs"] = as_named(saved)
     return replace(spec, settings=settings)
 
 
-def _named(value: Any) -> Any:
+def start_from_agent(spec: RunSpec, algorithm: Any, arguments: dict[str, Any], announce: bool) -> Any:
+    """A new model with the network and weights of a ``.safetensors`` file, and the run's other settings."""
+    if spec.algo not in agent_format.ALGORITHMS:
+        raise ValueError(f"-i with a .safetensors file needs --algo dtqn or dqn, not {spec.algo}")
+    record, tensors = agent_format.read(spec.trained_agent)
+    name = Path(spec.trained_agent).name
+    network = {key: value for key, value in record.settings.items() if key in ("policy", "policy_kwargs")}
+    network = replace(record, settings=network).trusted_settings(spec.trained_agent, spec.gym_packages)
+    optimizer = {key: value for key, value in (arguments.get("policy_kwargs") or {}).items() if key in OPTIMIZER}
+    policy, own = get_class_by_name(network["policy"]), network.get("policy_kwargs") or {}
+    try:
+        model = algorithm(**{**arguments, "policy": policy, "policy_kwargs": {**own, **optimizer}})
+        outcome = _take_weights(model, spec, record, under(NETWORK, tensors))
+        restore_statistics(model.get_vec_normalize_env(), tensors)
+    except (ValueError, AssertionError) as error:
+        raise ValueError(f"{name}, an agent for {record.env}, can't start this run on {spec.env}: {error}") from error
+    if announce:
+        print(f"Starting from {name}, an agent for {record.env}. {outcome}")
+    return model
+
+
+def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -> str:
+    """Loads the body, and the head too if its outputs mean the same here. Returns a sentence on what was kept."""
+    fresh, n_actions, seen = model.q_net.state_dict(), int(model.action_space.n), shapes(model.observation_space)
+    # A Dict may show past actions, whose shape and embedding follow the number of actions.
+    may_differ = n_actions != record.n_actions and "" not in seen
+    last_layer = f"q_net.{len(model.q_net.q_net) - 1}."
+
+    def body(tensors: Tensors) -> set[str]:
+        layers = {name for name in tensors if name.startswith(("features_extractor.", "q_net."))}
+        return {name for name in layers if not name.startswith(last_layer)}
+
+    if seen.keys() != record.observations.keys() or (seen != record.observations and not may_differ):
+        theirs, ours = (each.get("", each) for each in (record.observations, seen))
+        raise ValueError(f"it sees observations of shape {theirs}, not {ours}. Use the same preprocessing")
+    kept = {name: weights[name] for name in fresh.keys() & weights.keys() if fresh[name].shape == weights[name].shape}
+    unfit = sorted(body(fresh) - kept.keys())
+    if body(fresh) != body(weights) or (unfit and not may_differ):
+        raise ValueError(
+            f"its weights don't fit the network here, at {(unfit or sorted(body(weights) - body(fresh)))[0]}"
+        )
+
+    if n_actions != record.n_actions:
+        reason = f"it had {record.n_actions} actions and there are now {n_actions}"
+    elif not kept.keys() == fresh.keys() == weights.keys() or _span(record.settings) != _span(spec.settings):
+        reason = "this run's settings ask for another kind of output"
+    else:
+        reason = ""
+    model.q_net.load_state_dict({name: kept[name] for name in body(kept)} if reason else kept, strict=False)
+    model.q_net_target.load_state_dict(model.q_net.state_dict())
+    if not reason:
+        return "All of its weights are kept."
+    others = f" These are new too: {', '.join(unfit)}." if unfit else ""
+    return f"Its body is kept under a new head, since {reason}.{others}"
+
+
+def _span(settings: Any) -> Any:
+    """Two histograms of one size stand for other values if their ranges differ."""
+    return as_named(settings.get("value_range"))
+
+
+def as_named(value: Any) -> Any:
     """As a config would have it."""
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, dict):
-        return {key: _named(item) for key, item in value.items()}
-    return [_named(item) for item in value] if isinstance(value, list | tuple) else value
+        return {as_named(key): as_named(item) for key, item in value.items()}
+    return [as_named(item) for item in value] if isinstance(value, list | tuple) else value

@@ -13,13 +13,14 @@ from sb3_dtqn.evaluation.baselines import action_names, play_baselines
 from sb3_dtqn.evaluation.blanking import BLANKED, drops_clearly, has_screen, play_blanked
 from sb3_dtqn.evaluation.play import Games, greedy, play
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.zoo.agent_file import AgentFile
 from sb3_dtqn.zoo.runs import RunFolder, describe
 
 FORMAT = 1
 
 
 def score_run(
-    folder: RunFolder,
+    folder: RunFolder | AgentFile,
     model_path: Path,
     *,
     n_games: int,
