@@ -19,7 +19,7 @@ from sb3_dtqn.checks import check_count, check_fraction
 from sb3_dtqn.compat.models import saved_attribute, wrap_as_in_training
 from sb3_dtqn.compat.wrappers import copy_normalization
 from sb3_dtqn.envs.make import make_twin
-from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, greedy, list_actions, play
+from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, greedy, list_actions, mask_reader, play, uses_masks
 from sb3_dtqn.files import atomic_write
 
 
@@ -71,6 +71,7 @@ class EpisodeEvalCallback(GameCallback):
             make_twin(self.training_env) if self.eval_env is None else wrap_as_in_training(self.model, self.eval_env)
         )
         self.actions = list_actions(self.env)
+        mask_reader(self.env, uses_masks(self.model))  # refuses an environment without masks now, not in an hour
         if self.env.unwrapped is self.training_env.unwrapped:
             raise ValueError(
                 "eval_env is the training environment, whose games evaluation would cut short: make a second one"

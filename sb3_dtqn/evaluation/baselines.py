@@ -4,7 +4,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.checks import check_count
-from sb3_dtqn.evaluation.play import MAX_STEPS, Games, list_actions, play
+from sb3_dtqn.evaluation.play import MAX_STEPS, Games, Strategy, draw_actions, has_masks, list_actions, play
 from sb3_dtqn.evaluation.search import in_turn, search
 
 
@@ -14,33 +14,40 @@ def action_names(env: VecEnv) -> list[str]:
     return [f"action {action}" for action in list_actions(env)]
 
 
-def play_randomly(env: VecEnv, n_games: int, max_steps: int = MAX_STEPS, seed: int = 0) -> Games:
+def play_randomly(env: VecEnv, n_games: int, max_steps: int = MAX_STEPS, seed: int = 0, masked: bool = False) -> Games:
     check_count("seed", seed, minimum=0)
-    random, actions = np.random.default_rng([seed, 1]), list_actions(env)
-    return play(
-        env, lambda _: random.integers(actions.start, actions.stop, env.num_envs), n_games, 0.0, max_steps, seed
-    )
+    random = np.random.default_rng([seed, 1])
+    player = Strategy(lambda _, __, masks: draw_actions(env, masks, random), masked)
+    return play(env, player, n_games, 0.0, max_steps, seed)
 
 
-def hold_action(env: VecEnv, action: int, n_games: int, max_steps: int = MAX_STEPS, seed: int = 0) -> Games:
+def hold_action(
+    env: VecEnv, action: int, n_games: int, max_steps: int = MAX_STEPS, seed: int = 0, masked: bool = False
+) -> Games:
     check_count("action", action, minimum=list_actions(env).start)
-    return play(env, in_turn(env, [action]), n_games, 0.0, max_steps, seed)
+    check_count("seed", seed, minimum=0)
+    return play(env, in_turn(env, [action], masked, seed), n_games, 0.0, max_steps, seed)
 
 
-def play_baselines(env: VecEnv, n_games: int, held_games: int, max_steps: int, seed: int) -> dict[str, Games]:
+def play_baselines(
+    env: VecEnv, n_games: int, held_games: int, max_steps: int, seed: int, masked: bool | None = None
+) -> dict[str, Games]:
     """``"random"``, ``"hold <action>"`` for each action that was tried, best first, and ``"cycle <action> <action>"``.
 
     Random play, the first held action and the cycle play the ``n_games`` games of this seed. The last two were chosen
     on other games, since the best of many scores is partly luck. The other held actions keep their ``held_games``.
+
+    :param masked: whether they keep to ``env.action_masks()``; by default, if it has that method
     """
     check_count("held_games", held_games)
-    players = {"random": play_randomly(env, n_games, max_steps, seed)}
+    masked = has_masks(env) if masked is None else masked
+    players = {"random": play_randomly(env, n_games, max_steps, seed, masked)}
     names = dict(zip(list_actions(env), action_names(env), strict=True))
-    held, cycle = search(env, held_games, max_steps)
+    held, cycle = search(env, held_games, max_steps, masked)
     best = next(iter(held))
-    held[best] = play(env, in_turn(env, [best]), n_games, 0.0, max_steps, seed)
+    held[best] = hold_action(env, best, n_games, max_steps, seed, masked)
     players.update({f"hold {names[action]}": games for action, games in held.items()})
     if cycle:
         name = " ".join(["cycle", *(names[action] for action in cycle)])
-        players[name] = play(env, in_turn(env, cycle), n_games, 0.0, max_steps, seed)
+        players[name] = play(env, in_turn(env, cycle, masked, seed), n_games, 0.0, max_steps, seed)
     return players

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, Strategy, greedy, play
+from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, Masks, Strategy, act, play, uses_masks
 from sb3_dtqn.spaces import is_picture, is_sb3_image
 
 BLANKED = "agent, blanked screen"
@@ -27,7 +27,7 @@ def play_blanked(
     env: VecEnv, model: BaseAlgorithm, n_games: int, epsilon: float = EPSILON, max_steps: int = MAX_STEPS, seed: int = 0
 ) -> Games:
     """The agent's games with every image zeroed. It still sees the other keys of a Dict, such as its past actions."""
-    space, agent = env.observation_space, greedy(model)
+    space = env.observation_space
     shown = [key for key, part in space.items() if not has_screen(part)] if isinstance(space, spaces.Dict) else []
     answers: dict[bytes, np.ndarray] = {}  # little or nothing changes from step to step, so the network seldom runs
 
@@ -36,15 +36,15 @@ def play_blanked(
             return {key: part if key in shown else np.zeros_like(part) for key, part in observations.items()}
         return np.zeros_like(observations)
 
-    def choose(observations: Any, step: int) -> np.ndarray:
-        seen = b"".join(observations[key].tobytes() for key in shown)
+    def choose(observations: Any, step: int, masks: Masks) -> np.ndarray:
+        seen = b"".join(part.tobytes() for part in [masks, *(observations[key] for key in shown)] if part is not None)
         if seen not in answers:
             if len(answers) == _REMEMBERED:
                 answers.clear()
-            answers[seen] = agent(blank(observations))
+            answers[seen] = act(model, blank(observations), masks)
         return answers[seen]
 
-    return play(env, Strategy(choose), n_games, epsilon, max_steps, seed, patience=PATIENCE)
+    return play(env, Strategy(choose, uses_masks(model)), n_games, epsilon, max_steps, seed, patience=PATIENCE)
 
 
 def drops_clearly(agent: Games, blanked: Games) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -12,10 +13,12 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
 from sb3_dtqn.checks import check_count, check_fraction
 from sb3_dtqn.compat.wrappers import abandon_games, running_score
+from sb3_dtqn.envs.masks import draw_legal, read_masks
 from sb3_dtqn.envs.repeat_penalty import monitored
 from sb3_dtqn.envs.threaded import ThreadedAtari
 
 Player = Callable[[VecEnvObs], np.ndarray]
+Masks = np.ndarray | None  # (n_envs, n_actions), or None where every action is legal
 
 EPSILON = 0.01
 MAX_STEPS = 27_000  # the customary 30 minutes of Atari
@@ -50,16 +53,45 @@ class Games:
 
 @dataclass(frozen=True)
 class Strategy:
-    """A player that is also told the step of the game, counted from 0."""
+    """A player that is also told the step of the game, counted from 0, and if it is ``masked`` the legal actions."""
 
-    choose: Callable[[VecEnvObs, int], np.ndarray]
+    choose: Callable[[VecEnvObs, int, Masks], np.ndarray]
+    masked: bool = False
 
     def __call__(self, observations: VecEnvObs) -> np.ndarray:
-        return self.choose(observations, 0)
+        return self.choose(observations, 0, None)
 
 
-def greedy(model: BaseAlgorithm) -> Player:
-    return lambda observations: model.predict(observations, deterministic=True)[0]  # type: ignore[arg-type]
+def uses_masks(model: BaseAlgorithm) -> bool:
+    return bool(getattr(model, "action_masking", False))
+
+
+def act(model: Any, observations: VecEnvObs, masks: Masks, deterministic: bool = True) -> np.ndarray:
+    legal = {} if masks is None else {"action_masks": masks}  # SB3's own models have no such argument
+    return model.predict(observations, deterministic=deterministic, **legal)[0]
+
+
+def greedy(model: BaseAlgorithm) -> Strategy:
+    return Strategy(lambda observations, _, masks: act(model, observations, masks), uses_masks(model))
+
+
+def has_masks(env: VecEnv) -> bool:
+    return env.has_attr("action_masks")
+
+
+def mask_reader(env: VecEnv, masked: bool) -> Callable[[], Masks]:
+    """A function that gives the actions that are legal now."""
+    if masked and not has_masks(env):
+        raise ValueError("This agent masks its actions, but the environment that it is to play has no action_masks()")
+    return lambda: read_masks(env) if masked else None
+
+
+def draw_actions(env: VecEnv, masks: Masks, random: np.random.Generator) -> np.ndarray:
+    """One for each environment, with every legal action as likely as the others."""
+    choices = list_actions(env)
+    if masks is None:
+        return random.integers(choices.start, choices.stop, env.num_envs)
+    return choices.start + draw_legal(masks, random)
 
 
 def list_actions(env: VecEnv) -> range:
@@ -96,19 +128,19 @@ def play(
     is_atari = isinstance(env.unwrapped, ThreadedAtari) or env.has_attr("ale")
     games = Games([], [], [], [0] * len(choices))
     strategy = player if isinstance(player, Strategy) else Strategy(lambda observations, *_: player(observations))
+    legal_actions = mask_reader(env, strategy.masked)
     while len(games.scores) < n_games and np.dot(games.lengths, games.capped) < patience:
         observations = start_games(env, first_seed + int(random.integers(N_SEEDS)))
         playing = np.arange(env.num_envs) < n_games - len(games.scores)
         for step in range(1, max_steps + 1):
-            actions = strategy.choose(observations, step - 1)
+            masks = legal_actions()
+            actions = strategy.choose(observations, step - 1, masks)
             for action in actions[playing]:
                 if not choices.start <= action < choices.stop:
                     raise ValueError(f"The player chose action {action}, which isn't in {env.action_space}")
                 games.action_counts[action - choices.start] += 1
             explore = random.random(env.num_envs) < epsilon
-            observations, _, _, infos = env.step(
-                np.where(explore, random.integers(choices.start, choices.stop, env.num_envs), actions)
-            )
+            observations, _, _, infos = env.step(np.where(explore, draw_actions(env, masks, random), actions))
             for i in np.flatnonzero(playing):
                 over = "episode" in infos[i]  # a lost life sets done, but not this
                 if over or step == max_steps:

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_dtqn.compat.ale import BareGame
 from sb3_dtqn.compat.wrappers import running_score
 from sb3_dtqn.evaluation.cache import cached
-from sb3_dtqn.evaluation.play import N_SEEDS, Games, Strategy, list_actions, play, start_games
+from sb3_dtqn.evaluation.play import N_SEEDS, Games, Masks, Strategy, draw_actions, list_actions, play, start_games
 
 METHOD = 1  # part of the cache's key: raise it with any change that could choose other players
 MAX_HELD = 64  # of more actions, a sample is tried
@@ -24,24 +24,32 @@ ROUNDS = ((1, 500, 40), (2, 1_000, 12), (4, 2_000, 4), (8, 4_000, 1))
 Trial = Callable[[Sequence[int], int, int, int], Games]  # a cycle, and the number, step cap and seed of its games
 
 
-def in_turn(env: VecEnv, cycle: Sequence[int]) -> Strategy:
-    """Takes these actions in turn, from the first in each game."""
-    return Strategy(lambda _, step: np.full(env.num_envs, cycle[step % len(cycle)]))
+def in_turn(env: VecEnv, cycle: Sequence[int], masked: bool = False, seed: int = 0) -> Strategy:
+    """Takes these actions in turn, from the first in each game. One that is illegal gives way to a random legal one."""
+    choices, random = list_actions(env), np.random.default_rng([seed, 2])
+
+    def choose(_: object, step: int, masks: Masks) -> np.ndarray:
+        action = cycle[step % len(cycle)]
+        if masks is None or action not in choices:  # `play` refuses the latter
+            return np.full(env.num_envs, action)
+        return np.where(masks[:, action - choices.start], action, draw_actions(env, masks, random))
+
+    return Strategy(choose, masked)
 
 
-def search(env: VecEnv, held_games: int, max_steps: int) -> tuple[dict[int, Games], list[int]]:
+def search(env: VecEnv, held_games: int, max_steps: int, masked: bool = False) -> tuple[dict[int, Games], list[int]]:
     """The games of each held action, best first, and the best cycle, which is empty if there is only one action.
 
     Only Atari is cached, since nothing tells when the code of another environment has changed.
     """
     actions = list_actions(env)
-    if game := BareGame.beneath(env):
+    if not masked and (game := BareGame.beneath(env)):
         key = dict(game.rules, method=[METHOD, ROUNDS], held_games=int(held_games), max_steps=int(max_steps))
         found = cached(key, lambda: _search(bare_trial(env, game), actions, held_games, max_steps, ordered=False))
     else:
         # Atari starts after a random number of frames, so the order within a cycle makes no difference there.
         ordered = len(actions) <= MAX_ORDERED and not env.has_attr("game_spec")
-        found = _search(wrapped_trial(env), actions, held_games, max_steps, ordered)
+        found = _search(wrapped_trial(env, masked), actions, held_games, max_steps, ordered)
     return {action: Games(**games) for action, games in found["held"]}, found["cycle"]
 
 
@@ -62,10 +70,10 @@ def _ranked(players: dict[Any, Games]) -> dict[Any, Games]:
     return dict(sorted(players.items(), key=lambda item: (-item[1].mean, sum(item[1].capped))))
 
 
-def wrapped_trial(env: VecEnv) -> Trial:
+def wrapped_trial(env: VecEnv, masked: bool = False) -> Trial:
     """Its games have seeds above those of every scored game."""
     return lambda cycle, n_games, max_steps, seed: play(
-        env, in_turn(env, cycle), n_games, 0.0, max_steps, seed, first_seed=N_SEEDS
+        env, in_turn(env, cycle, masked, seed), n_games, 0.0, max_steps, seed, first_seed=N_SEEDS
     )
 
 

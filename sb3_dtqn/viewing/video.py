@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.envs.atari import FRAME_SKIP
-from sb3_dtqn.evaluation.play import EPSILON
+from sb3_dtqn.evaluation.play import EPSILON, act, mask_reader, uses_masks
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.viewing.attention import AttentionMap
 from sb3_dtqn.zoo.enjoy import find_model
@@ -67,7 +67,7 @@ def record(args: argparse.Namespace) -> None:
 def _play(
     model: BaseAlgorithm, env: VecEnv, steps: int, deterministic: bool, attention: AttentionMap | None
 ) -> Iterator[np.ndarray]:
-    observations = env.reset()
+    observations, legal_actions = env.reset(), mask_reader(env, uses_masks(model))
     cropped = env.has_attr("protocol") and env.get_attr("protocol")[0].centre_crop
     for _ in range(steps):
         screen = env.get_images()[0]
@@ -78,7 +78,7 @@ def _play(
         if attention:
             model.policy.predict(observations)  # type: ignore[arg-type]  # an exploring step would skip the network
         yield attention.overlay(screen, cropped) if attention else screen
-        observations = env.step(model.predict(observations, deterministic=deterministic)[0])[0]  # type: ignore[arg-type]
+        observations = env.step(act(model, observations, legal_actions(), deterministic))[0]
 
 
 def _write_gif(path: Path, screens: Iterator[np.ndarray], fps: float) -> None:

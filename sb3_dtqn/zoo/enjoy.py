@@ -11,7 +11,7 @@ from rl_zoo3 import ALGOS, create_test_env, get_saved_hyperparams
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.compat.zoo import call_command, latest_run_number, model_steps
-from sb3_dtqn.evaluation.play import EPSILON
+from sb3_dtqn.evaluation.play import EPSILON, mask_reader, uses_masks
 from sb3_dtqn.zoo.agent_file import AgentFile, open_trained
 from sb3_dtqn.zoo.agent_format import is_agent_file
 from sb3_dtqn.zoo.configs import ALGORITHMS, apply_flags, register
@@ -63,6 +63,8 @@ def enjoy(args: argparse.Namespace) -> None:
     if isinstance(run, RunFolder):
         run.import_packages()
 
+    made = SimpleNamespace()  # the zoo makes the environment, and then loads the model
+
     def read_settings(*positional: Any, **keywords: Any) -> tuple[dict[str, Any], str | None]:
         settings, statistics = get_saved_hyperparams(*positional, **keywords)
         settings.pop("replay_buffer_class", None)  # the zoo would search it as text
@@ -70,20 +72,24 @@ def enjoy(args: argparse.Namespace) -> None:
 
     def make_env(env_id: str, **options: Any) -> VecEnv:
         if isinstance(run, RunFolder):
-            return create_test_env(env_id, **options)
-        window = {} if args.no_render else {"render_mode": "human"}
-        env = run.make_envs(args.n_envs, options["log_dir"], {**window, **args.env_kwargs})
-        env.seed(args.seed)
-        return env
+            made.env = create_test_env(env_id, **options)
+        else:
+            window = {} if args.no_render else {"render_mode": "human"}
+            made.env = run.make_envs(args.n_envs, options["log_dir"], {**window, **args.env_kwargs})
+            made.env.seed(args.seed)
+        return made.env
 
     def load(*positional: Any, **keywords: Any) -> Any:
         if isinstance(run, RunFolder):
-            model = ALGOS[args.algo].load(*positional, **keywords)
+            model: Any = ALGOS[args.algo].load(*positional, **keywords)
         else:
             model = run.make_model(args.device, args.seed, buffer_size=1)
         vars(model)["exploration_rate"] = EPSILON  # not wherever training had got to
         print(f"Network: {describe(model)}")
-        return model
+        if not uses_masks(model):
+            return model
+        legal_actions = mask_reader(made.env, masked=True)
+        return SimpleNamespace(predict=lambda *seen, **how: model.predict(*seen, **how, action_masks=legal_actions()))
 
     # The zoo unpickles the settings that it finds in this folder, so for an agent's file there must be none.
     folder = str(run.path) if isinstance(run, RunFolder) else os.devnull

@@ -11,7 +11,7 @@ from rich.text import Text
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.evaluation.baselines import action_names, play_baselines
 from sb3_dtqn.evaluation.blanking import BLANKED, drops_clearly, has_screen, play_blanked
-from sb3_dtqn.evaluation.play import Games, greedy, play
+from sb3_dtqn.evaluation.play import Games, greedy, play, uses_masks
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.zoo.agent_file import AgentFile
 from sb3_dtqn.zoo.runs import RunFolder, describe
@@ -41,7 +41,7 @@ def score_run(
     players = {"agent": agent}
     if held_games:
         with Console(stderr=True).status("Finding and scoring the best blind players"):
-            players.update(play_baselines(env, n_games, held_games, max_steps, seed))
+            players.update(play_baselines(env, n_games, held_games, max_steps, seed, uses_masks(model)))
     if (held_games or blanked) and has_screen(env.observation_space):
         with Console(stderr=True).status("Playing with the screen blanked"):
             players[BLANKED] = play_blanked(env, model, n_games, epsilon, max_steps, seed)
