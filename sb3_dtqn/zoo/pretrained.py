@@ -29,7 +29,10 @@ def with_its_network(spec: RunSpec, arguments: dict[str, Any], model: Any) -> Ru
     saved = network_of(model, spec.algo)["policy_kwargs"]
     wanted, name = arguments.get("policy_kwargs") or {}, Path(spec.trained_agent).name
     for key, value in wanted.items():
-        if as_named(value) != as_named(own := model.policy_kwargs.get(key, getattr(model.policy, key, None))):
+        own = model.policy_kwargs.get(key, getattr(model.policy, key, None))
+        if key == "features_extractor_kwargs" and own:  # a policy may have added its guesses to those of the config
+            value = {**own, **(value or {})}
+        if as_named(value) != as_named(own):
             raise ValueError(
                 f"policy_kwargs asks for {key}={value!r}, but {name} has {own!r}, and a saved network "
                 "can't be changed: leave policy_kwargs out, or train without -i"
@@ -41,7 +44,7 @@ def with_its_network(spec: RunSpec, arguments: dict[str, Any], model: Any) -> Ru
             f"The network is the {model.policy_class.__name__} in {name}, not the config's {spec.settings['policy']}",
             stacklevel=2,
         )
-    if saved.keys() - wanted.keys():
+    if as_named({**wanted, **saved}) != as_named(wanted):
         settings["policy_kwargs"] = as_named(saved)
     return replace(spec, settings=settings)
 
