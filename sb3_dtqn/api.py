@@ -21,6 +21,7 @@ from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtra
 from sb3_dtqn.nets.structured import DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, VectorExtractor
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.zoo.agent import make_agent
+from sb3_dtqn.zoo.load import load_agent
 
 __all__ = [
     "DTQN",
@@ -48,6 +49,7 @@ __all__ = [
     "TokenDTQNExtractor",
     "VecRepeatPenalty",
     "VectorExtractor",
+    "load_agent",
     "load_checkpoint",
     "make_agent",
     "make_atari",

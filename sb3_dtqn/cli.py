@@ -71,14 +71,15 @@ def _add_scoring_flags(parser: Parser, with_defaults: bool) -> None:
     add(
         "--eval-episodes", type=int, default=episodes, help=f"games for the agent and for random play ({EVAL_EPISODES})"
     )
-    add("--held-episodes", type=int, default=3, help="games for each held action (3); 0 skips all baselines")
+    add("--held-episodes", type=int, default=3, help="games that choose the held action (3); 0 skips all baselines")
     add("--epsilon", type=float, default=epsilon, help=f"the agent's chance of a random action ({EPSILON})")
     add("--max-steps", type=int, default=MAX_STEPS, help="stop and flag a game that lasts this long (%(default)s)")
     add("--device", default="auto", help="PyTorch device (auto)")
 
 
 def _add_model_flags(parser: Parser) -> None:
-    parser.add_argument("folder", metavar="RUN_FOLDER", help="such as logs/dtqn/BreakoutNoFrameskip-v4_1")
+    parser.add_argument("folder", metavar="AGENT", help="a run's folder, or a .safetensors file")
+    parser.add_argument("--gym-packages", nargs="+", default=[], help="modules to import, and to trust in a file")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--load-best", action="store_true", help="use the best model, not the final one")
     which.add_argument("--load-checkpoint", type=int, metavar="STEP", help="use the checkpoint of this step")
@@ -99,6 +100,8 @@ def _enjoy_flags(enjoy: Parser) -> None:
 
     _add_zoo_flags(enjoy, "enjoy")
     add = enjoy.add_argument
+    add("agent", nargs="?", metavar="AGENT", help="a run's folder or a .safetensors file, in place of --env and -f")
+    enjoy.set_defaults(default_env=DEFAULT_ENV)
     add("--algo", choices=ALGORITHMS, help="default: the one that the folder has runs of")
     add("-f", "--folder", default="logs", help="log folder (default: %(default)s)")
     add("--video", metavar="FILE", help="record to this .mp4 or .gif file, with no window")
@@ -115,7 +118,7 @@ def _eval_flags(score: Parser) -> None:
 
 def _export_flags(export: Parser) -> None:
     _add_model_flags(export)
-    export.add_argument("-o", "--out", metavar="FILE", help="default: beside the model, ending in .onnx")
+    export.add_argument("-o", "--out", metavar="FILE", help="a .onnx or .safetensors file (ONNX, beside the model)")
 
 
 def _tune_flags(tune: Parser) -> None:
@@ -167,8 +170,8 @@ def _report_flags(report: Parser) -> None:
 COMMANDS = {
     "train": ("train an agent, with the flags of rl_zoo3.train", _train_flags),
     "enjoy": ("watch an agent, with the flags of rl_zoo3.enjoy", _enjoy_flags),
-    "eval": ("score a run beside random play and each held action", _eval_flags),
-    "export": ("write a run's Q-network as ONNX", _export_flags),
+    "eval": ("score a run beside players that never look at the screen", _eval_flags),
+    "export": ("write a run's Q-network as ONNX, or its agent as .safetensors", _export_flags),
     "tune": ("search for settings with Optuna", _tune_flags),
     "compare": ("run configs x games x seeds, and report on them", _compare_flags),
     "report": ("write an HTML report, with PDF figures and CSV and LaTeX tables", _report_flags),
@@ -216,12 +219,12 @@ def _resume_flags(argv: list[str]) -> dict[str, Any]:
 def _eval(args: argparse.Namespace) -> None:
     import torch as th
 
-    from sb3_dtqn.zoo.runs import RunFolder
+    from sb3_dtqn.zoo.agent_file import open_trained
     from sb3_dtqn.zoo.scores import score_run
 
     if args.num_threads > 0:
         th.set_num_threads(args.num_threads)
-    folder = RunFolder(args.folder)
+    folder = open_trained(args.folder, args.gym_packages)
     score_run(
         folder,
         folder.model_path(args.load_best, args.load_checkpoint),
@@ -261,10 +264,15 @@ def _dispatch(argv: list[str]) -> None:
             _eval(args)
         case "export":
             from sb3_dtqn.viewing.export import export_run
-            from sb3_dtqn.zoo.runs import RunFolder
+            from sb3_dtqn.zoo.agent_file import open_trained, write_agent
+            from sb3_dtqn.zoo.agent_format import is_agent_file
 
-            folder = RunFolder(args.folder)
-            export_run(folder, folder.model_path(args.load_best, args.load_checkpoint), args.out)
+            folder = open_trained(args.folder, args.gym_packages)
+            model_path = folder.model_path(args.load_best, args.load_checkpoint)
+            if is_agent_file(args.out or ""):
+                write_agent(folder, model_path, args.out, args.gym_packages)
+            else:
+                export_run(folder, model_path, args.out)
         case "tune":
             from sb3_dtqn.study.tune import Tuner
 

@@ -6,7 +6,7 @@ import pytest
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STEPS = 32
@@ -28,6 +28,11 @@ def shortened(learn):
 def test_a_pages_python_runs_from_top_to_bottom(page, monkeypatch):
     for algorithm in (OffPolicyAlgorithm, OnPolicyAlgorithm):
         monkeypatch.setattr(algorithm, "learn", shortened(algorithm.learn))
+    for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        monkeypatch.setenv(name, "dummy")
+    if page.name in ("agents.md", "viewing.md"):  # their Python opens what their first commands write
+        for command in ("train", "export"):
+            cli(*re.findall(rf"^sb3-dtqn ({command} .*)", page.read_text(), re.MULTILINE)[0].split())
     monkeypatch.setitem(sys.modules, "page", script := ModuleType("page"))
     for number, code in enumerate(examples(page), 1):
         exec(compile(code, f"{page.name}, example {number}", "exec"), vars(script))

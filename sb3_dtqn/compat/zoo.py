@@ -90,7 +90,8 @@ class Experiment(ExperimentManager):
     ) -> None:
         super().__init__(argparse.Namespace(), algo, env_id, log_folder, **options)
         # With no model, the zoo would look for statistics in the working directory.
-        self.trained_agent = trained_agent or os.path.join(os.devnull, "none")
+        # They are a pickle, so it mustn't look beside a .safetensors file either.
+        self.trained_agent = trained_agent if trained_agent.lower().endswith(".zip") else os.path.join(os.devnull, "no")
         if options.get("vec_env_type") == "subproc":
             self.vec_env_class = DetachedVecEnv
         self.arguments, self.env_wrapper, self.callbacks, self.vec_env_wrapper = self._preprocess_hyperparams(entry)

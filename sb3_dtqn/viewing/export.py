@@ -12,6 +12,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.zoo.agent_file import AgentFile
 from sb3_dtqn.zoo.runs import RunFolder, q_network
 
 
@@ -61,9 +62,9 @@ def export_onnx(model: Any, path: Path) -> None:
         print(f"The first column is action {first}: play q_values.argmax(axis=1) {first:+}")
 
 
-def export_run(run: RunFolder, model_path: Path, path: str | None) -> None:
+def export_run(run: RunFolder | AgentFile, model_path: Path, path: str | None) -> None:
     if path is not None and Path(path).suffix != ".onnx":
-        raise ValueError(f"--out takes a file ending in .onnx, not {path}")
+        raise ValueError(f"--out takes a file ending in .onnx or .safetensors, not {path}")
     if run.config.get("normalize") and getattr(run.make_env(), "norm_obs", False):
         raise ValueError("This run normalises observations outside its network, so raw ones would give wrong Q-values")
     export_onnx(run.load_model(model_path, "cpu"), Path(path) if path else model_path.with_suffix(".onnx"))

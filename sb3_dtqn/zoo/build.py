@@ -23,7 +23,9 @@ from sb3_dtqn.envs.usable import usable_observations
 from sb3_dtqn.learning.settings import warn_of_short_run
 from sb3_dtqn.nets.auto import AutoPolicy
 from sb3_dtqn.nets.policies import QPolicy
+from sb3_dtqn.zoo.agent_format import is_agent_file
 from sb3_dtqn.zoo.configs import register
+from sb3_dtqn.zoo.pretrained import start_from_agent
 from sb3_dtqn.zoo.spec import RunSpec, copied
 from sb3_dtqn.zoo.threaded import threaded_factory
 
@@ -114,6 +116,8 @@ class Builder:
         arguments.update({**self.arguments, **overrides})
         if not spec.trained_agent:
             return self.algorithm(**arguments)
+        if is_agent_file(spec.trained_agent):
+            return start_from_agent(spec, self.algorithm, arguments, announce=not overrides)  # not while checking
         for name in ("policy", "policy_kwargs"):  # the network is the model's own
             arguments.pop(name, None)
         try:

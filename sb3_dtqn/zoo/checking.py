@@ -138,8 +138,8 @@ def _check_flags(spec: RunSpec) -> None:
     if spec.eval_freq > 0:
         check_count("--eval-episodes", spec.eval_episodes)
     check_device(spec.device)
-    if spec.trained_agent and not (spec.trained_agent.lower().endswith(".zip") and Path(spec.trained_agent).is_file()):
-        raise ValueError(f"-i takes the path of a saved model, ending in .zip. There is none at {spec.trained_agent}")
+    if (path := spec.trained_agent) and not (path.lower().endswith((".zip", ".safetensors")) and Path(path).is_file()):
+        raise ValueError(f"-i takes the path of a saved model, ending in .zip or .safetensors. There is none at {path}")
 
 
 def check_device(device: Any) -> None:

@@ -160,7 +160,8 @@ def _callbacks(builder: Builder, folder: Path, added: Sequence[BaseCallback]) ->
 
 def _fresh_model(builder: Builder, folder: Path) -> Any:
     spec, model = builder.spec, builder.make_model(builder.make_env(folder=folder))
-    if spec.trained_agent and (buffer := Path(spec.trained_agent).with_name("replay_buffer.pkl")).exists():
+    zipped = spec.trained_agent.lower().endswith(".zip")  # nothing is unpickled for a .safetensors file
+    if zipped and (buffer := Path(spec.trained_agent).with_name("replay_buffer.pkl")).exists():
         print(f"Loading {buffer}")
         model.load_replay_buffer(buffer, truncate_last_traj=spec.truncate_last_trajectory)
     if model.tensorboard_log:

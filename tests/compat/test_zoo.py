@@ -18,7 +18,8 @@ def experiment(**entry):
 
 def test_its_commands_build_their_parsers_from_the_global_argparse_and_a_spec_uses_their_names():
     zoo.add_flags(parser := argparse.ArgumentParser(add_help=False), "train", without=["help"])
-    assert set(RunSpec.__annotations__) - set(vars(parser.parse_args([]))) == {"settings"}
+    ours = {"settings", "minutes", "clock", "variant", "extended_at"}
+    assert set(RunSpec.__annotations__) - set(vars(parser.parse_args([]))) == ours
     assert rl_zoo3.train.argparse is argparse
 
 

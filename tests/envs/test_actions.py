@@ -72,9 +72,10 @@ def test_baselines():
     assert action_names(env) == ["action 1", "action 2", "action 3"]
     assert min(players.pop("random").action_counts) > 0
     assert [(name, games.scores, games.action_counts) for name, games in players.items()] == [
-        ("hold action 3", [10], [0, 0, 5]),
+        ("hold action 3", [10] * 4, [0, 0, 20]),
         ("hold action 2", [5], [0, 5, 0]),
         ("hold action 1", [0], [5, 0, 0]),
+        ("cycle action 3 action 2", [8] * 4, [0, 8, 12]),
     ]
 
 

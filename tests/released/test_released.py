@@ -60,7 +60,12 @@ def test_a_stopped_run_resumes():
 def test_a_run_scores_as_its_score_file_says():
     cli(*write.EVAL.split(), "today.json")
     theirs, ours = (json.loads(Path(name).read_text()) for name in ("scores.json", "today.json"))
-    assert {key: ours[key] for key in theirs} == theirs
+    their_players, our_players = theirs.pop("players"), ours.pop("players")
+    assert {key: ours[key] for key in theirs} == theirs and their_players.keys() < our_players.keys()
+    # The held actions now play other games: some to choose the best, and then the agent's own to score it.
+    assert all(our_players[name] == their_players[name] for name in ("agent", "random"))
+    best = next(name for name in our_players if name.startswith("hold"))
+    assert our_players[best]["scores"][:2] == their_players[best]["scores"]
 
 
 def test_a_study_reports_the_same_figures_and_carries_on():

@@ -71,9 +71,11 @@ def test_train_enjoy_and_eval_with_the_defaults(vec_env, capsys):
     assert network in capsys.readouterr().out
 
     cli("eval", run, "--eval-episodes", 2, "--held-episodes", 1, "--max-steps", 60, "--json", "scores.json")
-    assert "(best held)" in capsys.readouterr().out
+    assert "(best held)" in (output := capsys.readouterr().out) and "score doesn't drop clearly" in output
     players = json.loads(Path("scores.json").read_text())["players"]
-    assert set(players) == {"agent", "random", "hold NOOP", "hold FIRE", "hold LEFT", "hold RIGHT"}
+    (cycle,) = (name for name in players if name.startswith("cycle "))
+    held = {"hold NOOP", "hold FIRE", "hold LEFT", "hold RIGHT"}
+    assert set(players) == {"agent", "random", *held, cycle, "agent, blanked screen"}
     assert players["random"]["capped"] == [True, True]
 
 
