@@ -62,12 +62,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--agents", nargs="+", help="default: all of each task's")
     parser.add_argument("--table", type=Path, default=RESULTS / "tasks.csv")
     args = parser.parse_args()
     sys.path.append(str(Path(__file__).parents[1]))  # for the environment in examples/
     for name in args.tasks:
         for seed in args.seeds:
             for agent, (algo, settings) in TASKS[name].agents.items():
+                if args.agents and agent not in args.agents:
+                    continue
                 if args.table.exists() and (name, agent, seed) in pd.read_csv(args.table, index_col=[0, 1, 2]).index:
                     continue
                 with redirect_stdout(sys.stderr):

@@ -5,7 +5,7 @@ import importlib
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import replace
 from inspect import Parameter, signature
 from math import inf, prod
@@ -96,7 +96,8 @@ def checked(spec: RunSpec, places: Mapping[str, str] | None = None) -> RunSpec:
             _check_frame_skip(spec, env)
             _check_sizes(builder, env)
             try:
-                model = builder.make_model(env, device="cpu", verbose=0)
+                with redirect_stdout(None):  # the real model will say what it chose
+                    model = builder.make_model(env, device="cpu", verbose=0)
             except (TypeError, ValueError):
                 _check_policy_kwargs(builder)  # which has a clearer message, if the fault is there
                 raise
