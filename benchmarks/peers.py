@@ -74,6 +74,7 @@ _FLAT = "gymnasium.wrappers.FlattenObservation"
 _RELATION = {"DTQN": ours(**network(ordered=False)), "DTQN, MLP": ours(env_wrapper=_FLAT)}
 _MEMORY = "popgym-RepeatFirstEasy-v0"
 _WINDOW = ours(_MEMORY)[1]["env_wrapper"][0]["sb3_dtqn.HistoryWrapper"]["context_length"]
+_PROMPT = {name: ours(_MEMORY)[1][name] for name in ("gamma", "n_steps")}  # each answer is paid at once
 
 gym.register("Relation-v0", "examples.relation_task:Relation")
 
@@ -119,8 +120,10 @@ TASKS = {
         1,
         {
             "DTQN": ours(_MEMORY),
-            "DTQN, frame stack": ours(_MEMORY, policy="AutoPolicy", env_wrapper=_FLAT, frame_stack=_WINDOW),
-            "RecurrentPPO": zoo("ppo_lstm", "CartPoleNoVel-v1", gamma=ours(_MEMORY)[1]["gamma"], env_wrapper=_FLAT),
+            "DTQN, frame stack": ours(**_PROMPT, env_wrapper=_FLAT, frame_stack=_WINDOW),
+            # The window also holds past actions and rewards, so this tells what attention itself adds.
+            "DTQN, MLP on the window": ours(**_PROMPT, env_wrapper=[*ours(_MEMORY)[1]["env_wrapper"], _FLAT]),
+            "RecurrentPPO": zoo("ppo_lstm", "CartPoleNoVel-v1", gamma=_PROMPT["gamma"], env_wrapper=_FLAT),
         },
         "popgym",
     ),

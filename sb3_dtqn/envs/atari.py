@@ -21,6 +21,7 @@ from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepRet
 from sb3_dtqn.checks import check_choice, check_flag
 from sb3_dtqn.compat.ale import can_run_unseen, run_unseen, take_frameskip
 from sb3_dtqn.compat.wrappers import LifeLossTerminal
+from sb3_dtqn.envs.joystick import ShowAction
 
 FRAME_SKIP = 4
 NOOP_MAX = 30
@@ -35,6 +36,7 @@ class Protocol:
     fire_on_reset: bool
     centre_crop: bool
     move_on_reset: bool = True  # after FIRE, as the zoo does. In some games that move does harm.
+    show_action: bool = False
 
 
 _PROTOCOLS = {
@@ -132,7 +134,8 @@ class AtariPreprocessing(gym.Wrapper):
 
     :param env: an Atari environment
     :param preprocessing: ``"standard"`` (the RL Zoo's) or ``"paper"`` (centre crop, raw rewards, whole games)
-    :param overrides: ``terminal_on_life_loss``, ``clip_reward``, ``fire_on_reset``, ``move_on_reset``, ``centre_crop``
+    :param overrides: ``terminal_on_life_loss``, ``clip_reward``, ``fire_on_reset``, ``move_on_reset``, ``centre_crop``,
+        ``show_action``
     """
 
     def __init__(self, env: gym.Env, preprocessing: str = "standard", **overrides: bool) -> None:
@@ -160,4 +163,6 @@ class AtariPreprocessing(gym.Wrapper):
             moves = protocol.move_on_reset and "NOOP" in actions
             env = FireResetEnv(env) if moves else _FireOnly(env, actions.index("FIRE"))
         env = _PaperFrame(env) if protocol.centre_crop else WarpFrame(env, SIDE, SIDE)
+        if protocol.show_action:
+            env = ShowAction(env, actions)
         super().__init__(ClipRewardEnv(env) if protocol.clip_reward else env)

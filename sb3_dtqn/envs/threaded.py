@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 from sb3_dtqn.checks import check_count, check_flag
 from sb3_dtqn.compat.wrappers import count_chosen, take_seeds
 from sb3_dtqn.envs.atari import NOOP_MAX, PAPER_HEIGHT, SIDE, Protocol, crop_centre, frames_per_step, lost_life
+from sb3_dtqn.envs.joystick import STRIP, strips
 
 
 class ThreadedAtari(VecEnv):
@@ -61,6 +62,7 @@ class ThreadedAtari(VecEnv):
         )
         action_set = self.games.ale.get_action_set()
         self.action_names = [action.name for action in action_set]
+        self.strips = strips(self.action_names, SIDE)
         self.fires = protocol.fire_on_reset and ale_py.Action.FIRE in action_set
         self.sticky = settings.get("repeat_action_probability", 0) > 0
         self.frame_skip = settings["frameskip"]
@@ -77,9 +79,12 @@ class ThreadedAtari(VecEnv):
                 str(Path(monitor_dir) / "0"), header, override_existing=override_existing
             )
 
-    def _frames(self, observations: np.ndarray) -> np.ndarray:
+    def _frames(self, observations: np.ndarray, actions: np.ndarray | None = None) -> np.ndarray:
         frames = observations[:, 0, :, :, None].copy()  # (envs, height, width, 1)
-        return crop_centre(frames) if self.protocol.centre_crop else frames
+        frames = crop_centre(frames) if self.protocol.centre_crop else frames
+        if self.protocol.show_action:
+            frames[:, -STRIP:] = 0 if actions is None else self.strips[actions]
+        return frames
 
     def reset(self) -> np.ndarray:
         seeds = np.array([-1 if seed is None else seed % 2**31 for seed in take_seeds(self)])
@@ -93,11 +98,12 @@ class ThreadedAtari(VecEnv):
         actions = np.array(actions, dtype=np.int64)
         if self.fires:
             actions[self.must_fire] = self.action_names.index("FIRE")
+        self.actions = actions
         self.games.send(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, terminated, truncated, info = self.games.recv()
-        frames, over, lives = self._frames(observations), terminated | truncated, info["lives"].copy()
+        frames, over, lives = self._frames(observations, self.actions), terminated | truncated, info["lives"].copy()
         self.most_lives = max(self.most_lives, int(self.lives.max()))
         marked = lost_life(self.lives, np.where(terminated, 0, np.where(truncated, self.lives, lives)), self.most_lives)
         life_over = (lives > 0) & (lives < self.lives) & ~over & self.protocol.terminal_on_life_loss
@@ -111,9 +117,11 @@ class ThreadedAtari(VecEnv):
         for i in np.flatnonzero(life_over):
             infos[i]["terminal_observation"] = frames[i].copy()
         for i in np.flatnonzero(over):
-            infos[i]["terminal_observation"] = self._frames(info["final_obs"])[i]
+            infos[i]["terminal_observation"] = self._frames(info["final_obs"], self.actions)[i]
             infos[i]["TimeLimit.truncated"] = bool(truncated[i] and not terminated[i])
             infos[i]["episode"] = self._finish_game(int(i))
+        if self.protocol.show_action:
+            frames[over | life_over, -STRIP:] = 0  # no action has led to an episode's first frame
         rewards = np.sign(rewards) if self.protocol.clip_reward else rewards
         return frames, rewards.astype(np.float32), over | life_over, infos
 

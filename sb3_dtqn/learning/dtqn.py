@@ -15,10 +15,11 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dtqn.checks import check_format, check_memory
+from sb3_dtqn.checks import check_choice, check_format, check_memory
 from sb3_dtqn.compat.buffers import owning_buffers
 from sb3_dtqn.compat.models import check_first_action
 from sb3_dtqn.compat.torch import has_native_bf16
+from sb3_dtqn.envs.joystick import switches
 from sb3_dtqn.envs.masks import prepare_masks
 from sb3_dtqn.envs.usable import usable_observations
 from sb3_dtqn.learning.actor import Actor
@@ -60,6 +61,8 @@ class DTQN(Actor):
     :param value_range: the lowest and highest Q-value that the histogram can express. ``"auto"`` suits rewards of
         any size: it counts values in units of the mean reward, and makes the bins wider far from zero.
     :param n_bins: the histogram's number of bins
+    :param action_parts: learn an advantage for each part of an action, not for each action. ``"joystick"`` takes
+        Atari's four directions and its button. Otherwise, give a row of 0 and 1 for each action.
     :param action_masking: choose only among the actions that ``env.action_masks()`` allows
     :param bf16: train in bfloat16, with float32 weights. ``"auto"`` does so where the hardware makes it faster.
     :param compile: run the update's passes through ``torch.compile``, with CUDA graphs on a GPU
@@ -73,6 +76,7 @@ class DTQN(Actor):
         "MultiInputPolicy": MultiInputPolicy,
     }
     replay_buffer: ReplayBuffer
+    action_parts: Any = None
     _takes_images: bool
 
     def __init__(
@@ -115,6 +119,7 @@ class DTQN(Actor):
         loss: str | Objective = "huber",
         value_range: tuple[float, float] | str | None = None,
         n_bins: int = 51,
+        action_parts: Any = None,
         action_masking: bool = False,
         bf16: bool | str = False,
         compile: bool = False,
@@ -134,6 +139,7 @@ class DTQN(Actor):
         self.priority_alpha, self.priority_beta = priority_alpha, priority_beta
         self.value_range, self.n_bins = value_range, n_bins
         self.lost_life_value, self.action_masking = lost_life_value, action_masking
+        self.action_parts = action_parts
         self.bf16, self.compile = bf16, compile
         if _init_setup_model:
             self._setup_model()
@@ -229,10 +235,13 @@ class DTQN(Actor):
                     f"and would be clipped: widen the range, or pass {name}=0"
                 )
         head = {"dueling": self.dueling, **objective.policy_kwargs}
+        if self.action_parts is not None:
+            head["action_parts"] = self._parts_of_actions()
         given = {**self.policy_kwargs, "head": head.get("head")}  # a loaded objective is a copy of its head
         if any(given.get(name, value) != value for name, value in head.items()):
             raise ValueError(
-                f"dueling, loss and value_range ask for the head {head}, but the policy has {self.policy_kwargs}"
+                f"dueling, loss, value_range and action_parts ask for the head {head}, "
+                f"but the policy has {self.policy_kwargs}"
             )
         if issubclass(self.policy_class, QPolicy):
             self.policy_kwargs = {**self.policy_kwargs, **head}
@@ -241,6 +250,17 @@ class DTQN(Actor):
                 f"dueling and loss={self.loss!r} need one of DTQN's policies, not {self.policy_class}: "
                 "name the policy with a string, or pass dueling=False and loss='huber'"
             )
+
+    def _parts_of_actions(self) -> list[list[int]]:
+        if not isinstance(self.action_parts, str):
+            return np.array(self.action_parts, dtype=object).tolist()  # as it comes back from a saved model
+        check_choice("action_parts", self.action_parts, ["joystick"])
+        if "action_parts" in self.policy_kwargs:  # a saved model's, which may be loaded without its game
+            return self.policy_kwargs["action_parts"]
+        if self.env is None or not self.env.has_attr("get_action_meanings"):
+            raise ValueError("action_parts='joystick' needs an Atari game: pass action_parts=None, or your own rows")
+        closed = switches(self.env.env_method("get_action_meanings", indices=0)[0])
+        return closed[:, closed.any(axis=0)].astype(int).tolist()
 
     def _check_options(self) -> None:
         check_format("This model", self.format_version, FORMAT)

@@ -30,6 +30,7 @@ class QPolicy(DQNPolicy):
     :param dueling: end in a value and advantages
     :param histogram: the bins of an HL-Gauss head; ``DTQN`` sets it
     :param head: in its place, any other head
+    :param action_parts: what each action is made of; ``DTQN`` sets it
     :param kwargs: the other arguments of ``DQNPolicy``
     """
 
@@ -51,6 +52,7 @@ class QPolicy(DQNPolicy):
         dueling: bool = False,
         histogram: Bins | None = None,
         head: Head | None = None,
+        action_parts: Any = None,
         **kwargs: Any,
     ) -> None:
         extractor = features_extractor_class or self.extractor
@@ -63,7 +65,7 @@ class QPolicy(DQNPolicy):
         check_flag("normalize_images", kwargs.get("normalize_images"))
         if optimizer_class is th.optim.AdamW:
             optimizer_kwargs = {"fused": True, "eps": self.adam_eps, **(optimizer_kwargs or {})}
-        self.dueling, self.histogram, self.head = dueling, histogram, head
+        self.dueling, self.histogram, self.head, self.action_parts = dueling, histogram, head, action_parts
         super().__init__(
             observation_space,
             action_space,
@@ -83,7 +85,9 @@ class QPolicy(DQNPolicy):
         return self.network(**arguments, **self._head_kwargs()).to(self.device)
 
     def _head_kwargs(self) -> dict[str, Any]:
-        return {"dueling": self.dueling, "histogram": self.histogram, **({"head": self.head} if self.head else {})}
+        newer = {"head": self.head, "action_parts": self.action_parts}  # which a subclass's network may not take
+        given = {name: value for name, value in newer.items() if value is not None}
+        return {"dueling": self.dueling, "histogram": self.histogram, **given}
 
     def set_training_mode(self, mode: bool) -> None:
         # SB3 asks at every step, and Module.train takes a tenth as long as a small network's forward pass.

@@ -32,18 +32,40 @@ def _make_head(histogram: Bins | None, head: Head | None) -> Head:
     return Head() if histogram is None else Histogram(*histogram)
 
 
+def _mixing(action_parts: Any, n_actions: int, dueling: bool) -> th.Tensor:
+    parts = np.array(action_parts, dtype=object)
+    if parts.ndim != 2 or len(parts) != n_actions or not np.isin(parts, (0, 1)).all():
+        raise ValueError(
+            f"action_parts must have a row of 0 and 1 for each of the {n_actions} actions, not {action_parts}"
+        )
+    parts = parts.astype(np.float32)
+    if len(np.unique(parts, axis=0)) < n_actions:
+        raise ValueError("Two actions have the same row in action_parts, so their values would always be equal")
+    if not dueling:
+        raise ValueError("action_parts splits the advantages, so it needs dueling=True")
+    return th.from_numpy(np.c_[np.ones(n_actions), parts - parts.mean(axis=0)]).float()
+
+
 class QHeadNetwork(QNetwork):
     """With no option, this has the same parameters and outputs as SB3's ``QNetwork``.
 
     :param dueling: ``Q = V + A - mean(A)`` (Wang et al., arXiv 1511.06581)
     :param histogram: give each action a distribution over these bins, whose mean is its Q-value
     :param head: in its place, any other way to read a Q-value from an action's outputs
+    :param action_parts: with ``dueling``, a row of 0 and 1 for each action. Its advantage is the sum of its parts'.
     """
 
     first_action = 0  # the action that column 0 stands for
+    mixing: th.Tensor | None  # (actions, 1 + parts): from the value and the parts' advantages to the actions
 
     def __init__(
-        self, *args: Any, dueling: bool = False, histogram: Bins | None = None, head: Head | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        dueling: bool = False,
+        histogram: Bins | None = None,
+        head: Head | None = None,
+        action_parts: Any = None,
+        **kwargs: Any,
     ) -> None:
         check_flag("dueling", dueling)
         super().__init__(*args, **kwargs)
@@ -51,9 +73,13 @@ class QHeadNetwork(QNetwork):
         self.first_action = int(self.action_space.start)
         self.starts = discrete_starts(self.observation_space)
         self.scales_images = self.normalize_images and is_sb3_image(self.observation_space)
+        self.action_parts, n_actions = action_parts, int(self.action_space.n)
+        mixing = None if action_parts is None else _mixing(action_parts, n_actions, self.dueling)
+        self.register_buffer("mixing", mixing, persistent=False)
         if dueling or self.head.n_outputs > 1:
             name, each = "n_bins" if isinstance(self.head, Histogram) else "n_outputs", int(self.head.n_outputs)
-            widths = [self.features_dim, *self.net_arch][-1], (int(self.action_space.n) + self.dueling) * each
+            rows = n_actions + self.dueling if mixing is None else mixing.shape[1]
+            widths = [self.features_dim, *self.net_arch][-1], rows * each
             check_limit(name, each, MAX_BINS, WEIGHT_BYTES * dense_weights(widths))
             check_weights(f"{name}={each} with {self.action_space.n} actions", dense_weights(widths))
             self.q_net[-1] = nn.Linear(*widths)
@@ -74,6 +100,9 @@ class QHeadNetwork(QNetwork):
     def outputs(self, obs: PyTorchObs) -> th.Tensor:
         """(batch, actions, the head's outputs)"""
         outputs = super().forward(obs).float().unflatten(-1, (-1, self.head.n_outputs))
+        if self.mixing is not None:
+            with th.autocast(outputs.device.type, enabled=False):  # bfloat16 would round small advantages away
+                return self.mixing @ outputs
         if not self.dueling:
             return outputs
         value, advantages = outputs.split([1, outputs.shape[-2] - 1], dim=-2)
@@ -96,6 +125,7 @@ class QHeadNetwork(QNetwork):
             "dueling": self.dueling,
             "histogram": self.histogram,
             "head": None if self.histogram else self.head,
+            **({} if self.action_parts is None else {"action_parts": self.action_parts}),
         }
 
 

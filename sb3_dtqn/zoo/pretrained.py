@@ -12,7 +12,7 @@ from sb3_dtqn.zoo.agent_format import NETWORK, Record, Tensors, restore_statisti
 from sb3_dtqn.zoo.spec import RunSpec
 
 OPTIMIZER = ("optimizer_class", "optimizer_kwargs")  # in policy_kwargs, but no part of the network
-_SET_BY_DTQN = ("dueling", "histogram", "head")
+_SET_BY_DTQN = ("dueling", "histogram", "head", "action_parts")
 
 
 def network_of(model: Any, algo: str) -> dict[str, Any]:
@@ -93,6 +93,8 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -
 
     if n_actions != record.n_actions:
         reason = f"it had {record.n_actions} actions and there are now {n_actions}"
+    elif spec.env != record.env and spec.settings.get("action_parts"):
+        reason = "the parts of another game's actions may be others"
     elif not kept.keys() == fresh.keys() == weights.keys() or _span(record.settings) != _span(spec.settings):
         reason = "this run's settings ask for another kind of output"
     else:
