@@ -95,7 +95,7 @@ TASKS = {
         "minatar.gym",
     ),
     "DoorKey": Task(
-        "MiniGrid-DoorKey-6x6-v0",
+        "MiniGrid-DoorKey-5x5-v0",
         2,
         {
             **_OURS,
@@ -113,8 +113,8 @@ TASKS = {
         "highway_env",
         episodes=50,
     ),
-    "Relation, 0.001": Task("Relation-v0", 0.5, _RELATION, episodes=1_000, env_kwargs={"reward": 0.001}),
-    "Relation, 1000": Task("Relation-v0", 0.5, _RELATION, episodes=1_000, env_kwargs={"reward": 1000}),
+    "Relation, 0.001": Task("Relation-v0", 1, _RELATION, episodes=1_000, env_kwargs={"reward": 0.001}),
+    "Relation, 1000": Task("Relation-v0", 1, _RELATION, episodes=1_000, env_kwargs={"reward": 1000}),
     "RepeatFirst": Task(
         _MEMORY,
         1,
