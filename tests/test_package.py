@@ -26,6 +26,7 @@ STORED_NAMES = {
     "replay.buffer": "SequentialReplayBuffer _unpickle_chunk",
     "replay.priorities": "Priorities",
     "learning.loss_switch": "LossSwitch",
+    "learning.habits": "Habits",
     "learning.objectives": "SquashedHLGauss",
     "callbacks.games": "GameCount",
 }

@@ -50,7 +50,11 @@ def sample_on_host(buffer: ReplayBuffer, batch_size: int, env: VecNormalize | No
         buffer.device = device
 
 
-def saved_attribute(path: Path, name: str) -> Any:
-    """A plain attribute of a saved model, without loading the model."""
+def saved_attributes(path: Path) -> dict[str, Any]:
+    """The plain attributes of a saved model, without loading the model."""
     with zipfile.ZipFile(path) as saved:
-        return json.loads(saved.read("data"))[name]
+        return json.loads(saved.read("data"))
+
+
+def saved_attribute(path: Path, name: str) -> Any:
+    return saved_attributes(path)[name]

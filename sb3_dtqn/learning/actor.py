@@ -1,5 +1,7 @@
 """How ``DTQN`` chooses its actions, and what it notes of each step."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_dtqn.envs.masks import as_masks, draw_legal, prepare_masks, read_masks, successor_masks
+from sb3_dtqn.learning.habits import Habits
 from sb3_dtqn.learning.learner import Learner
+from sb3_dtqn.learning.td import q_values
 from sb3_dtqn.replay.buffer import NEXT_MASKS
 
 
@@ -16,6 +20,7 @@ class Actor(Learner):
     """The acting half of ``DTQN``. The class's attributes are the defaults for a model that was saved without them."""
 
     action_masking = False
+    habits: Habits | None = None
     action_space: Any
     _masks: tuple[Any, np.ndarray] | None = None  # an observation, and what was legal in it
 
@@ -32,7 +37,10 @@ class Actor(Learner):
         :param action_masks: True for each legal action, with a row for each observation. Only those are chosen.
         """
         if action_masks is not None:
-            return self._predict_legal(observation, action_masks, 0 if deterministic else self.exploration_rate), state
+            values, vectorized = self._values(self.q_net, observation)
+            masks = as_masks(action_masks, *values.shape)
+            actions = self._choose(values, masks, 0 if deterministic else self.exploration_rate)
+            return actions if vectorized else actions.squeeze(0), state
         if deterministic or not self.policy.is_vectorized_observation(observation):
             return super().predict(observation, state, episode_start, deterministic)
         n_envs = len(next(iter(observation.values())) if isinstance(observation, dict) else observation)
@@ -41,33 +49,40 @@ class Actor(Learner):
         actions[explore] = [self.action_space.sample() for _ in range(explore.sum())]
         return actions, state
 
-    def _predict_legal(self, observation: Any, masks: np.ndarray, epsilon: float) -> np.ndarray:
+    @th.no_grad()
+    def _values(self, network: Callable[[Any], th.Tensor], observation: Any) -> tuple[np.ndarray, bool]:
+        """(n_envs, actions), and whether the observation was a batch."""
         self.policy.set_training_mode(False)
         batch, vectorized = self.policy.obs_to_tensor(observation)
-        with th.no_grad():
-            values = self.q_net(batch).float().numpy(force=True)  # (n_envs, actions)
-        masks = as_masks(masks, *values.shape)
+        return network(batch).float().numpy(force=True), vectorized
+
+    def _choose(self, values: np.ndarray, masks: np.ndarray, epsilon: float) -> np.ndarray:
         columns = np.where(masks, values, -np.inf).argmax(axis=1)
         if epsilon:
             explore = np.random.rand(len(columns)) < epsilon
             columns = np.where(explore, draw_legal(masks, self.action_space.np_random), columns)
-        return (columns if vectorized else columns.squeeze(0)) + self.action_space.start
+        return columns + self.action_space.start
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+    def _setup_learn(
+        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
+    ) -> tuple[int, BaseCallback]:
         if self.action_masking and self.env is not None:
             prepare_masks(self.env)
-        return super()._setup_learn(*args, **kwargs)
+        if self.habits and (reset_num_timesteps or self._last_obs is None):  # SB3 is about to reset the environment
+            self.habits.start(self.n_envs)
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
     def _sample_action(self, learning_starts: int, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
         with self._precision():
-            if not self.action_masking:
+            if not (self.action_masking or self.habits):
                 return super()._sample_action(learning_starts, *args, **kwargs)
-            observation: Any = self._last_obs
-            if self.num_timesteps < learning_starts:
-                actions = draw_legal(self._legal_in(observation), self.action_space.np_random) + self.action_space.start
-            else:
-                actions, _ = self.predict(observation, action_masks=self._legal_in(observation))
-            return actions, actions
+            values, epsilon = np.zeros((self.n_envs, self.action_space.n)), 1.0
+            if self.num_timesteps >= learning_starts:
+                values, epsilon = self._values(partial(q_values, self.q_net), self._last_obs)[0], self.exploration_rate
+                values = self.habits.perturb(values) if self.habits else values
+        masks = self._legal_in(self._last_obs) if self.action_masking else np.ones(values.shape, bool)
+        actions = self._choose(values, masks, epsilon)
+        return actions, actions
 
     def _legal_in(self, observation: Any) -> np.ndarray:
         """Asks the environment once for each state, since working out the legal moves can be slow."""
@@ -91,6 +106,9 @@ class Actor(Learner):
             sizes = np.abs(reward[np.isfinite(reward) & (reward != 0)], dtype=float)
             self.reward_total += float(sizes.sum())
             self.reward_count += len(sizes)
+        if self.habits and self.habits.unit:  # which is 0 in the warm-up
+            self.habits.observe(reward, dones, pace=min(2 * self._current_progress_remaining, 1))
+            self.q_net.get_buffer("habit").copy_(th.from_numpy(self.habits.bias))
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
     def _excluded_save_params(self) -> list[str]:

@@ -23,6 +23,7 @@ from sb3_dtqn.envs.joystick import switches
 from sb3_dtqn.envs.masks import prepare_masks
 from sb3_dtqn.envs.usable import usable_observations
 from sb3_dtqn.learning.actor import Actor
+from sb3_dtqn.learning.habits import Habits
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import Objective, make_objective
 from sb3_dtqn.learning.settings import check_settings, warn_of_idle_settings, warn_of_short_run
@@ -63,6 +64,8 @@ class DTQN(Actor):
     :param n_bins: the histogram's number of bins
     :param action_parts: learn an advantage for each part of an action, not for each action. ``"joystick"`` takes
         Atari's four directions and its button. Otherwise, give a row of 0 and 1 for each action.
+    :param habit_noise: above 0, also learn from whole episodes which actions to lean towards in every state.
+        It is how far each episode's leaning varies at first, in units of the Q-values' usual spread.
     :param action_masking: choose only among the actions that ``env.action_masks()`` allows
     :param bf16: train in bfloat16, with float32 weights. ``"auto"`` does so where the hardware makes it faster.
     :param compile: run the update's passes through ``torch.compile``, with CUDA graphs on a GPU
@@ -77,6 +80,7 @@ class DTQN(Actor):
     }
     replay_buffer: ReplayBuffer
     action_parts: Any = None
+    habit_noise = 0.0
     _takes_images: bool
 
     def __init__(
@@ -120,6 +124,7 @@ class DTQN(Actor):
         value_range: tuple[float, float] | str | None = None,
         n_bins: int = 51,
         action_parts: Any = None,
+        habit_noise: float = 0.0,
         action_masking: bool = False,
         bf16: bool | str = False,
         compile: bool = False,
@@ -139,7 +144,7 @@ class DTQN(Actor):
         self.priority_alpha, self.priority_beta = priority_alpha, priority_beta
         self.value_range, self.n_bins = value_range, n_bins
         self.lost_life_value, self.action_masking = lost_life_value, action_masking
-        self.action_parts = action_parts
+        self.action_parts, self.habit_noise = action_parts, habit_noise
         self.bf16, self.compile = bf16, compile
         if _init_setup_model:
             self._setup_model()
@@ -165,6 +170,9 @@ class DTQN(Actor):
             super()._setup_model()
         self.n_steps = n_steps
         check_first_action(self)
+        if self.habit_noise and self.habits is None:
+            parts = self.policy_kwargs.get("action_parts") or np.eye(self.action_space.n)
+            self.habits = Habits(np.array(parts), self.habit_noise)
         large = sum(parameter.numel() for parameter in self.q_net.parameters()) >= _BF16_PARAMETERS
         self._bf16_pays = large and has_native_bf16(self.device)
 
@@ -235,8 +243,10 @@ class DTQN(Actor):
                     f"and would be clipped: widen the range, or pass {name}=0"
                 )
         head = {"dueling": self.dueling, **objective.policy_kwargs}
-        if self.action_parts is not None:
+        if self.action_parts is not None and self.dueling:
             head["action_parts"] = self._parts_of_actions()
+        if self.habit_noise:
+            head["habit"] = True
         given = {**self.policy_kwargs, "head": head.get("head")}  # a loaded objective is a copy of its head
         if any(given.get(name, value) != value for name, value in head.items()):
             raise ValueError(

@@ -6,6 +6,8 @@ from functools import partial
 from math import ceil, inf
 from typing import Any
 
+import numpy as np
+
 from sb3_dtqn.checks import check_count, check_flag, check_fraction, check_limit, check_number
 from sb3_dtqn.nets.limits import MAX_BINS
 
@@ -58,10 +60,12 @@ _RULES: dict[str, Callable[[str, Any], None]] = {
     "max_grad_norm": _or_none(_positive),
     "terminal_value": partial(check_number, low=-1e38, high=1e38),
     "lost_life_value": _or_none(partial(check_number, low=-1e38, high=1e38)),
+    "habit_noise": partial(check_number, low=0, high=100),
     "bf16": _bf16,
 }
 _NEEDS: dict[str, tuple[Any, str, Any]] = {  # a setting's default, and the other setting's value that it acts on
     "n_bins": (51, "loss", "hl_gauss"),
+    "action_parts": (None, "dueling", True),
     "priority_alpha": (0.5, "prioritized_replay", True),
     "priority_beta": (0.4, "prioritized_replay", True),
 }
@@ -77,7 +81,7 @@ def check_settings(settings: Mapping[str, Any]) -> None:
 
 def warn_of_idle_settings(settings: Mapping[str, Any]) -> None:
     for name, (default, other, needed) in _NEEDS.items():
-        if settings[name] != default and settings[other] != needed:
+        if not np.array_equal(np.array(settings[name], dtype=object), default) and settings[other] != needed:
             warnings.warn(f"{name}={settings[name]} has no effect without {other}={needed!r}", stacklevel=3)
 
 

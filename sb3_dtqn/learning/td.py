@@ -29,10 +29,16 @@ def td_targets(
     return batch.rewards + batch.discounts * ((1 - batch.dones) * next_value + batch.dones * final_value)
 
 
+def q_values(network: Any, observations: Any) -> th.Tensor:
+    """(batch, actions), without the habit that a network may add for choosing among them."""
+    values, habit = network(observations).float(), getattr(network, "habit", None)
+    return values if habit is None else values - habit
+
+
 def _next_q(network: Any, batch: Batch) -> th.Tensor:
     """The Q-values of each step's successor, (batch, steps, actions)."""
     if batch.valid is None:
-        return network(batch.next_observations).float()[:, None]
+        return q_values(network, batch.next_observations)[:, None]
     both = {key: th.cat([rows, batch.next_observations[key]]) for key, rows in batch.observations.items()}
     end_to_end = th.cat(network.values(network.outputs(both)).chunk(2), dim=1)  # (batch, 2 * steps, actions)
     return end_to_end.take_along_dim(batch.next_positions[..., None], dim=1)
@@ -45,7 +51,7 @@ def taken_outputs(network: Any, batch: Batch, n_outputs: int) -> th.Tensor:
     elif n_outputs > 1:
         outputs = network.outputs(batch.observations)[:, None]
     else:  # any Q-network will do, SB3's included
-        outputs = network(batch.observations).float()[:, None, :, None]
+        outputs = q_values(network, batch.observations)[:, None, :, None]
     columns = batch.actions.long() - getattr(network, "first_action", 0)
     if batch.valid is not None:
         columns = columns * batch.valid[..., None]  # the padding's may lie outside the space

@@ -31,6 +31,7 @@ class QPolicy(DQNPolicy):
     :param histogram: the bins of an HL-Gauss head; ``DTQN`` sets it
     :param head: in its place, any other head
     :param action_parts: what each action is made of; ``DTQN`` sets it
+    :param habit: keep a number to add to each action's Q-value; ``DTQN`` sets it
     :param kwargs: the other arguments of ``DQNPolicy``
     """
 
@@ -53,6 +54,7 @@ class QPolicy(DQNPolicy):
         histogram: Bins | None = None,
         head: Head | None = None,
         action_parts: Any = None,
+        habit: bool = False,
         **kwargs: Any,
     ) -> None:
         extractor = features_extractor_class or self.extractor
@@ -66,6 +68,7 @@ class QPolicy(DQNPolicy):
         if optimizer_class is th.optim.AdamW:
             optimizer_kwargs = {"fused": True, "eps": self.adam_eps, **(optimizer_kwargs or {})}
         self.dueling, self.histogram, self.head, self.action_parts = dueling, histogram, head, action_parts
+        self.habit = habit
         super().__init__(
             observation_space,
             action_space,
@@ -85,7 +88,8 @@ class QPolicy(DQNPolicy):
         return self.network(**arguments, **self._head_kwargs()).to(self.device)
 
     def _head_kwargs(self) -> dict[str, Any]:
-        newer = {"head": self.head, "action_parts": self.action_parts}  # which a subclass's network may not take
+        newer = {"head": self.head, "action_parts": self.action_parts, "habit": self.habit or None}
+        # A subclass's network may not take those.
         given = {name: value for name, value in newer.items() if value is not None}
         return {"dueling": self.dueling, "histogram": self.histogram, **given}
 

@@ -53,9 +53,11 @@ class QHeadNetwork(QNetwork):
     :param histogram: give each action a distribution over these bins, whose mean is its Q-value
     :param head: in its place, any other way to read a Q-value from an action's outputs
     :param action_parts: with ``dueling``, a row of 0 and 1 for each action. Its advantage is the sum of its parts'.
+    :param habit: add to the Q-values a number for each action, which ``DTQN`` sets and no gradient reaches
     """
 
     first_action = 0  # the action that column 0 stands for
+    habit: th.Tensor | None
     mixing: th.Tensor | None  # (actions, 1 + parts): from the value and the parts' advantages to the actions
 
     def __init__(
@@ -65,6 +67,7 @@ class QHeadNetwork(QNetwork):
         histogram: Bins | None = None,
         head: Head | None = None,
         action_parts: Any = None,
+        habit: bool = False,
         **kwargs: Any,
     ) -> None:
         check_flag("dueling", dueling)
@@ -76,6 +79,7 @@ class QHeadNetwork(QNetwork):
         self.action_parts, n_actions = action_parts, int(self.action_space.n)
         mixing = None if action_parts is None else _mixing(action_parts, n_actions, self.dueling)
         self.register_buffer("mixing", mixing, persistent=False)
+        self.register_buffer("habit", th.zeros(n_actions) if habit else None)
         if dueling or self.head.n_outputs > 1:
             name, each = "n_bins" if isinstance(self.head, Histogram) else "n_outputs", int(self.head.n_outputs)
             rows = n_actions + self.dueling if mixing is None else mixing.shape[1]
@@ -113,7 +117,10 @@ class QHeadNetwork(QNetwork):
         return self.head.values(outputs)
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
-        return self.values(self.outputs(obs))
+        return self._with_habit(self.values(self.outputs(obs)))
+
+    def _with_habit(self, values: th.Tensor) -> th.Tensor:
+        return values if self.habit is None else values + self.habit
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         columns = super()._predict(observation, deterministic)
@@ -126,6 +133,7 @@ class QHeadNetwork(QNetwork):
             "histogram": self.histogram,
             "head": None if self.histogram else self.head,
             **({} if self.action_parts is None else {"action_parts": self.action_parts}),
+            **({} if self.habit is None else {"habit": True}),
         }
 
 
@@ -139,4 +147,4 @@ class HistoryQNetwork(QHeadNetwork):
             parameter.data *= 0.01
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
-        return self.values(self.outputs(obs)[:, -1])
+        return self._with_habit(self.values(self.outputs(obs)[:, -1]))

@@ -32,7 +32,7 @@ from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.zoo.budget import check_budget
 from sb3_dtqn.zoo.build import SCHEDULES, Builder
 from sb3_dtqn.zoo.configs import ALGORITHMS, choose_config, read_located_entry, setting_names, short_name
-from sb3_dtqn.zoo.pretrained import with_its_network
+from sb3_dtqn.zoo.pretrained import config_for_model, with_its_network
 from sb3_dtqn.zoo.spec import RunSpec
 from sb3_dtqn.zoo.variants import Variant
 
@@ -65,6 +65,7 @@ def make_spec(
     variant = Variant.parse(conf_file)
     algo, config = choose_config(algo, variant.config)
     check_choice("algo", algo, ALGORITHMS)
+    config = config_for_model(config, env, options.get("trained_agent"))
     entry, places = read_located_entry(config, env)
     places.update(dict.fromkeys(hyperparams or {}, "Among the overrides"), **variant.places())
     check_budget(n_timesteps, minutes, clock, options.get("vec_env"))

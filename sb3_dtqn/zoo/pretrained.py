@@ -4,21 +4,41 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
+import gymnasium as gym
+from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import get_class_by_name
 
+from sb3_dtqn.compat.models import saved_attributes
 from sb3_dtqn.zoo import agent_format
 from sb3_dtqn.zoo.agent_format import NETWORK, Record, Tensors, restore_statistics, shapes, under
+from sb3_dtqn.zoo.configs import find_config, short_name
 from sb3_dtqn.zoo.spec import RunSpec
 
 OPTIMIZER = ("optimizer_class", "optimizer_kwargs")  # in policy_kwargs, but no part of the network
-_SET_BY_DTQN = ("dueling", "histogram", "head", "action_parts")
+_FIRST_RECIPE = "dtqn/first-release"
+_SET_BY_DTQN = ("dueling", "histogram", "head", "action_parts", "habit")
 
 
 def network_of(model: Any, algo: str) -> dict[str, Any]:
     """The ``policy`` and ``policy_kwargs`` of a config that would build it."""
     own = {key: value for key, value in model.policy_kwargs.items() if algo != "dtqn" or key not in _SET_BY_DTQN}
     return {"policy": model.policy_class, "policy_kwargs": own}
+
+
+def config_for_model(config: Path, env_id: str, model: str | None) -> Path:
+    """The first release's Atari models have another head and preprocessing than today's, so they get their recipe."""
+    if short_name(config) != "dtqn" or not model or env_id not in gym.registry:
+        return config
+    try:
+        saved = saved_attributes(Path(model))
+    except (OSError, KeyError, BadZipFile):  # loading it will say what is wrong
+        return config
+    if "value_range" not in saved or "habit_noise" in saved or not ExperimentManager.is_atari(env_id):
+        return config
+    warnings.warn(f"{Path(model).name} is from the first release, so it trains on with {_FIRST_RECIPE}", stacklevel=2)
+    return find_config(_FIRST_RECIPE)
 
 
 def with_its_network(spec: RunSpec, arguments: dict[str, Any], model: Any) -> RunSpec:

@@ -38,9 +38,13 @@ def test_a_joystick_has_the_switches_that_the_game_uses_and_loads_without_it(vec
         (dict(action_parts=[[0], [1], [0, 1], [2]]), "each of the 4 actions"),
         (dict(action_parts=True), "each of the 4 actions"),
         (dict(action_parts=[[0], [1], [0], [1]]), "same row"),
-        (dict(action_parts=PARTS, dueling=False), "dueling=True"),
     ],
 )
 def test_parts_that_cannot_work_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         four_actions(**settings)
+
+
+def test_without_dueling_they_have_no_effect_and_say_so():
+    with pytest.warns(UserWarning, match="no effect without dueling=True"):
+        assert four_actions(action_parts=PARTS, dueling=False).q_net.q_net[0].out_features == 4

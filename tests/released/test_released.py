@@ -10,9 +10,10 @@ import pytest
 import torch as th
 from stable_baselines3.common.monitor import load_results
 
-from sb3_dtqn import DTQN, load_checkpoint
+from sb3_dtqn import DTQN, load_checkpoint, make_agent
+from sb3_dtqn.zoo.runs import RunFolder
 from sb3_dtqn.zoo.tuning import open_storage
-from tests.helpers import cli, refused, weights
+from tests.helpers import BREAKOUT, cli, refused, weights
 from tests.released import write
 from tests.study.in_process import in_process
 
@@ -107,3 +108,11 @@ def test_a_tuning_study_takes_another_trial():
     theirs = values()
     cli(*write.TUNE.split(), "--n-trials", 1)
     assert len(theirs) == 2 and values()[:-1] == theirs and values()[-1] > 0
+
+
+def test_an_atari_model_of_the_first_release_trains_on_without_naming_a_config():
+    model = make_agent(BREAKOUT, "dtqn/first-release", n_envs=1, buffer_size=100)
+    model.save("old.zip", exclude=["habit_noise", "action_parts", "lost_life_value", "action_masking"])
+    with pytest.warns(UserWarning, match="dtqn/first-release"):
+        cli("train", "--env", BREAKOUT, "-i", "old.zip", "-n", 16, "--eval-freq", -1, "-params", "learning_starts:0")
+    assert RunFolder(f"logs/dtqn/{BREAKOUT}_1").config["value_range"] == [-10, 10]

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 from unittest.mock import Mock, patch
 
-import gymnasium as gym
 import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
@@ -93,10 +92,10 @@ def test_a_held_action_earns_the_papers_transformer_score(config, game, action, 
     assert hold_action(env, action_names(env).index(action), n_games=1).scores == [score]
 
 
-@pytest.mark.parametrize("game", ["PongNoFrameskip-v4", "ALE/Boxing-v5", "ALE/Breakout-v5"])
-def test_the_recipe_makes_an_ending_costly_only_in_games_with_lives(game):
-    _, info = gym.make(game).reset()
-    assert read_entry(find_config("dtqn"), game)["terminal_value"] == (-3 if info["lives"] else 0)
+def test_one_recipe_serves_every_game_and_punishes_only_lost_lives():
+    games = ["PongNoFrameskip-v4", "ALE/Adventure-v5", "AsteroidsNoFrameskip-v4", BREAKOUT]
+    first, *others = (read_entry(find_config("dtqn"), game) for game in games)
+    assert others == [first] * 3 and first["lost_life_value"] < 0 and "terminal_value" not in first
 
 
 def test_env_kwargs_of_a_config_reach_every_evaluation():
