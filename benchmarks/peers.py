@@ -74,6 +74,7 @@ _FLAT = "gymnasium.wrappers.FlattenObservation"
 _RELATION = {"DTQN": ours(**network(ordered=False)), "DTQN, MLP": ours(env_wrapper=_FLAT)}
 _MEMORY = "popgym-RepeatFirstEasy-v0"
 _WINDOW = ours(_MEMORY)[1]["env_wrapper"][0]["sb3_dtqn.HistoryWrapper"]["context_length"]
+_STACK = {"env_wrapper": _FLAT, "frame_stack": _WINDOW}
 _PROMPT = {name: ours(_MEMORY)[1][name] for name in ("gamma", "n_steps")}  # each answer is paid at once
 
 gym.register("Relation-v0", "examples.relation_task:Relation")
@@ -101,6 +102,9 @@ TASKS = {
             **_OURS,
             "DQN": zoo("dqn", "Acrobot-v1", **_BOARD, env_wrapper="peers.one_hot_view"),
             "PPO": zoo("ppo", "MiniGrid-DoorKey-5x5-v0"),
+            "PPO, CNN": zoo(
+                "ppo", "MiniGrid-DoorKey-5x5-v0", **_BOARD, env_wrapper="peers.one_hot_view", normalize=False
+            ),
         },
         "minigrid",
         episodes=50,
@@ -120,7 +124,8 @@ TASKS = {
         1,
         {
             "DTQN": ours(_MEMORY),
-            "DTQN, frame stack": ours(**_PROMPT, env_wrapper=_FLAT, frame_stack=_WINDOW),
+            "DTQN, frame stack": ours(_MEMORY, policy="AutoPolicy", **_STACK),
+            "DTQN, frame stack, default entry": ours(**_PROMPT, **_STACK),
             # The window also holds past actions and rewards, so this tells what attention itself adds.
             "DTQN, MLP on the window": ours(**_PROMPT, env_wrapper=[*ours(_MEMORY)[1]["env_wrapper"], _FLAT]),
             "RecurrentPPO": zoo("ppo_lstm", "CartPoleNoVel-v1", gamma=_PROMPT["gamma"], env_wrapper=_FLAT),
