@@ -10,6 +10,8 @@ from tests.helpers import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STEPS = 32
+# These pages' Python opens what their first commands write.
+PREPARING = {"agents.md": ("train", "export"), "viewing.md": ("train", "export"), "reports.md": ("compare",)}
 
 
 def examples(page):
@@ -30,9 +32,8 @@ def test_a_pages_python_runs_from_top_to_bottom(page, monkeypatch):
         monkeypatch.setattr(algorithm, "learn", shortened(algorithm.learn))
     for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         monkeypatch.setenv(name, "dummy")
-    if page.name in ("agents.md", "viewing.md"):  # their Python opens what their first commands write
-        for command in ("train", "export"):
-            cli(*re.findall(rf"^sb3-dtqn ({command} .*)", page.read_text(), re.MULTILINE)[0].split())
+    for command in PREPARING.get(page.name, ()):
+        cli(*re.findall(rf"^sb3-dtqn ({command} .*)", page.read_text(), re.MULTILINE)[0].split())
     monkeypatch.setitem(sys.modules, "page", script := ModuleType("page"))
     for number, code in enumerate(examples(page), 1):
         exec(compile(code, f"{page.name}, example {number}", "exec"), vars(script))

@@ -20,9 +20,13 @@ class FinalMasks(gym.Wrapper):
         return observation, reward, terminated, truncated, info
 
 
+def has_masks(env: VecEnv) -> bool:
+    return env.has_attr(_METHOD)
+
+
 def prepare_masks(env: VecEnv) -> None:
     """Checks that it has masks, and adds ``FinalMasks`` to the environments that run in this process."""
-    if not env.has_attr(_METHOD):
+    if not has_masks(env):
         raise ValueError(
             "action_masking=True needs an environment with a method action_masks(), which returns True for each "
             "action that is legal now. Add that method, or pass action_masking=False"

@@ -4,7 +4,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.checks import check_count
-from sb3_dtqn.evaluation.play import MAX_STEPS, Games, Strategy, draw_actions, has_masks, list_actions, play
+from sb3_dtqn.envs.masks import has_masks
+from sb3_dtqn.evaluation.play import MAX_STEPS, Games, Strategy, draw_actions, list_actions, play
 from sb3_dtqn.evaluation.search import in_turn, search
 
 

@@ -1,5 +1,6 @@
 """Whole games, scored on the raw reward."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
@@ -13,7 +14,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
 from sb3_dtqn.checks import check_count, check_fraction
 from sb3_dtqn.compat.wrappers import abandon_games, running_score
-from sb3_dtqn.envs.masks import draw_legal, read_masks
+from sb3_dtqn.envs.masks import draw_legal, has_masks, read_masks
 from sb3_dtqn.envs.repeat_penalty import monitored
 from sb3_dtqn.envs.threaded import ThreadedAtari
 
@@ -21,6 +22,7 @@ Player = Callable[[VecEnvObs], np.ndarray]
 Masks = np.ndarray | None  # (n_envs, n_actions), or None where every action is legal
 
 EPSILON = 0.01
+_ENDLESS = 10_000  # steps
 MAX_STEPS = 27_000  # the customary 30 minutes of Atari
 COLLAPSE_SHARE = 0.9
 N_SEEDS = 2**30
@@ -73,10 +75,6 @@ def act(model: Any, observations: VecEnvObs, masks: Masks, deterministic: bool =
 
 def greedy(model: BaseAlgorithm) -> Strategy:
     return Strategy(lambda observations, _, masks: act(model, observations, masks), uses_masks(model))
-
-
-def has_masks(env: VecEnv) -> bool:
-    return env.has_attr("action_masks")
 
 
 def mask_reader(env: VecEnv, masked: bool) -> Callable[[], Masks]:
@@ -133,6 +131,12 @@ def play(
         observations = start_games(env, first_seed + int(random.integers(N_SEEDS)))
         playing = np.arange(env.num_envs) < n_games - len(games.scores)
         for step in range(1, max_steps + 1):
+            if step == _ENDLESS and not is_atari:
+                warnings.warn(
+                    f"An episode has lasted {step:,} steps, and may take up to {max_steps:,}. "
+                    "If the environment never ends one, give gym.register a max_episode_steps",
+                    stacklevel=2,
+                )
             masks = legal_actions()
             actions = strategy.choose(observations, step - 1, masks)
             for action in actions[playing]:

@@ -1,5 +1,6 @@
 """How ``DTQN`` chooses its actions, and what it notes of each step."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_dtqn.envs.masks import as_masks, draw_legal, prepare_masks, read_masks, successor_masks
+from sb3_dtqn.envs.masks import as_masks, draw_legal, has_masks, prepare_masks, read_masks, successor_masks
 from sb3_dtqn.learning.habits import Habits
 from sb3_dtqn.learning.learner import Learner
 from sb3_dtqn.learning.td import q_values
@@ -68,6 +69,12 @@ class Actor(Learner):
     ) -> tuple[int, BaseCallback]:
         if self.action_masking and self.env is not None:
             prepare_masks(self.env)
+        elif self.env is not None and has_masks(self.env):
+            warnings.warn(
+                "The environment has action_masks(), but the agent will try illegal actions too. "
+                "Pass action_masking=True, or on the command line --conf-file dtqn,action_masking=true",
+                stacklevel=2,
+            )
         if self.habits and (reset_num_timesteps or self._last_obs is None):  # SB3 is about to reset the environment
             self.habits.start(self.n_envs)
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
@@ -106,6 +113,7 @@ class Actor(Learner):
             sizes = np.abs(reward[np.isfinite(reward) & (reward != 0)], dtype=float)
             self.reward_total += float(sizes.sum())
             self.reward_count += len(sizes)
+            self.reward_largest = float(sizes.max(initial=self.reward_largest))
         if self.habits and self.habits.unit:  # which is 0 in the warm-up
             self.habits.observe(reward, dones, pace=min(2 * self._current_progress_remaining, 1))
             self.q_net.get_buffer("habit").copy_(th.from_numpy(self.habits.bias))

@@ -22,6 +22,7 @@ from sb3_dtqn.replay.trajectories import Trajectories, n_step_returns
 
 GPU_READ_INTERVAL = 16  # updates; reading a result makes the CPU wait for the GPU
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
+_LARGEST_REWARD = 100  # once scaled, so that a rare prize among tiny costs fits the histogram
 
 
 @cache
@@ -51,6 +52,7 @@ class Learner(DQN, WholeSteps):
     double_q, terminal_value, priority_alpha, compile = False, 0.0, 0.5, False
     lost_life_value: float | None = None
     reward_total, reward_count = 0.0, 0  # of the sizes of all rewards but zeros, if the objective scales them
+    reward_largest = 0.0
     _uses_bf16, _has_history = False, False
     _image_shift: int | None = None
     _progress: Progress
@@ -122,7 +124,9 @@ class Learner(DQN, WholeSteps):
     @property
     def reward_scale(self) -> float:
         """The reward that a Q-value of 1 stands for."""
-        return self.reward_total / self.reward_count if self.reward_count else 1.0
+        if not self.reward_count:
+            return 1.0
+        return max(self.reward_total / self.reward_count, self.reward_largest / _LARGEST_REWARD)
 
     @property
     def _read_interval(self) -> int:

@@ -46,7 +46,7 @@ def record(args: argparse.Namespace) -> None:
     attention = AttentionMap(q_network(model).features_extractor) if args.attention else None
 
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Gymnasium's own tasks draw with pygame
-    env = run.make_env(**{**(args.env_kwargs or {}), "render_mode": "rgb_array"})
+    env = _drawing_env(run, args.env_kwargs or {})
     set_random_seed(args.seed)
     model.action_space.seed(args.seed)
     env.seed(args.seed)
@@ -64,13 +64,20 @@ def record(args: argparse.Namespace) -> None:
     print(f"Saved {args.n_timesteps} steps to {path}")
 
 
+def _drawing_env(run: Any, env_kwargs: dict[str, Any]) -> VecEnv:
+    try:
+        return run.make_env(**{**env_kwargs, "render_mode": "rgb_array"})
+    except TypeError:  # it takes no render_mode, and its attention may still make a picture
+        return run.make_env(**env_kwargs)
+
+
 def _play(
     model: BaseAlgorithm, env: VecEnv, steps: int, deterministic: bool, attention: AttentionMap | None
 ) -> Iterator[np.ndarray]:
     observations, legal_actions = env.reset(), mask_reader(env, uses_masks(model))
     cropped = env.has_attr("protocol") and env.get_attr("protocol")[0].centre_crop
     for _ in range(steps):
-        screen = env.get_images()[0]
+        screen = env.get_images()[0] if env.render_mode else None
         if screen is None and attention and attention.tokenizer is None:
             screen = np.zeros((0, 0, 3), np.uint8)  # the weights are a picture by themselves
         if screen is None:

@@ -266,7 +266,7 @@ def _check_actions(spec: RunSpec, env: VecEnv) -> None:
         raise _ActionsError(
             f"{spec.env} has {kind} actions, {space}, and {spec.algo} can only choose one action from a list. "
             f"Use SB3's {others} with one of our extractors, as in "
-            "policy_kwargs=dict(features_extractor_class=sb3_dtqn.DTQNExtractor), or a config for --algo ppo"
+            "policy_kwargs=sb3_dtqn.AutoPolicy.choose(env.observation_space), or a config for --algo ppo"
         )
 
 

@@ -58,6 +58,8 @@ def with_its_network(spec: RunSpec, arguments: dict[str, Any], model: Any) -> Ru
                 "can't be changed: leave policy_kwargs out, or train without -i"
             )
     settings = dict(spec.settings)
+    if getattr(model, "action_masking", False):  # which it keeps, unless the config turns it off
+        settings["action_masking"] = True
     if model.policy_aliases.get(arguments["policy"], arguments["policy"]) is not model.policy_class:
         settings["policy"] = as_named(model.policy_class)
         warnings.warn(

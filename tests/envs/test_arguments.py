@@ -32,6 +32,8 @@ PROTOCOL = dict.fromkeys(vars(get_protocol()), FLAG)
 def settings_of(extractor):
     kinds = {bool: FLAG, int: [*COUNT, 0], float: NUMBER, str: COUNT}
     settings = {field.name: kinds.get(field.type, STEMS) for field in fields(extractor.presets["small"])}
+    if "depth" in settings:
+        settings["depth"] = COUNT  # 0 is the network without attention
     return {**settings, "dense": WIDTHS, "features_dim": [*COUNT, 0], "size": COUNT}
 
 

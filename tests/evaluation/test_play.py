@@ -56,3 +56,9 @@ def test_a_game_that_the_emulator_cuts_is_capped(vec_env):
 def test_a_tasks_own_time_limit_is_a_normal_end():
     games = hold_action(make_vec_env("MountainCar-v0"), 0, n_games=1)
     assert (games.lengths, games.capped) == ([200], [False])
+
+
+def test_an_episode_that_seems_endless_is_pointed_out():
+    with pytest.warns(UserWarning, match="max_episode_steps"):
+        games = play(DummyVecEnv([lambda: Toy(length=-1)]), lambda _: np.array([0]), n_games=1, max_steps=10_000)
+    assert games.capped == [True]

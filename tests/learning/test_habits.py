@@ -3,7 +3,7 @@ import pytest
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_dtqn import DTQN
+from sb3_dtqn import DTQN, HistoryWrapper
 from sb3_dtqn.learning.habits import Habits
 from tests.helpers import Toy, small, update
 from tests.learning.test_update import constant
@@ -46,3 +46,13 @@ def test_a_habit_changes_the_choice_but_no_value_in_the_update():
         network.habit.copy_(th.tensor([100.0, 0]))
     assert model.predict(np.zeros(1), deterministic=True)[0] == 0
     assert update(model)["td_error"] == 5 - 1
+
+
+def test_an_agent_with_memory_learns_a_habit_too():
+    env = make_vec_env(lambda: HistoryWrapper(PaysForOnes(), 2), 8, seed=0)
+    settings = dict(habit_noise=1, learning_rate=0, train_freq=50, exploration_fraction=0.01)
+    model = small(DTQN, env, "HistoryPolicy", **settings).learn(4_000)
+    window = model.policy.obs_to_tensor(env.reset())[0]
+    added = model.q_net(window) - model.q_net.outputs(window)[:, -1, :, 0]
+    assert model.habits.bias[1] > 0 > model.habits.bias[0]
+    assert added.detach().numpy() == pytest.approx(np.tile(model.habits.bias, (8, 1)), abs=1e-7)

@@ -10,7 +10,7 @@ from sb3_dtqn import DTQN, HistoryWrapper, ResumableCheckpointCallback, load_che
 from sb3_dtqn.envs.masks import successor_masks
 from sb3_dtqn.replay.buffer import NEXT_MASKS
 from sb3_dtqn.replay.trajectories import n_step_returns
-from tests.helpers import small, update
+from tests.helpers import Toy, small, update
 from tests.learning.test_update import constant
 
 
@@ -126,3 +126,10 @@ def test_a_final_mask_that_was_lost_gives_a_warning():
     before, now = np.array([[[True, False]], [[False, True]]])
     with pytest.warns(UserWarning, match="FinalMasks"):
         assert successor_masks(before, now, [{"TimeLimit.truncated": True}]).tolist() == [[True, False]]
+
+
+def test_masks_that_would_go_unused_are_pointed_out():
+    env = Toy()
+    env.action_masks = lambda: [True, False]
+    with pytest.warns(UserWarning, match="action_masking=True"):
+        small(DTQN, env).learn(1)

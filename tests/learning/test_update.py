@@ -145,6 +145,13 @@ def test_the_scale_is_the_mean_size_of_the_rewards_even_if_they_come_after_the_w
     assert model.reward_scale == 200
 
 
+def test_a_rare_prize_among_tiny_costs_fits_the_automatic_range():
+    model = small(DTQN, env := Toy(reward=-(2**-10)), **AUTO, learning_starts=10**6).learn(1_000)
+    env.reward = 500.0
+    model.train_freq = model.train_freq._replace(frequency=1)
+    assert model.learn(1, reset_num_timesteps=False).reward_scale == 5
+
+
 def test_returns_beyond_the_automatic_range_give_a_warning():
     model = constant([0.0] * 102, [0.0] * 102, 1e4, done=True, **AUTO)
     with pytest.warns(UserWarning, match="605 times the mean reward"):

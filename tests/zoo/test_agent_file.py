@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
@@ -15,7 +16,7 @@ from PIL import Image
 from sb3_dtqn import DTQN, load_agent
 from sb3_dtqn.zoo import agent_format
 from sb3_dtqn.zoo.runs import RunFolder
-from tests.helpers import BREAKOUT, cli, refused
+from tests.helpers import BREAKOUT, Toy, cli, refused
 
 QUIET = ["--eval-freq", -1, "--save-freq", -1, "--no-progress", "--verbose", 0, "--device", "cpu"]
 ENTRY = dict(policy="MlpPolicy", n_timesteps=40, learning_starts=20, buffer_size=100, batch_size=4)
@@ -110,7 +111,7 @@ def test_fine_tuning_keeps_the_body_and_if_it_can_the_head(game, said, breakout,
     model = DTQN.load(f"logs/dtqn/{game}_1/{game}.zip", device="cpu")
     for network in (model.q_net, model.q_net_target):
         new = differing(network.state_dict(), final_weights(run))
-        assert new == ([] if game == BREAKOUT else ["q_net.0.weight", "q_net.0.bias"])
+        assert new == ([] if game == BREAKOUT else ["habit", "q_net.0.weight", "q_net.0.bias"])
 
 
 def test_fine_tuning_trains_the_files_network_and_records_it(capsys):
@@ -239,3 +240,31 @@ def test_a_run_that_the_format_cant_hold_writes_nothing(capsys):
     assert "env_kwargs holds 'a/path'" in refused(capsys, "export", run, "-o", FILE)
     assert not Path(FILE).exists()
     cli("export", run, "-o", FILE, "--gym-packages", "gymnasium.envs")
+
+
+class MaskedRows(Toy):
+    """It takes no ``render_mode``."""
+
+    def __init__(self):
+        super().__init__(gym.spaces.Box(-1, 1, (4, 3)))
+
+    def action_masks(self):
+        return [True, False]
+
+
+gym.register("MaskedRows-v0", MaskedRows)
+
+
+def test_training_on_keeps_masking_or_says_that_it_is_off():
+    first = train(env="MaskedRows-v0", action_masking=True)
+    second = train("-i", RunFolder(first).final_model, env="MaskedRows-v0", folder="zip")
+    assert RunFolder(second).config["action_masking"] is True
+    cli("export", first, "-o", FILE)
+    with pytest.warns(UserWarning, match="will try illegal actions"):
+        train("-i", FILE, env="MaskedRows-v0", folder="file")
+
+
+def test_attention_is_recorded_in_an_environment_that_cannot_draw():
+    train(env="MaskedRows-v0", policy="AutoPolicy", action_masking=True)
+    cli("enjoy", "--env", "MaskedRows-v0", "-n", 3, "--video", "out.gif", "--attention")
+    assert Image.open("out.gif").n_frames > 1
