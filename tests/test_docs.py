@@ -26,7 +26,7 @@ def shortened(learn):
     return short
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_python_runs_from_top_to_bottom(page, monkeypatch):
     for algorithm in (OffPolicyAlgorithm, OnPolicyAlgorithm):
         monkeypatch.setattr(algorithm, "learn", shortened(algorithm.learn))

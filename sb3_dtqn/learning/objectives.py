@@ -74,6 +74,7 @@ class SquashedHLGauss(HLGauss):
     """
 
     scales_rewards = True
+    initial_scale = 0.01  # over so wide a range, a fresh head's noise would be as large as a reward
 
     def values(self, outputs: th.Tensor) -> th.Tensor:
         # Unsquashing each bin first would let a trace of weight in the outermost ones drown the gaps between actions.

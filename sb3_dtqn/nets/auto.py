@@ -22,6 +22,8 @@ class AutoPolicy(QPolicy):
     ``features_extractor_kwargs`` go to the extractor that is chosen. The other arguments are ``QPolicy``'s.
     """
 
+    adam_eps = 1e-8  # a sparse reward gives gradients far below Rainbow's eps
+
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Discrete, lr_schedule: Schedule, **kwargs: Any
     ) -> None:

@@ -11,6 +11,8 @@ from sb3_dtqn.checks import check_count, check_number
 class Head:
     """One output, which is the Q-value itself."""
 
+    initial_scale = 1.0  # of the last layer's weights
+
     @property
     def n_outputs(self) -> int:
         return 1

@@ -87,6 +87,8 @@ class QHeadNetwork(QNetwork):
             check_limit(name, each, MAX_BINS, WEIGHT_BYTES * dense_weights(widths))
             check_weights(f"{name}={each} with {self.action_space.n} actions", dense_weights(widths))
             self.q_net[-1] = nn.Linear(*widths)
+            for parameter in self.q_net[-1].parameters():
+                parameter.data *= self.head.initial_scale
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
         """As SB3's, whose test for images runs at every call and cuts a compiled graph into pieces."""
