@@ -21,6 +21,7 @@ class Actor(Learner):
     """The acting half of ``DTQN``. The class's attributes are the defaults for a model that was saved without them."""
 
     action_masking = False
+    warm_up_rewards, rewards_seen = 0, 0
     habits: Habits | None = None
     action_space: Any
     _masks: tuple[Any, np.ndarray] | None = None  # an observation, and what was legal in it
@@ -80,6 +81,8 @@ class Actor(Learner):
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
     def _sample_action(self, learning_starts: int, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
+        if self._awaits_rewards:
+            learning_starts = self.num_timesteps + 1
         with self._precision():
             if not (self.action_masking or self.habits):
                 return super()._sample_action(learning_starts, *args, **kwargs)
@@ -90,6 +93,11 @@ class Actor(Learner):
         masks = self._legal_in(self._last_obs) if self.action_masking else np.ones(values.shape, bool)
         actions = self._choose(values, masks, epsilon)
         return actions, actions
+
+    @property
+    def _awaits_rewards(self) -> bool:
+        """Until there are rewards to learn from, random play finds them sooner than an agent, and costs less."""
+        return self.rewards_seen < self.warm_up_rewards and self._current_progress_remaining > 0.5
 
     def _legal_in(self, observation: Any) -> np.ndarray:
         """Asks the environment once for each state, since working out the legal moves can be slow."""
@@ -109,6 +117,7 @@ class Actor(Learner):
         if self.action_masking:
             masks = successor_masks(self._legal_in(self._last_obs), self._legal_in(new_obs), infos)
             infos = [{**info, NEXT_MASKS: legal} for info, legal in zip(infos, masks, strict=True)]
+        self.rewards_seen += int(np.count_nonzero(reward))
         if self.objective.scales_rewards:
             sizes = np.abs(reward[np.isfinite(reward) & (reward != 0)], dtype=float)
             self.reward_total += float(sizes.sum())

@@ -66,6 +66,7 @@ class DTQN(Actor):
         Atari's four directions and its button. Otherwise, give a row of 0 and 1 for each action.
     :param habit_noise: above 0, also learn from whole episodes which actions to lean towards in every state.
         It is how far each episode's leaning varies at first, in units of the Q-values' usual spread.
+    :param warm_up_rewards: the warm-up goes on until so many rewards weren't zero, but for at most half of the run
     :param action_masking: choose only among the actions that ``env.action_masks()`` allows
     :param bf16: train in bfloat16, with float32 weights. ``"auto"`` does so where the hardware makes it faster.
     :param compile: run the update's passes through ``torch.compile``, with CUDA graphs on a GPU
@@ -125,6 +126,7 @@ class DTQN(Actor):
         n_bins: int = 51,
         action_parts: Any = None,
         habit_noise: float = 0.0,
+        warm_up_rewards: int = 0,
         action_masking: bool = False,
         bf16: bool | str = False,
         compile: bool = False,
@@ -144,7 +146,7 @@ class DTQN(Actor):
         self.priority_alpha, self.priority_beta = priority_alpha, priority_beta
         self.value_range, self.n_bins = value_range, n_bins
         self.lost_life_value, self.action_masking = lost_life_value, action_masking
-        self.action_parts, self.habit_noise = action_parts, habit_noise
+        self.action_parts, self.habit_noise, self.warm_up_rewards = action_parts, habit_noise, warm_up_rewards
         self.bf16, self.compile = bf16, compile
         if _init_setup_model:
             self._setup_model()
@@ -313,6 +315,8 @@ class DTQN(Actor):
         self._current_progress_remaining = max(1 - num_timesteps / total_timesteps, 0.0)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        if self._awaits_rewards:
+            return
         if self._calibrating:
             self._calibrate()
         super().train(gradient_steps, batch_size)
