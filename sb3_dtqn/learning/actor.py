@@ -14,7 +14,7 @@ from sb3_dtqn.envs.masks import as_masks, draw_legal, has_masks, prepare_masks, 
 from sb3_dtqn.learning.habits import Habits
 from sb3_dtqn.learning.learner import Learner
 from sb3_dtqn.learning.td import q_values
-from sb3_dtqn.replay.buffer import NEXT_MASKS
+from sb3_dtqn.replay.buffer import MASKS, NEXT_MASKS
 
 
 class Actor(Learner):
@@ -115,8 +115,9 @@ class Actor(Learner):
         infos: list[dict[str, Any]],
     ) -> None:
         if self.action_masking:
-            masks = successor_masks(self._legal_in(self._last_obs), self._legal_in(new_obs), infos)
-            infos = [{**info, NEXT_MASKS: legal} for info, legal in zip(infos, masks, strict=True)]
+            before = self._legal_in(self._last_obs)
+            after = successor_masks(before, self._legal_in(new_obs), infos)
+            infos = [{**info, MASKS: before[i], NEXT_MASKS: after[i]} for i, info in enumerate(infos)]
         self.rewards_seen += int(np.count_nonzero(reward))
         if self.objective.scales_rewards:
             sizes = np.abs(reward[np.isfinite(reward) & (reward != 0)], dtype=float)

@@ -66,6 +66,8 @@ class DTQN(Actor):
         Atari's four directions and its button. Otherwise, give a row of 0 and 1 for each action.
     :param habit_noise: above 0, also learn from whole episodes which actions to lean towards in every state.
         It is how far each episode's leaning varies at first, in units of the Q-values' usual spread.
+    :param gap_weight: lowers each target by this share of how far its action trails the best one, which widens the
+        gaps between Q-values by ``1 / (1 - gap_weight)``
     :param warm_up_rewards: the warm-up goes on until so many rewards weren't zero, but for at most half of the run
     :param action_masking: choose only among the actions that ``env.action_masks()`` allows
     :param bf16: train in bfloat16, with float32 weights. ``"auto"`` does so where the hardware makes it faster.
@@ -126,6 +128,7 @@ class DTQN(Actor):
         n_bins: int = 51,
         action_parts: Any = None,
         habit_noise: float = 0.0,
+        gap_weight: float = 0.0,
         warm_up_rewards: int = 0,
         action_masking: bool = False,
         bf16: bool | str = False,
@@ -146,7 +149,8 @@ class DTQN(Actor):
         self.priority_alpha, self.priority_beta = priority_alpha, priority_beta
         self.value_range, self.n_bins = value_range, n_bins
         self.lost_life_value, self.action_masking = lost_life_value, action_masking
-        self.action_parts, self.habit_noise, self.warm_up_rewards = action_parts, habit_noise, warm_up_rewards
+        self.action_parts, self.habit_noise = action_parts, habit_noise
+        self.gap_weight, self.warm_up_rewards = gap_weight, warm_up_rewards
         self.bf16, self.compile = bf16, compile
         if _init_setup_model:
             self._setup_model()
@@ -342,7 +346,7 @@ class DTQN(Actor):
         drawn = buffer.sample_trajectories(batch_size, buffer.n_steps, beta, self._vec_normalize_env, self._has_history)
         if self.action_masking and drawn.legal is None:
             raise ValueError("This replay buffer was filled without action_masking, so it holds no masks: leave it out")
-        return drawn if self.action_masking else drawn._replace(legal=None), buffer.gamma
+        return drawn if self.action_masking else drawn._replace(legal=None, choices=None), buffer.gamma
 
     @classmethod
     def load(cls: type[SelfDTQN], path: Any, *args: Any, **kwargs: Any) -> SelfDTQN:

@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     actions: th.Tensor  # (batch, steps, 1), as the environment got them
     weights: th.Tensor | None
     lost_life: th.Tensor | None  # (batch,)
+    choices: th.Tensor | None  # (batch, steps, actions)
     rewards: th.Tensor  # (batch, steps), like the rest
     discounts: th.Tensor
     dones: th.Tensor
@@ -45,7 +46,7 @@ def make_batch(
         else _to_device(shift_images(values, _offsets(len(values), random_shift)), device).permute(0, 3, 1, 2)
         for values in (trajectories.observations, trajectories.next_observations)
     ]
-    arrays = trajectories.actions, trajectories.weights, trajectories.lost_life, *returns
+    arrays = trajectories.actions, trajectories.weights, trajectories.lost_life, trajectories.choices, *returns
     rest = [_to_device(values, device) for values in arrays]
     return Batch._make([*states, *rest, states[0][MASK] > 0 if windows else None])
 

@@ -16,7 +16,7 @@ from sb3_dtqn.compat.torch import clipped_step
 from sb3_dtqn.learning.feed import make_batch, sample_transitions
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
-from sb3_dtqn.learning.td import taken_outputs, td_targets
+from sb3_dtqn.learning.td import action_gaps, taken_outputs, td_targets
 from sb3_dtqn.learning.vitals import Vitals
 from sb3_dtqn.replay.trajectories import Trajectories, n_step_returns
 
@@ -51,6 +51,7 @@ class Learner(DQN, WholeSteps):
     loss_switches: tuple[dict[str, Any], ...] = ()  # the step, new loss and reason of each switch so far
     double_q, terminal_value, priority_alpha, compile = False, 0.0, 0.5, False
     lost_life_value: float | None = None
+    gap_weight = 0.0
     reward_total, reward_count = 0.0, 0  # of the sizes of all rewards but zeros, if the objective scales them
     reward_largest = 0.0
     _uses_bf16, _has_history = False, False
@@ -85,6 +86,8 @@ class Learner(DQN, WholeSteps):
             th.compiler.cudagraph_mark_step_begin()
         with self._precision():
             targets = self._fast(td_targets)(self.policy, batch, self.double_q, *endings)  # (batch, steps)
+            if self.gap_weight:
+                targets = targets - self.gap_weight * self._fast(action_gaps)(self.q_net_target, batch)
             outputs = self._fast(taken_outputs)(self.q_net, batch, objective.n_outputs)  # (batch, steps, n_outputs)
         losses = batch.mean_over_steps(objective.losses(outputs, targets))  # (batch,)
         loss = (losses if batch.weights is None else batch.weights * losses).mean()

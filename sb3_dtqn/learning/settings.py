@@ -45,6 +45,7 @@ _RULES: dict[str, Callable[[str, Any], None]] = {
     **dict.fromkeys(_FLAGS.split(), check_flag),
     **dict.fromkeys(_FRACTIONS.split(), check_fraction),
     "random_shift": partial(check_count, minimum=0),
+    "gap_weight": partial(check_number, low=0, high=0.99),
     "warm_up_rewards": partial(check_count, minimum=0),
     "stats_window_size": _or_none(partial(check_count, minimum=0)),
     "batch_size": _count(1_000_000, 1_000),  # at least so many bytes, with the smallest of networks

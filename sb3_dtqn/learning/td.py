@@ -29,6 +29,17 @@ def td_targets(
     return batch.rewards + batch.discounts * ((1 - batch.dones) * next_value + batch.dones * final_value)
 
 
+@th.no_grad()
+def action_gaps(network: Any, batch: Batch) -> th.Tensor:
+    """How far the value of each step's action lies below that of the best legal one, (batch, steps)."""
+    if batch.valid is None:
+        values = q_values(network, batch.observations)[:, None]
+    else:
+        values = network.values(network.outputs(batch.observations))
+    gaps = values - values.take_along_dim(_columns(network, batch), dim=-1)
+    return (gaps if batch.choices is None else gaps.masked_fill(~batch.choices, 0)).amax(dim=-1)
+
+
 def q_values(network: Any, observations: Any) -> th.Tensor:
     """(batch, actions), without the habit that a network may add for choosing among them."""
     values, habit = network(observations).float(), getattr(network, "habit", None)
@@ -52,7 +63,10 @@ def taken_outputs(network: Any, batch: Batch, n_outputs: int) -> th.Tensor:
         outputs = network.outputs(batch.observations)[:, None]
     else:  # any Q-network will do, SB3's included
         outputs = q_values(network, batch.observations)[:, None, :, None]
+    return outputs.take_along_dim(_columns(network, batch)[..., None], dim=-2).squeeze(-2)
+
+
+def _columns(network: Any, batch: Batch) -> th.Tensor:
+    """Where the actions that were taken stand among the Q-values, (batch, steps, 1)."""
     columns = batch.actions.long() - getattr(network, "first_action", 0)
-    if batch.valid is not None:
-        columns = columns * batch.valid[..., None]  # the padding's may lie outside the space
-    return outputs.take_along_dim(columns[..., None], dim=-2).squeeze(-2)
+    return columns if batch.valid is None else columns * batch.valid[..., None]  # the padding's may be out of range

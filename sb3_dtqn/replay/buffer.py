@@ -24,7 +24,7 @@ from sb3_dtqn.replay.windows import WindowStore, padded
 from sb3_dtqn.spaces import window_length
 
 FORMAT = 1
-NEXT_MASKS = "next_action_masks"  # in a step's info, for a buffer that keeps masks
+MASKS, NEXT_MASKS = "own_action_masks", "next_action_masks"  # in a step's info, for a buffer that keeps masks
 _LARGEST_COPY = 2**30  # bytes of observations to decompress for one who reads the attribute
 
 
@@ -90,7 +90,8 @@ class SequentialReplayBuffer(ReplayBuffer):
         store = WindowStore if window_length(space) else StepStore
         extras: list[tuple] = [("lost_life", "?")] if self.keep_lives else []
         if self.keep_masks:
-            extras.append(("legal", "u1", ((spaces.flatdim(self.action_space) + 7) // 8,)))  # a bit for each action
+            bits = "u1", ((spaces.flatdim(self.action_space) + 7) // 8,)  # one for each action
+            extras += [("choices", *bits), ("legal", *bits)]
         self.store = store(self.buffer_size, self.n_envs, keys, action, self.folder, extras)
         self.priorities: Priorities | None = None  # made by the first prioritized draw
 
@@ -138,7 +139,8 @@ class SequentialReplayBuffer(ReplayBuffer):
             extras["lost_life"] = [info.get("lost_life", False) for info in infos]
         if self.keep_masks:
             unmasked = np.ones(spaces.flatdim(self.action_space), bool)
-            extras["legal"] = np.packbits([info.get(NEXT_MASKS, unmasked) for info in infos], axis=1)
+            for column, key in (("choices", MASKS), ("legal", NEXT_MASKS)):
+                extras[column] = np.packbits([info.get(key, unmasked) for info in infos], axis=1)
         self.store.append(
             obs if isinstance(obs, dict) else {"": obs},
             next_obs if isinstance(next_obs, dict) else {"": next_obs},
@@ -192,12 +194,13 @@ class SequentialReplayBuffer(ReplayBuffer):
             rewards=self._normalize_reward(self.store.get("reward", steps, envs[:, None]), env),
             lengths=lengths,
             terminal=self.store.get("terminal", last, envs),
-            legal=self._legal(steps, envs[:, None]) if self.keep_masks else None,
+            legal=self._masks("legal", steps, envs) if self.keep_masks else None,
+            choices=self._masks("choices", steps[:, : past + 1], envs) if self.keep_masks else None,
             lost_life=self.store.get("lost_life", last, envs) if self.keep_lives else None,
         )
 
-    def _legal(self, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
-        bits = self.store.get("legal", steps, envs)
+    def _masks(self, column: str, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        bits = self.store.get(column, steps, envs[:, None])
         return np.unpackbits(bits, axis=-1, count=spaces.flatdim(self.action_space)).view(bool)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None, every_step: bool = False) -> ReplayBufferSamples:

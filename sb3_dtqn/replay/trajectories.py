@@ -25,6 +25,7 @@ class Trajectories(NamedTuple):
     weights: np.ndarray | None = None  # (batch,), which undo that draw's bias
     legal: np.ndarray | None = None  # (batch, steps + n_steps - 1, actions), after each step, if masks are kept
     lost_life: np.ndarray | None = None  # (batch,), whether the last step lost one, if lives are kept
+    choices: np.ndarray | None = None  # (batch, steps, actions), what was legal before each step
 
 
 class Returns(NamedTuple):

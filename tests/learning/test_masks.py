@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_dtqn import DTQN, HistoryWrapper, ResumableCheckpointCallback, load_checkpoint
 from sb3_dtqn.envs.masks import successor_masks
-from sb3_dtqn.replay.buffer import NEXT_MASKS
+from sb3_dtqn.replay.buffer import MASKS, NEXT_MASKS
 from sb3_dtqn.replay.trajectories import n_step_returns
 from tests.helpers import Toy, small, update
 from tests.learning.test_update import constant
@@ -60,6 +60,22 @@ def test_the_target_ignores_an_illegal_action_with_the_highest_value(double_q, b
     assert update(model)["td_error"] == 1 + 0.5 * bootstrap
 
 
+@pytest.mark.parametrize(("choices", "gap"), [([True, False, True], 5 - 3), ([False, False, True], 0)])
+def test_the_gap_is_to_the_best_action_that_was_legal(choices, gap):
+    model = masked(Strict(3), gap_weight=0.25, n_steps=1, dueling=False, policy_kwargs=dict(net_arch=[]))
+    model.q_net.q_net[0].bias.data, model.q_net_target.q_net[0].bias.data = th.tensor([[0.0, 0, 0], [5, 9, 3]])
+    infos = [{MASKS: np.array(choices)}]
+    model.replay_buffer.add(*np.zeros((2, 1, 3)), np.array([2]), np.array([4.0]), np.array([True]), infos)
+    assert update(model)["td_error"] == 4 - 0.25 * gap
+
+
+def test_a_window_has_the_choices_of_each_of_its_steps():
+    model = masked(HistoryWrapper(Strict(start=2), 3), policy="HistoryPolicy", gap_weight=0.5).learn(100)
+    drawn = model.replay_buffer.sample_trajectories(200, 3, None, None, True)
+    real = drawn.observations["history_mask"] > 0
+    assert np.array_equal(drawn.choices[real], drawn.observations["vector"][real]) and model._n_updates
+
+
 @pytest.mark.parametrize("vectorised", [False, True])
 def test_replay_has_each_successors_mask_also_at_a_time_limit_and_after_a_resume(vectorised):
     def make():
@@ -71,6 +87,7 @@ def test_replay_has_each_successors_mask_also_at_a_time_limit_and_after_a_resume
     legal = drawn.legal[np.arange(2_000), drawn.lengths - 1]
     assert ((drawn.lengths < 3) & ~drawn.terminal).sum() > 100
     assert np.array_equal(legal[~drawn.terminal], drawn.next_observations[~drawn.terminal])
+    assert np.array_equal(drawn.choices[:, 0], drawn.observations)
     model.save_replay_buffer("buffer")
     model.load_replay_buffer("buffer")
     assert model.replay_buffer.keep_masks

@@ -41,6 +41,20 @@ def test_only_a_terminal_state_has_the_terminal_value(done, target):
     assert update(model)["td_error"] == target + 2
 
 
+@pytest.mark.parametrize(("action", "target"), [(0, 1 + 5), (1, 1 + 5 - 0.5 * (5 - 3))])
+def test_an_action_that_trails_the_best_has_a_lower_target(action, target):
+    assert update(constant([0.0, 0.0], [5.0, 3.0], 1, action=action, gap_weight=0.5))["td_error"] == target
+
+
+def test_the_warm_up_waits_for_rewards_but_only_half_of_the_run():
+    settings = dict(warm_up_rewards=10, learning_starts=0, train_freq=1)
+    assert small(DTQN, Toy(), **settings).learn(40)._n_updates == 40 - 9
+    greedy = dict(exploration_initial_eps=0, exploration_final_eps=0, learning_rate=0)
+    model = small(DTQN, Toy(spaces.Box(1, 1, (1,)), reward=0.0), **settings, **greedy).learn(40)
+    actions = model.replay_buffer.actions[:40].ravel()
+    assert model._n_updates == 21 and len(set(actions[:20])) == 2 and len(set(actions[20:])) == 1
+
+
 def test_importance_weights_scale_the_loss_and_the_gradient():
     model = constant(
         [0.0, 0.0], [0.0, 0.0], 1, 3, loss="mse", prioritized_replay=True, priority_beta=0.5, optimizer=SGD
