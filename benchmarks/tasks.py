@@ -51,11 +51,16 @@ def run(task: Task, algo: str, settings: Settings, seed: int) -> dict[str, Any]:
 
 
 def summarise(runs: pd.DataFrame) -> pd.DataFrame:
-    """Each agent's better way of acting."""
+    """Each agent's better way of acting, and DTQN's lead over it, which is a tie if their seeds' scores overlap."""
     means = runs.groupby(["task", "agent"])[["greedy", "sampling"]].transform("mean")
     runs = runs.assign(score=runs["sampling"].where(means["sampling"] > means["greedy"], runs["greedy"]).round(3))
     by_agent = runs.sort_values("seed", kind="stable").groupby(["task", "agent"])
-    return by_agent.agg(steps=("steps", "mean"), seeds=("score", list), mean=("score", "mean")).round(3)
+    table = by_agent.agg(steps=("steps", "mean"), seeds=("score", list), mean=("score", "mean")).round(3)
+    for (task, agent), theirs in table["seeds"].items():
+        ours = table["seeds"].get((task, "DTQN"), theirs)
+        verdict = "wins" if min(ours) > max(theirs) else "loses" if max(ours) < min(theirs) else "ties"
+        table.loc[(task, agent), "DTQN"] = "" if ours is theirs else verdict
+    return table
 
 
 def main() -> None:

@@ -35,18 +35,21 @@ atari:
 # Any other environment with discrete actions: see docs/own-environment.md.
 default:
   policy: AutoPolicy
-  n_timesteps: 200000
-  n_envs: 8
+  n_timesteps: 100000
+  n_envs: 4
   train_freq: 1
   batch_size: 64
   learning_rate: lin_2e-3
   buffer_size: 200000
-  learning_starts: 500
-  target_update_interval: 500
-  exploration_fraction: 0.2
+  learning_starts: 200
+  warm_up_rewards: 3
+  target_update_interval: 100
+  exploration_fraction: 0.3
   exploration_final_eps: 0.02
-  gamma: 0.98
-  n_steps: 5
+  gamma: 0.96
+  n_steps: 1
+  gap_weight: 0.7
+  prioritized_replay: true
   loss: hl_gauss
   value_range: auto
   n_bins: 101

@@ -37,7 +37,7 @@ from sb3_dtqn.spaces import MAX_CHANNELS, frame_layout, is_sb3_image, window_len
 FORMAT = 1
 _DQN_ARGUMENTS = [name for name in signature(DQN).parameters if name != "_init_setup_model"]
 _CALIBRATION_STEPS = 256
-_BF16_PARAMETERS = 100_000  # a smaller network spends more on converting to bfloat16 than it gains
+_BF16_PARAMETERS = 250_000  # a smaller network spends more on converting to bfloat16 than it gains
 
 SelfDTQN = TypeVar("SelfDTQN", bound="DTQN")
 
