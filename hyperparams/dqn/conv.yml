@@ -1,15 +1,19 @@
 # --algo dqn: the small conv transformer on stock DQN, for any Atari game.
-atari: &atari
+atari:
   policy: sb3_dtqn.nets.policies.ConvPolicy
   env_wrapper:
-    - sb3_dtqn.AtariPreprocessing
+    - sb3_dtqn.AtariPreprocessing:
+        move_on_reset: false
   frame_stack: 4
-  n_timesteps: 1000000
+  n_timesteps: 150000
+  n_envs: 8
+  train_freq: 1  # one update for every 8 steps
   replay_buffer_class: "__import__('sb3_dtqn').SequentialReplayBuffer"
   buffer_size: 1000000
-  learning_rate: !!float 2.5e-4
+  learning_rate: lin_8e-4
   batch_size: 32
-  train_freq: 4
+  gamma: 0.98
+  n_steps: 10
   learning_starts: 2000
   target_update_interval: 1000
   exploration_fraction: 0.1
@@ -17,12 +21,3 @@ atari: &atari
   callback:
     - sb3_dtqn.LossSwitchCallback
     - sb3_dtqn.EvalEpsilonCallback
-
-# The zoo presses FIRE and then UP to start each life. Asteroids needs neither, and UP sets the ship drifting.
-AsteroidsNoFrameskip-v4: &asteroids
-  <<: *atari
-  env_wrapper:
-    - sb3_dtqn.AtariPreprocessing:
-        fire_on_reset: false
-
-ALE/Asteroids-v5: *asteroids
