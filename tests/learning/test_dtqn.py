@@ -130,7 +130,8 @@ def test_a_buffers_subclass_still_does_the_sampling():
 @pytest.mark.parametrize("native", [False, True])
 def test_auto_bf16_needs_the_hardware_and_a_network_large_enough(native, monkeypatch):
     monkeypatch.setattr("sb3_dtqn.learning.dtqn.has_native_bf16", lambda _: native)
-    for model, large in (on_images(bf16="auto"), True), (small(DTQN, bf16="auto"), False):
+    full_size = small(DTQN, Toy(images(4, 84, 84)), "CnnPolicy", bf16="auto")
+    for model, large in (full_size, True), (on_images(bf16="auto"), False), (small(DTQN, bf16="auto"), False):
         seen = set()
         model.q_net.q_net[-1].register_forward_hook(lambda _, inputs, outputs, seen=seen: seen.add(outputs.dtype))
         model.learn(24)

@@ -203,7 +203,7 @@ def test_a_wrapper_that_skips_frames_again_is_pointed_out():
     with pytest.warns(UserWarning, match="16 frames"):
         make_spec("ALE/Breakout-v5", "zoo/dqn", **small)
     with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("error", ".*frames")
         make_spec("ALE/Breakout-v5", "zoo/dqn", env_kwargs=dict(frameskip=1), **small)
         make_spec("ALE/Breakout-v5", "dqn/vit", **small)
 

@@ -67,7 +67,7 @@ def test_tuning_trains_the_named_network_and_evaluates_at_a_fixed_epsilon():
             "--study-name",
             "s",
         ]
-        flags += ["-n", 20, "--eval-episodes", 1, "--seed", 1, "-params", "learning_starts:8"]
+        flags += ["-n", 20, "--eval-episodes", 1, "--seed", 1, "-params", "learning_starts:8", "n_envs:1"]
         zoo("train", "--env", BREAKOUT, "--conf-file", ROOT / "hyperparams/dqn/conv.yml", *flags)
     assert seen == [(sb3_dtqn.ConvDTQNExtractor, "small", 0.01, True)] * 2
     assert [trial.state.name for trial in optuna.load_study(study_name="s", storage="sqlite:///study.db").trials] == [
