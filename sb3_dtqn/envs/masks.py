@@ -21,7 +21,10 @@ class FinalMasks(gym.Wrapper):
 
 
 def has_masks(env: VecEnv) -> bool:
-    return env.has_attr(_METHOD)
+    try:
+        return env.has_attr(_METHOD)
+    except Exception:  # a batched VecEnv of the user's may refuse get_attr in any way
+        return False
 
 
 def prepare_masks(env: VecEnv) -> None:

@@ -99,6 +99,16 @@ class Actor(Learner):
         """Until there are rewards to learn from, random play finds them sooner than an agent, and costs less."""
         return self.rewards_seen < self.warm_up_rewards and self._current_progress_remaining > 0.5
 
+    def _warn_of_few_rewards(self) -> None:
+        """For when the wait ends without them, at half of the run or because the run was stopped."""
+        if self.rewards_seen < self.warm_up_rewards and not self._n_updates:
+            warnings.warn(
+                f"Random play found {self.rewards_seen} rewards in {self.num_timesteps:,} steps, and the warm-up was "
+                f"waiting for {self.warm_up_rewards}. The agent has little to learn from. Train for longer, explore "
+                "for longer with exploration_fraction=0.9, or reward steps on the way to the goal",
+                stacklevel=2,
+            )
+
     def _legal_in(self, observation: Any) -> np.ndarray:
         """Asks the environment once for each state, since working out the legal moves can be slow."""
         if self._masks is None or self._masks[0] is not observation:

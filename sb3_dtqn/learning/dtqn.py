@@ -311,6 +311,8 @@ class DTQN(Actor):
         if reset_num_timesteps:
             warn_of_short_run(self, total_timesteps)
         super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        if self.num_timesteps > self.learning_starts:
+            self._warn_of_few_rewards()
         self.catch_up()
         return self
 
@@ -321,6 +323,7 @@ class DTQN(Actor):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         if self._awaits_rewards:
             return
+        self._warn_of_few_rewards()
         if self._calibrating:
             self._calibrate()
         super().train(gradient_steps, batch_size)

@@ -105,7 +105,8 @@ class Learner(DQN, WholeSteps):
             if loss_used == self.loss_in_use:  # or the rule has switched since
                 numbers = {name: sign.item() for name, sign in signs.items()}
                 self._observe(**numbers)
-                vitals.watch_clipping(numbers["clipped_targets"], returns, objective, self.terminal_value)
+                clipped = numbers["clipped_targets"]
+                vitals.watch_clipping(clipped, returns, objective, self.terminal_value, self.gap_weight)
 
         self._progress.unread.append(finish)
 

@@ -58,7 +58,9 @@ class Vitals:
             {} if self.dormant is None else {"dormant_units": self.dormant}
         )
 
-    def watch_clipping(self, share: float, returns: Returns, objective: Objective, terminal_value: float) -> None:
+    def watch_clipping(
+        self, share: float, returns: Returns, objective: Objective, terminal_value: float, gap_weight: float = 0
+    ) -> None:
         """Warns, once, when targets keep falling outside the range that the objective can learn."""
         self.strikes = self.strikes + 1 if share else max(self.strikes - _FORGIVEN, 0)
         if self.warned or not share:
@@ -79,6 +81,7 @@ class Vitals:
         for_ever = earned / np.maximum(1 - returns.discounts * (1 - returns.dones), 1e-3)
         self.low, self.high = min(self.low, bounds[0], for_ever.min()), max(self.high, bounds[1], for_ever.max())
         if self.strikes >= _PATIENCE:
+            self.low -= gap_weight / (1 - gap_weight) * (self.high - self.low)  # the widest gap, once widened
             self.warned, margin = True, 0.1 * (self.high - self.low)
             low = self.low - margin if self.low < bounds[0] else self.low
             high = self.high + margin if self.high > bounds[1] else self.high

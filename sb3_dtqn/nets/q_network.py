@@ -146,7 +146,7 @@ class HistoryQNetwork(QHeadNetwork):
         super().__init__(*args, **kwargs)
         # Starting near zero keeps the noise of a fresh head from drowning small rewards.
         for parameter in self.q_net[-1].parameters():
-            parameter.data *= 0.01
+            parameter.data *= min(0.01 / self.head.initial_scale, 1)
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
         return self._with_habit(self.values(self.outputs(obs)[:, -1]))

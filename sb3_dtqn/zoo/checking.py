@@ -32,7 +32,7 @@ from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.zoo.budget import check_budget
 from sb3_dtqn.zoo.build import SCHEDULES, Builder
 from sb3_dtqn.zoo.configs import ALGORITHMS, choose_config, read_located_entry, setting_names, short_name
-from sb3_dtqn.zoo.pretrained import config_for_model, with_its_network
+from sb3_dtqn.zoo.pretrained import config_for_model, with_its_envs, with_its_network
 from sb3_dtqn.zoo.spec import RunSpec
 from sb3_dtqn.zoo.variants import Variant
 
@@ -79,7 +79,8 @@ def make_spec(
         options[name] = str(Path(options[name]).resolve()) if options.get(name) else ""
     check_number("seed", seed, high=2**32 - 1)
     seed = int(np.random.default_rng().integers(2**32 - 1)) if seed < 0 else seed
-    return checked(RunSpec(env=env, algo=algo, settings=settings, seed=seed, conf_file=str(config), **options), places)
+    spec = RunSpec(env=env, algo=algo, settings=settings, seed=seed, conf_file=str(config), **options)
+    return with_its_envs(checked(spec, places), overridden=settings.get("n_envs") != entry.get("n_envs"))
 
 
 def checked(spec: RunSpec, places: Mapping[str, str] | None = None) -> RunSpec:

@@ -41,6 +41,27 @@ def config_for_model(config: Path, env_id: str, model: str | None) -> Path:
     return find_config(_FIRST_RECIPE)
 
 
+def replay_beside(model: str | None) -> Path | None:
+    """The replay buffer that the zoo loads with a model. Nothing is unpickled for a .safetensors file."""
+    if model and model.lower().endswith(".zip") and (path := Path(model).with_name("replay_buffer.pkl")).exists():
+        return path
+    return None
+
+
+def with_its_envs(spec: RunSpec, overridden: bool) -> RunSpec:
+    """A saved buffer has a column for each environment, so a run that goes on filling it needs as many."""
+    if not (buffer := replay_beside(spec.trained_agent)):
+        return spec
+    wanted, saved = spec.settings.get("n_envs", 1), saved_attributes(Path(spec.trained_agent))["n_envs"]
+    if wanted == saved:
+        return spec
+    problem = f"{buffer} was filled with n_envs={saved}"
+    if overridden:
+        raise ValueError(f"{problem}, not {wanted}: leave n_envs out, or move that file away")
+    warnings.warn(f"{problem}, so this run has that in place of the config's {wanted}", stacklevel=2)
+    return replace(spec, settings={**spec.settings, "n_envs": saved})
+
+
 def with_its_network(spec: RunSpec, arguments: dict[str, Any], model: Any) -> RunSpec:
     """The run with the model's own ``policy`` and ``policy_kwargs`` in its settings, so that its record is true.
 

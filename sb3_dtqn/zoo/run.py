@@ -30,6 +30,7 @@ from sb3_dtqn.zoo.build import SCHEDULES, Builder
 from sb3_dtqn.zoo.configs import apply_flags
 from sb3_dtqn.zoo.extension import check_extension, describe_schedules, reopen, with_budget
 from sb3_dtqn.zoo.logs import RunCheckpointCallback, continue_logs, save_normalization
+from sb3_dtqn.zoo.pretrained import replay_beside
 from sb3_dtqn.zoo.runs import RunFolder, describe
 from sb3_dtqn.zoo.spec import FORMAT, RunSpec, copied
 
@@ -160,8 +161,7 @@ def _callbacks(builder: Builder, folder: Path, added: Sequence[BaseCallback]) ->
 
 def _fresh_model(builder: Builder, folder: Path) -> Any:
     spec, model = builder.spec, builder.make_model(builder.make_env(folder=folder))
-    zipped = spec.trained_agent.lower().endswith(".zip")  # nothing is unpickled for a .safetensors file
-    if zipped and (buffer := Path(spec.trained_agent).with_name("replay_buffer.pkl")).exists():
+    if buffer := replay_beside(spec.trained_agent):
         print(f"Loading {buffer}")
         model.load_replay_buffer(buffer, truncate_last_traj=spec.truncate_last_trajectory)
     if model.tensorboard_log:

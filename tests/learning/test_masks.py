@@ -4,7 +4,7 @@ import pytest
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from sb3_dtqn import DTQN, HistoryWrapper, ResumableCheckpointCallback, load_checkpoint
 from sb3_dtqn.envs.masks import successor_masks
@@ -150,3 +150,13 @@ def test_masks_that_would_go_unused_are_pointed_out():
     env.action_masks = lambda: [True, False]
     with pytest.warns(UserWarning, match="action_masking=True"):
         small(DTQN, env).learn(1)
+
+
+def test_a_vector_environment_that_refuses_get_attr_still_trains():
+    class Batched(DummyVecEnv):
+        def get_attr(self, name, indices=None):
+            if name != "render_mode":
+                raise NotImplementedError
+            return [None]
+
+    assert small(DTQN, Batched([Toy])).learn(24)._n_updates > 0

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch as th
@@ -5,6 +7,7 @@ from gymnasium import spaces
 
 from sb3_dtqn import DTQN, DTQNCallback, Objective
 from sb3_dtqn.learning.objectives import MSE, HLGauss, Huber, SquashedHLGauss
+from sb3_dtqn.learning.vitals import Vitals
 from tests.helpers import Toy, small, update, weights
 
 SGD = dict(optimizer_class=th.optim.SGD)
@@ -50,9 +53,23 @@ def test_the_warm_up_waits_for_rewards_but_only_half_of_the_run():
     settings = dict(warm_up_rewards=10, learning_starts=0, train_freq=1)
     assert small(DTQN, Toy(), **settings).learn(40)._n_updates == 40 - 9
     greedy = dict(exploration_initial_eps=0, exploration_final_eps=0, learning_rate=0)
-    model = small(DTQN, Toy(spaces.Box(1, 1, (1,)), reward=0.0), **settings, **greedy).learn(40)
+    with pytest.warns(UserWarning, match="found 0 rewards in 20 steps"):
+        model = small(DTQN, Toy(spaces.Box(1, 1, (1,)), reward=0.0), **settings, **greedy).learn(40)
     actions = model.replay_buffer.actions[:40].ravel()
     assert model._n_updates == 21 and len(set(actions[:20])) == 2 and len(set(actions[20:])) == 1
+
+
+def test_a_run_that_stops_while_it_waits_for_rewards_says_so():
+    model = small(DTQN, Toy(reward=0.0), warm_up_rewards=1, learning_starts=0)
+    with pytest.warns(UserWarning, match="found 0 rewards in 10 steps"):
+        model.learn(1000, lambda *_: model.num_timesteps < 10)
+
+
+def test_the_suggested_range_holds_the_widened_gaps():
+    vitals, one = Vitals(), np.ones(1)
+    with pytest.warns(UserWarning, match=r"Try value_range=\(-1.2, 1\)"):  # 0 - 1, less a tenth of the new width
+        while not vitals.warned:
+            vitals.watch_clipping(1, SimpleNamespace(rewards=one, discounts=one, dones=one), HLGauss(0, 1, 2), 0, 0.5)
 
 
 def test_importance_weights_scale_the_loss_and_the_gradient():

@@ -9,6 +9,7 @@ import optuna
 import pytest
 import torch as th
 from stable_baselines3.common.monitor import load_results
+from stable_baselines3.common.save_util import load_from_pkl
 
 from sb3_dtqn import DTQN, load_checkpoint, make_agent
 from sb3_dtqn.zoo.runs import RunFolder
@@ -108,6 +109,18 @@ def test_a_tuning_study_takes_another_trial():
     theirs = values()
     cli(*write.TUNE.split(), "--n-trials", 1)
     assert len(theirs) == 2 and values()[:-1] == theirs and values()[-1] > 0
+
+
+def test_a_stock_model_with_the_buffer_of_one_environment_trains_on(capsys):
+    train = ["train", "--env", BREAKOUT, "-conf", "dqn/dcqn", "-n", 16, "--eval-freq", -1, "--save-replay-buffer"]
+    cli(*train, "-params", "n_envs:1", "n_steps:1", "train_freq:4")  # the first release's
+    old = RunFolder(f"logs/dqn/{BREAKOUT}_1").final_model
+    assert "n_envs=1, not 2" in refused(capsys, *train, "-i", old, "-params", "n_envs:2")
+    with pytest.warns(UserWarning, match="filled with n_envs=1"):
+        cli(*train, "-i", old, "-params", "learning_starts:0")
+    new = RunFolder(f"logs/dqn/{BREAKOUT}_2")
+    buffer = load_from_pkl(new.path / "replay_buffer.pkl")
+    assert (new.config["n_envs"], buffer.size(), buffer.n_steps) == (1, 32, 10)
 
 
 def test_an_atari_model_of_the_first_release_trains_on_without_naming_a_config():
