@@ -1,55 +1,67 @@
-"""The table and the picture of the final Atari runs, from the files that learning.py left."""
+"""The Atari tables and picture of docs/results.md, from the files that learning.py left."""
 
 import json
 from collections import defaultdict
-from math import ceil
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import pandas as pd
 from machine import RESULTS
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from sb3_dtqn.evaluation.blanking import BLANKED
+from sb3_dtqn.evaluation.published import game_name, published
+
 PICTURE = RESULTS.parents[1] / "docs/images/learning.png"
-STYLES = {"conv": ("DTQN, small conv", "C0"), "vit": ("DTQN, small ViT", "C1"), "stock": ("stock DQN", "C2")}
-STYLES["fast"] = "16 environments, bfloat16", "C4"
+SMOOTHING = 50  # training games
+
+Run = dict[str, Any]
+
+
+def describe(path: Path) -> dict[str, Any]:
+    """One run's row. Of the players whose names begin alike, the first is the chosen one."""
+    run = json.loads(path.read_text())
+    players = run["final"]["players"]
+    scores, counts = pd.Series(players["agent"]["scores"]), players["agent"]["action_counts"]
+    row = {"run": path.stem, "steps": run["final"]["steps"], "minutes": run["cpu_seconds"] / 60}
+    row |= {"score": scores.mean(), "error": scores.sem(), "most-used action, %": 100 * max(counts) / sum(counts)}
+    for kind in (BLANKED, "random", "hold", "cycle"):
+        row[kind] = next((fmean(games["scores"]) for name, games in players.items() if name.startswith(kind)), None)
+    return row
+
+
+def draw(axes: Axes, env_id: str, runs: list[Run]) -> None:
+    for run in runs:
+        steps = pd.Series(run["curve"]["steps"])  # the monitor's count includes the frames of resets
+        steps = steps * min(run["final"]["steps"] / steps.max(), 1)
+        smooth = pd.Series(run["curve"]["scores"]).rolling(SMOOTHING, min_periods=10).mean()
+        axes.plot(steps, smooth, color="C0", linewidth=1, label="DTQN" if run is runs[0] else None)
+    if paper := [score for column, score in published(env_id).items() if column.startswith("paper")]:
+        axes.axhline(max(paper), color="C1", label="the paper's best")
+    blind = [games for name, games in runs[0]["final"]["players"].items() if not name.startswith("agent")]
+    scored = [fmean(games["scores"]) for games in blind if len(games["scores"]) == len(blind[0]["scores"])]
+    axes.axhline(max(scored), color="grey", linestyle="--", label="best blind player")
+    axes.set(title=game_name(env_id), xlabel="steps", ylabel=f"mean of {SMOOTHING} games")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def main() -> None:
-    games: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-    for path in sorted(RESULTS.glob("final/*.json")):  # named <game>-<network>-<seed>
-        run = json.loads(path.read_text())
-        games[run["final"]["env"].removesuffix("NoFrameskip-v4")][path.stem.split("-")[1]].append(run)
+    for folder in ("final", "stock"):
+        table = pd.DataFrame(map(describe, sorted(RESULTS.glob(f"{folder}/*.json"))))
+        print(table.dropna(axis="columns", how="all").round(1).to_string(index=False), end="\n\n")
 
-    print("| Game | Agent | Steps | Each seed | Mean | Most-used action | CPU minutes |")
-    figure = Figure(figsize=(9, 2.8 * ceil(len(games) / 2)), layout="constrained")
-    for panel, (game, networks) in enumerate(sorted(games.items(), reverse=True), start=1):
-        axes = figure.add_subplot(ceil(len(games) / 2), 2, panel)
-        baselines: dict[str, Any] = {}
-        for network, runs in networks.items():
-            label, colour = STYLES.get(network, (network, "C3"))
-            agents = [run["final"]["players"].pop("agent") for run in runs]
-            means = [fmean(agent["scores"]) for agent in agents]
-            share = max(max(agent["action_counts"]) / sum(agent["action_counts"]) for agent in agents)
-            print(
-                f"| {game} | {label} | {runs[0]['final']['steps']:,} | {', '.join(f'{mean:.1f}' for mean in means)} "
-                f"| {fmean(means):.1f} | {share:.0%} | {fmean(run['cpu_seconds'] for run in runs) / 60:.0f} |"
-            )
-            for run in runs:
-                baselines = baselines or run["final"]["players"]
-                smooth = pd.Series(run["curve"]["scores"]).rolling(20, min_periods=1).mean()
-                steps = pd.Series(run["curve"]["steps"])  # the monitor's count includes the frames of resets
-                steps = steps * min(run["final"]["steps"] / steps.max(), 1)
-                axes.plot(steps, smooth, color=colour, linewidth=1, label=label if run is runs[0] else None)
-        for (name, player), style in zip(baselines.items(), (":", "--"), strict=False):  # random, then the best held
-            axes.axhline(fmean(player["scores"]), color="grey", linestyle=style, label=name)
-        axes.set(title=game, xlabel="steps", ylabel="mean of 20 training games")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.set_ylim(top=1.25 * axes.get_ylim()[1] - 0.25 * axes.get_ylim()[0])  # room for the legend
-        axes.legend(frameon=False, fontsize="small", loc="upper left", ncols=2)
-    PICTURE.parent.mkdir(exist_ok=True)
+    games = defaultdict(list)
+    for path in sorted(RESULTS.glob("final/*.json"), reverse=True):
+        run = json.loads(path.read_text())
+        games[run["final"]["env"]].append(run)
+    figure = Figure(figsize=(9, 5.6), layout="constrained")
+    for axes, (env_id, runs) in zip(figure.subplots(2, 2).flat, games.items(), strict=False):
+        draw(axes, env_id, runs)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(PICTURE, dpi=100)
 
 

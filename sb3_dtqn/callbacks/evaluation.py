@@ -142,7 +142,7 @@ class EpisodeEvalCallback(GameCallback):
         if games.collapsed:
             warnings.warn(
                 f"At step {self.num_timesteps} the policy has collapsed onto action {self.actions[games.top_action]} "
-                f"({games.top_action_share:.0%} of steps): its score is what holding one button earns.",
+                f"({games.top_action_share:.0%} of steps): it may be no better than holding that action.",
                 stacklevel=2,
             )
 

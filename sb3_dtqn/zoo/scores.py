@@ -51,7 +51,7 @@ def score_run(
     Console().print(_table(players))
     print(f"The agent's most-used action is {names[agent.top_action]}, on {agent.top_action_share:.0%} of steps.")
     if agent.collapsed:
-        print("Warning: the policy has collapsed onto that action. Its score is what holding one button earns.")
+        print("Warning: the policy has collapsed onto that action. It may be no better than holding it.")
     if BLANKED in players:
         print(_verdict(agent, players[BLANKED]))
     if json_path is not None:
