@@ -1,7 +1,7 @@
 """SequentialReplayBuffer on real Atari frames: bytes, times and memory as it fills and wraps around. Linux only.
 
 Each game is played at random for 4,000 steps, and those steps are added over and over. A frame is only ever
-shared with the step before, so repeating them saves no space.
+shared with the step before, so repeating them saves no space. The figures replace results/replay.csv.
 """
 
 import argparse
@@ -15,7 +15,8 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from machine import describe_machine
+import pandas as pd
+from machine import RESULTS, describe_commit, describe_machine
 
 from sb3_dtqn import DTQN, HistoryWrapper, SequentialReplayBuffer, make_atari
 
@@ -53,7 +54,7 @@ def anonymous_megabytes() -> float:
     return int(line.split()[1]) * 1024 / 1e6
 
 
-def measure(game: str, capacity: int, marks: list[int]) -> None:
+def measure(game: str, capacity: int, marks: list[int]) -> Iterator[dict[str, Any]]:
     env, steps = record(game)
     stream, memory = side_by_side(steps), anonymous_megabytes()
     buffer = SequentialReplayBuffer(capacity, env.observation_space, env.action_space, "cpu", N_ENVS)
@@ -65,31 +66,39 @@ def measure(game: str, capacity: int, marks: list[int]) -> None:
         for buffer.n_steps in (1, 10):
             samples.append(median(milliseconds(partial(buffer.sample, 32)) for _ in range(300)))
         disk = sum(len(segment.data) for segment in buffer.store.segments.values())
-        # The rows of a buffer that isn't full yet are allocated but untouched.
-        size = f"{buffer.nbytes / capacity:,.0f}" if buffer.full else ""
-        print(
-            f"| {game} | {capacity:,} | {mark:,} | {size} | {disk / 1e6:,.0f} | {anonymous_megabytes() - memory:.0f} "
-            f"| {1000 * median(adds[-1000:]) / N_ENVS:.0f} | {samples[0]:.2f} | {samples[1]:.2f} |",
-            flush=True,
-        )
+        yield {
+            "game": game,
+            "capacity": capacity,
+            "added": mark,
+            # The rows of a buffer that isn't full yet are allocated but untouched.
+            "bytes_each": buffer.nbytes / capacity if buffer.full else None,
+            "disk_mb": disk / 1e6,
+            "memory_mb": anonymous_megabytes() - memory,
+            "add_us": 1000 * median(adds[-1000:]) / N_ENVS,
+            "sample_32_ms": samples[0],
+            "sample_32_with_10_steps_ms": samples[1],
+        }
 
 
-def measure_window(context_length: int) -> None:
+def measure_window(context_length: int, steps: int = 20_000) -> dict[str, Any]:
     env = HistoryWrapper(gym.make("CartPole-v1"), context_length)
-    model = DTQN("HistoryPolicy", env, buffer_size=20_000, learning_starts=20_000, seed=0).learn(20_000)
+    model = DTQN("HistoryPolicy", env, buffer_size=steps, learning_starts=steps, seed=0).learn(steps)
     assert isinstance(model.replay_buffer, SequentialReplayBuffer)
-    print(f"CartPole with a window of {context_length}: {model.replay_buffer.nbytes / 20_000:.1f} bytes a step")
+    game = f"CartPole with a window of {context_length}"
+    return {"game": game, "capacity": steps, "added": steps, "bytes_each": model.replay_buffer.nbytes / steps}
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print(describe_machine())
-    print("| Game | Capacity | Added | Bytes each | Disk MB | Memory MB | Add, µs | Sample 32, ms | 10-step, ms |")
-    measure("SpaceInvaders", 1_000_000, [100_000, 500_000, 1_000_000, 1_250_000])
-    for game in ("Centipede", "Asteroids"):
-        measure(game, 100_000, [125_000])
-    for context_length in (8, 80):
-        measure_window(context_length)
+    rows = [
+        *measure("SpaceInvaders", 1_000_000, [100_000, 500_000, 1_000_000, 1_250_000]),
+        *measure("Centipede", 100_000, [125_000]),
+        *measure("Asteroids", 100_000, [125_000]),
+        *map(measure_window, (8, 80)),
+    ]
+    table = pd.DataFrame(rows).round(2)
+    print(table.to_string(index=False))
+    table.assign(commit=describe_commit(), machine=describe_machine()).to_csv(RESULTS / "replay.csv", index=False)
 
 
 if __name__ == "__main__":
