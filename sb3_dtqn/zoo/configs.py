@@ -96,8 +96,10 @@ def choose_config(algo: str | None, name: str | None) -> tuple[str, Path]:
 def _lineage(config: Path) -> dict[Path, Located]:
     """The config, the one that it extends, and so on."""
     files = {config: read_config(config)}
-    while (parent := files[config].get("extends")) is not None:
-        place = locate(config, files[config], "extends")
+    while "extends" in files[config]:
+        parent, place = files[config]["extends"], locate(config, files[config], "extends")
+        if parent is None:
+            raise ValueError(f"{place}: extends is empty. Name a config, such as dtqn, or remove the line")
         try:
             config = find_config(str(parent), config.parent)
         except ValueError as error:

@@ -84,6 +84,7 @@ def agent(line, algo="dtqn"):
         ("  n_envs: 2\n  train_freq: [1, episode]", "line 8: train_freq can count episodes only"),
         ("  <<: {tau: 0.5,\n    tau: 0.7}", "lines 7 and 8: tau is given twice"),
         ("extends: mine.yml", "line 7: extends leads back"),
+        ("extends:", "line 7: extends is empty"),
         ("extends: nothing", "line 7: There is no config file 'nothing'"),
     ],
 )
