@@ -68,7 +68,8 @@ def _verdict(agent: Games, blanked: Games) -> str:
     if min(len(agent.scores), len(blanked.scores)) < 2:
         return f"With the screen blanked, the score goes {change}. One game can't show whether that is chance."
     if drops_clearly(agent, blanked):
-        return f"With the screen blanked, the score drops clearly, {change}: the agent uses what it sees."
+        meaning = "it may only be holding another action" if agent.collapsed else "the agent uses what it sees"
+        return f"With the screen blanked, the score drops clearly, {change}: {meaning}."
     return (
         f"With the screen blanked, the score doesn't drop clearly ({change}): "
         "the agent may have learned a rhythm and not the game."

@@ -12,6 +12,7 @@ from sb3_dtqn.evaluation.blanking import drops_clearly, has_screen, play_blanked
 from sb3_dtqn.evaluation.cache import cached
 from sb3_dtqn.evaluation.play import Games
 from sb3_dtqn.evaluation.search import bare_trial, search, wrapped_trial
+from sb3_dtqn.zoo.scores import _verdict
 from tests.helpers import BREAKOUT, SPACES, Toy
 
 
@@ -147,3 +148,8 @@ def test_a_blanked_agent_that_never_ends_a_game_is_cheap(monkeypatch):
 def test_a_drop_is_clear_beyond_two_standard_errors(blanked, clear):
     # Each mean has a standard error of 1, so the bar is 2 * sqrt(2) = 2.83 below 11.
     assert drops_clearly(Games([10, 12], [], [], []), Games(blanked, [], [], [])) is clear
+
+
+@pytest.mark.parametrize(("counts", "meaning"), [([60, 40], "uses what it sees"), ([99, 1], "holding another action")])
+def test_a_drop_is_no_proof_of_sight_in_an_agent_that_holds_one_action(counts, meaning):
+    assert meaning in _verdict(Games([270, 280], [], [], counts), Games([0, 10], [], [], [0, 100]))
