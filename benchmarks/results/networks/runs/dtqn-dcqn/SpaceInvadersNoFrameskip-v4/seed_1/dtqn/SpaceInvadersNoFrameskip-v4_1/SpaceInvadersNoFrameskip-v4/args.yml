@@ -26,7 +26,7 @@
   - - log_interval
     - 100
   - - minutes
-    - 10.0
+    - 7.0
   - - n_eval_envs
     - 1
   - - n_timesteps
@@ -36,7 +36,7 @@
   - - progress
     - false
   - - save_freq
-    - 100000
+    - 1000000
   - - save_replay_buffer
     - false
   - - sb3_dtqn_format
