@@ -2,6 +2,7 @@
 
 from hashlib import sha1
 from math import sqrt
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def play_blanked(
     return play(env, Strategy(choose, uses_masks(model)), n_games, epsilon, max_steps, seed, patience=PATIENCE)
 
 
-def drops_clearly(agent: Games, blanked: Games) -> bool:
+def drops_clearly(seeing: list[float], blanked: list[float]) -> bool:
     """Whether the mean falls by more than twice the standard error of the difference. Each needs two games."""
-    variance = sum(float(np.var(games.scores, ddof=1)) / len(games.scores) for games in (agent, blanked))
-    return agent.mean - blanked.mean > 2 * sqrt(variance)
+    variance = sum(float(np.var(scores, ddof=1)) / len(scores) for scores in (seeing, blanked))
+    return fmean(seeing) - fmean(blanked) > 2 * sqrt(variance)

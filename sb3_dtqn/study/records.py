@@ -22,7 +22,7 @@ from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.checks import NewerFormatError, check_format
 from sb3_dtqn.compat.logs import monitor_files
 from sb3_dtqn.envs.atari import FRAME_SKIP
-from sb3_dtqn.evaluation.play import Games
+from sb3_dtqn.evaluation.play import COLLAPSE_SHARE, Games
 from sb3_dtqn.study.grid import SETTINGS_FILE, Grid
 from sb3_dtqn.study.job import baselines_path
 from sb3_dtqn.zoo.scores import FORMAT
@@ -55,6 +55,10 @@ class Record:
     clock: str = "wall"
     blanked: list[float] = field(default_factory=list)  # the final model's scores with its screen blanked
     protocol: dict[str, float] = field(default_factory=dict)  # what published scores must share to be comparable
+
+    @property
+    def collapsed(self) -> bool:
+        return (self.top_action_share or 0) >= COLLAPSE_SHARE
 
 
 def read_records(root: Path) -> list[Record]:

@@ -67,8 +67,8 @@ def _verdict(agent: Games, blanked: Games) -> str:
     change = f"from {agent.mean:,.1f} to {blanked.mean:,.1f}"
     if min(len(agent.scores), len(blanked.scores)) < 2:
         return f"With the screen blanked, the score goes {change}. One game can't show whether that is chance."
-    if drops_clearly(agent, blanked):
-        meaning = "it may only be holding another action" if agent.collapsed else "the agent uses what it sees"
+    if drops_clearly(agent.scores, blanked.scores):
+        meaning = "the agent may only be holding a worse action" if agent.collapsed else "the agent uses what it sees"
         return f"With the screen blanked, the score drops clearly, {change}: {meaning}."
     return (
         f"With the screen blanked, the score doesn't drop clearly ({change}): "

@@ -147,9 +147,9 @@ def test_a_blanked_agent_that_never_ends_a_game_is_cheap(monkeypatch):
 @pytest.mark.parametrize(("blanked", "clear"), [([7, 9], True), ([7.2, 9.2], False), ([20, 22], False)])
 def test_a_drop_is_clear_beyond_two_standard_errors(blanked, clear):
     # Each mean has a standard error of 1, so the bar is 2 * sqrt(2) = 2.83 below 11.
-    assert drops_clearly(Games([10, 12], [], [], []), Games(blanked, [], [], [])) is clear
+    assert drops_clearly([10, 12], blanked) is clear
 
 
-@pytest.mark.parametrize(("counts", "meaning"), [([60, 40], "uses what it sees"), ([99, 1], "holding another action")])
+@pytest.mark.parametrize(("counts", "meaning"), [([60, 40], "uses what it sees"), ([99, 1], "holding a worse action")])
 def test_a_drop_is_no_proof_of_sight_in_an_agent_that_holds_one_action(counts, meaning):
     assert meaning in _verdict(Games([270, 280], [], [], counts), Games([0, 10], [], [], [0, 100]))

@@ -69,6 +69,33 @@ def test_the_verdict_warns_of_a_blind_player():
     assert "never looks at the screen does at least as well as a on Toy-v0" in verdict.cautions[1]
 
 
+@pytest.mark.parametrize(
+    ("field", "harmless", "doubtful", "caution"),
+    [
+        ("blanked", [7, 9], [7.2, 9.2], "Some runs of a don't do clearly worse with a blank screen on Toy-v0."),
+        ("top_action_share", 0.89, 0.9, "Some runs of a have collapsed onto a single action."),
+        ("steps", 150, 151, "Some seeds of a had over 1.5 times the steps of others on one game."),
+    ],
+)
+def test_the_verdict_warns_of_doubtful_runs(field, harmless, doubtful, caution):
+    records = runs("a", [11, 11]) + runs("b", [1, 1])
+    records[0].scores[FINAL] = [10, 12]
+    for value, cautions in ((harmless, []), (doubtful, [caution])):
+        setattr(records[0], field, value)
+        assert verdicts(records)[0].cautions[1:] == cautions
+
+
+def test_each_preprocessing_has_its_own_best_blind_player():
+    def blind(*means):
+        return {kind: Games([mean], [1], [False], [1]) for kind, mean in zip(("random", "hold A"), means, strict=True)}
+
+    records = runs("a", [9], baselines=blind(1, 2)) + runs("b", [9], baselines=blind(1, 2))
+    records += runs("c", [9], baselines=blind(5, 3))
+    (means,) = (table for table in make_tables(records) if table.name == "means")
+    best = {row["player"]: row["mean"] for row in means.rows[3:]}
+    assert best == {"best blind player for a and 1 more": 2, "best blind player for c": 5}
+
+
 def test_what_is_ranked_when_runs_are_missing():
     records = [run for env in "XY" for run in runs("a", [10, 30], env) + runs("b", [20, 50], env)]
     (ranking,) = rank(group(records + runs("a", [1], "Z")))

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from sb3_dtqn.evaluation import published as literature
-from sb3_dtqn.evaluation.play import COLLAPSE_SHARE
+from sb3_dtqn.evaluation.play import COLLAPSE_SHARE, Games
 from sb3_dtqn.evaluation.statistics import (
     MIN_SEEDS,
     Estimate,
@@ -43,11 +43,12 @@ def make_tables(records: list[Record]) -> list[Table]:
         Table(
             "scores",
             "Scores",
-            "Raw scores of whole games: the lowest and highest over all seeds, and the mean of the seeds' means. "
+            "Raw scores of whole games: the worst and the best game of any seed, and the mean of the seeds' means. "
             "The random, hold and cycle players never look at the screen. "
             f"A policy has collapsed if one action takes {COLLAPSE_SHARE:.0%} of its steps. "
             "A capped game was stopped at the step limit, with the score that it had then. "
-            "Steps are those of the shortest run. Published figures come from other budgets and protocols.",
+            "Steps are those of the shortest run, and steps a second the mean of all runs. "
+            "Published figures come from other budgets and protocols.",
             [row for env, cells in games.items() for row in _score_rows(env, cells)],
         ),
         Table(
@@ -68,7 +69,7 @@ def make_tables(records: list[Record]) -> list[Table]:
             "means",
             "Mean scores",
             "The mean raw score of the finished seeds, ± its standard error, with the number of seeds in brackets. "
-            "The best config on each game is in bold. A blind player never looks at the screen.",
+            "The highest mean on each game is in bold. A blind player ignores its observations.",
             [row for env, cells in games.items() for row in _mean_rows(env, cells)],
         ),
         Table(
@@ -97,10 +98,6 @@ def _spread(scores: list[list[float]]) -> Row:
     return {"lowest": min(map(min, scores)), "highest": max(map(max, scores)), "mean": fmean(map(fmean, scores))}
 
 
-def _collapsed(run: Record) -> bool:
-    return (run.top_action_share or 0) >= COLLAPSE_SHARE
-
-
 def _capped(games: int) -> dict[str, int]:
     return {f"capped game{'s' * (games != 1)}": games}
 
@@ -118,7 +115,7 @@ def _score_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
             status: sum(run.status == status for run in runs) for status in ("failed", "unfinished", "not started")
         }
         repeats = len(runs) - len({run.seed for run in runs})
-        counts = {"collapsed": sum(map(_collapsed, scored)), **counts, "with a repeated seed": repeats}
+        counts = {"collapsed": sum(run.collapsed for run in scored), **counts, "with a repeated seed": repeats}
         counts.update(_capped(sum(run.capped for run in scored) if source != TRAINING else 0))
         speeds = [run.steps_per_second for run in scored if run.steps_per_second]
         rows.append(
@@ -141,17 +138,22 @@ def _score_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
     return [*rows, *({**blank, **row} for row in _reference_rows(env, cells))]
 
 
-def _reference_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
-    # Configs with other preprocessing play a slightly different game, and have baselines of their own.
+def _blind_players(cells: dict[str, Cell]) -> list[tuple[list[str], dict[str, Games]]]:
+    """Configs with other preprocessing play a slightly different game, and have blind players of their own.
+
+    Each set comes with the configs that share it, or with none if it is the only set.
+    """
     users: dict[str, list[str]] = defaultdict(list)
-    measured = {}
     for config, cell in cells.items():
-        if baselines := cell.blind_players:
-            users[repr(baselines)].append(config)
-            measured[repr(baselines)] = baselines
+        if cell.blind_players:
+            users[repr(cell.blind_players)].append(config)
+    return [(names if len(users) > 1 else [], cells[names[0]].blind_players) for names in users.values()]
+
+
+def _reference_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
     rows: list[Row] = []
-    for key, baselines in measured.items():
-        source = "measured" + (f" for {', '.join(users[key])}" if len(measured) > 1 else "")
+    for configs, baselines in _blind_players(cells):
+        source = f"measured for {', '.join(configs)}" if configs else "measured"
         for name, games in baselines.items():
             flags = _flags(_capped(sum(games.capped)))
             rows.append({"player": name, **_spread([games.scores]), "flags": flags, "source": source})
@@ -203,7 +205,7 @@ def _run_row(run: Record) -> Row:
         "game": run.env,
         "config": run.config,
         "seed": None if run.seed is None else str(run.seed),
-        "status": run.status + (", collapsed" if _collapsed(run) else ""),
+        "status": run.status + (", collapsed" if run.collapsed else ""),
         **(_spread([run.scores[source]]) if source else dict.fromkeys(("lowest", "highest", "mean"))),
         "capped_games": run.capped,
         "top_action_share": run.top_action_share,
@@ -225,8 +227,11 @@ def _mean_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
         row(name, fmean(means), kind, len(means), standard_error(means)) for name, (means, kind) in finished.items()
     ]
     mark_best(rows, "mean")
-    if rows and (blind := [games.mean for cell in cells.values() for games in cell.blind_players.values()]):
-        rows.append(row("best blind player", max(blind), "measured"))
+    for configs, players in _blind_players(cells) if rows else ():
+        name = "best blind player"
+        if configs:  # all of their names would make the table too wide for a paper
+            name += f" for {configs[0]}" + f" and {len(configs) - 1} more" * (len(configs) > 1)
+        rows.append(row(name, max(games.mean for games in players.values()), "measured"))
     return rows
 
 

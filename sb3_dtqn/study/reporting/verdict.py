@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import NamedTuple
 
+from sb3_dtqn.evaluation.blanking import drops_clearly
 from sb3_dtqn.evaluation.statistics import MIN_SEEDS, balanced_iqm, iqm_lead
-from sb3_dtqn.study.records import FINAL
+from sb3_dtqn.study.records import FINAL, Record
 from sb3_dtqn.study.reporting.cells import Cells, poolable
 from sb3_dtqn.study.reporting.formats import number, span
 from sb3_dtqn.study.reporting.ranking import Ranking
 
 _NAMES = 6  # a longer list would push the figure off the first screen
+_UNEVEN = 1.5  # timed runs differ this much in steps only if the machine's speed changed
 
 
 class Verdict(NamedTuple):
@@ -74,6 +76,14 @@ def _cautions(ranking: Ranking, games: Cells) -> list[str]:
         cautions.append(
             f"A player that never looks at the screen does at least as well as {first} on {_listed(blind)}."
         )
+    if unseen := [env for env, cell in leader.items() if not all(map(_needs_the_screen, cell.scored))]:
+        cautions.append(f"Some runs of {first} don't do clearly worse with a blank screen on {_listed(unseen)}.")
+    cells = [(config, cell) for cells in ranking.games.values() for config, cell in cells.items()]
+    if held := dict.fromkeys(config for config, cell in cells if any(run.collapsed for run in cell.scored)):
+        cautions.append(f"Some runs of {_listed(held)} have collapsed onto a single action.")
+    steps = [(config, [run.steps for run in cell.scored]) for config, cell in cells if cell.scored]
+    if uneven := dict.fromkeys(config for config, counts in steps if max(counts) > _UNEVEN * min(counts)):
+        cautions.append(f"Some seeds of {_listed(uneven)} had over {_UNEVEN} times the steps of others on one game.")
     if FINAL not in ranking.sources:
         cautions.append(f"The scores come from the {min(ranking.sources)} of each run, not from its final model.")
     rivals = poolable(games if len(ranking.games) > 1 else {env: games[env] for env in ranking.games})
@@ -82,6 +92,12 @@ def _cautions(ranking: Ranking, games: Cells) -> list[str]:
     if absent:
         cautions.append(f"Left out for want of finished runs with the same settings: {_listed(absent)}.")
     return cautions
+
+
+def _needs_the_screen(run: Record) -> bool:
+    """True also where too few games were played to tell."""
+    scores = run.scores.get(FINAL, [])
+    return min(len(scores), len(run.blanked)) < 2 or drops_clearly(scores, run.blanked)
 
 
 def _listed(names: Iterable[str], word: str = "and") -> str:
