@@ -78,10 +78,10 @@ def _cautions(ranking: Ranking, games: Cells) -> list[str]:
         )
     if unseen := [env for env, cell in leader.items() if not all(map(_needs_the_screen, cell.scored))]:
         cautions.append(f"Some runs of {first} don't do clearly worse with a blank screen on {_listed(unseen)}.")
-    cells = [(config, cell) for cells in ranking.games.values() for config, cell in cells.items()]
-    if held := dict.fromkeys(config for config, cell in cells if any(run.collapsed for run in cell.scored)):
+    ranked = [(config, cell) for cells in ranking.games.values() for config, cell in cells.items()]
+    if held := dict.fromkeys(config for config, cell in ranked if any(run.collapsed for run in cell.scored)):
         cautions.append(f"Some runs of {_listed(held)} have collapsed onto a single action.")
-    steps = [(config, [run.steps for run in cell.scored]) for config, cell in cells if cell.scored]
+    steps = [(config, [run.steps for run in cell.scored]) for config, cell in ranked if cell.scored]
     if uneven := dict.fromkeys(config for config, counts in steps if max(counts) > _UNEVEN * min(counts)):
         cautions.append(f"Some seeds of {_listed(uneven)} had over {_UNEVEN} times the steps of others on one game.")
     if FINAL not in ranking.sources:
