@@ -93,7 +93,7 @@ def test_each_preprocessing_has_its_own_best_blind_player():
     records += runs("c", [9], baselines=blind(5, 3))
     (means,) = (table for table in make_tables(records) if table.name == "means")
     best = {row["player"]: row["mean"] for row in means.rows[3:]}
-    assert best == {"best blind player for a and 1 more": 2, "best blind player for c": 5}
+    assert best == {"best blind (a)": 2, "best blind (c)": 5}
 
 
 def test_what_is_ranked_when_runs_are_missing():

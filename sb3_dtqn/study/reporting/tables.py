@@ -69,7 +69,8 @@ def make_tables(records: list[Record]) -> list[Table]:
             "means",
             "Mean scores",
             "The mean raw score of the finished seeds, ± its standard error, with the number of seeds in brackets. "
-            "The highest mean on each game is in bold. A blind player ignores its observations.",
+            "The highest mean on each game is in bold. A blind player ignores its observations. "
+            "Where configs preprocess a game differently, each way has its own, named after its first config.",
             [row for env, cells in games.items() for row in _mean_rows(env, cells)],
         ),
         Table(
@@ -228,9 +229,7 @@ def _mean_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
     ]
     mark_best(rows, "mean")
     for configs, players in _blind_players(cells) if rows else ():
-        name = "best blind player"
-        if configs:  # all of their names would make the table too wide for a paper
-            name += f" for {configs[0]}" + f" and {len(configs) - 1} more" * (len(configs) > 1)
+        name = f"best blind ({configs[0]})" if configs else "best blind player"
         rows.append(row(name, max(games.mean for games in players.values()), "measured"))
     return rows
 
