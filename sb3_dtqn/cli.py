@@ -157,7 +157,7 @@ def _compare_flags(compare: Parser) -> None:
     add("--eval-freq", type=int, default=-1, help="steps between evaluations during training (-1: none)")
     add("--save-freq", type=int, default=SAVE_FREQ, help="steps between checkpoints (%(default)s)")
     add("--n-jobs", type=int, help="local runs at once (one for each GPU, or else each core)")
-    add("--num-threads", type=int, help="cores for each run (an equal share; 1 on Ray)")
+    add("--num-threads", type=int, help="cores for each run (an equal share; 1 with --minutes or on Ray)")
     add("--ray-address", help="run on this Ray cluster, such as auto or HOST:6379")
 
 

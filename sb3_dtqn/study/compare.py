@@ -30,7 +30,9 @@ def compare(flags: dict[str, Any]) -> None:
         print(describe_protocol(grid), flush=True)
     jobs = grid.jobs(root)
     waiting = [job for job in jobs if not job.scores.exists()]
-    n_jobs, num_threads = share_out(len(waiting), flags["n_jobs"], flags["num_threads"], flags["device"])
+    # A share of the cores depends on how many runs are left, and would change what a minute is worth.
+    threads = flags["num_threads"] or (1 if grid.minutes or flags["ray_address"] else None)
+    n_jobs, num_threads = share_out(len(waiting), flags["n_jobs"], threads, flags["device"])
     if flags["dry_run"]:
         return print_estimates(grid, jobs, n_jobs, num_threads=num_threads, device=flags["device"])
 
@@ -47,7 +49,6 @@ def compare(flags: dict[str, Any]) -> None:
             job.progress.unlink(missing_ok=True)
         options = {"save_freq": flags["save_freq"], "num_threads": num_threads, "device": flags["device"]}
         if waiting and flags["ray_address"]:
-            options["num_threads"] = flags["num_threads"] or 1
             _watch(grid, waiting, RayWorkers(waiting, flags["ray_address"], options))
         elif waiting:
             _watch(grid, waiting, LocalWorkers(waiting, n_jobs, options))

@@ -55,6 +55,8 @@ class Builder:
             importlib.import_module(package)
         if spec.num_threads > 0:
             th.set_num_threads(spec.num_threads)
+        elif spec.clock == "cpu":  # PyTorch's threads spin while they wait for each other, and this clock counts that
+            th.set_num_threads(1)
         set_random_seed(spec.seed)
         entry = {key: _with_classes(key, value) for key, value in copied(spec.settings).items()}
         entry["n_timesteps"] = spec.n_timesteps

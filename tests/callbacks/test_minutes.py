@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import gymnasium as gym
 import pytest
@@ -136,6 +137,15 @@ def test_a_timed_run_resumes_with_what_is_left(algo, monkeypatch, capsys):
     assert (folder.args["minutes"], folder.args["clock"], folder.args["n_timesteps"]) == (2, "cpu", -1)
     rate = folder.load_model(folder.final_model).policy.optimizer.param_groups[0]["lr"]
     assert rate == pytest.approx(0.01 * 4 / 60)
+
+
+@pytest.mark.parametrize(
+    ("flags", "threads"), [("", set()), ("--clock cpu", {1}), ("--clock cpu --num-threads 3", {3})]
+)
+def test_the_cpu_clock_uses_one_thread_unless_told_otherwise(flags, threads):
+    with patch("torch.set_num_threads") as set_num_threads:
+        cli("train", *task("dtqn"), "--minutes", 0.5, *flags.split())
+    assert {call.args[0] for call in set_num_threads.call_args_list} == threads
 
 
 @pytest.mark.parametrize("command", ["train", "compare"])

@@ -144,6 +144,21 @@ def test_an_unreadable_study_is_named(content, message):
         Grid.read(Path())
 
 
+@pytest.mark.parametrize(
+    ("budget", "threads"),
+    [
+        (["-n", 100], 8),
+        (["--minutes", 1], 1),
+        (["--minutes", 1, "--clock", "cpu"], 1),
+        (["--minutes", 1, "--num-threads", 3], 3),
+    ],
+)
+def test_a_lone_run_takes_the_spare_cores_only_if_it_is_not_timed(budget, threads):
+    with patch.object(workers, "count_cores", lambda: 8), patch("sb3_dtqn.study.compare._watch") as watch:
+        cli(*COMPARE, "-conf", "good.yml", "--device", "cpu", *budget)
+    assert watch.call_args.args[2].options["num_threads"] == threads
+
+
 def test_a_timed_study(capsys):
     command = [*COMPARE, "-conf", "good.yml", "-params", "learning_starts:4", "exploration_fraction:1"]
     cli(*command, "--minutes", 10, "--dry-run")
