@@ -5,7 +5,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 _METHOD, _FINAL = "action_masks", "final_action_masks"
 
@@ -21,9 +21,11 @@ class FinalMasks(gym.Wrapper):
 
 
 def has_masks(env: VecEnv) -> bool:
-    try:
+    if isinstance(env.unwrapped, SubprocVecEnv):  # whose get_attr would pickle the whole environment
         return env.has_attr(_METHOD)
-    except Exception:  # a batched VecEnv of the user's may refuse get_attr in any way
+    try:
+        return all(map(callable, env.get_attr(_METHOD)))
+    except Exception:  # a batched VecEnv of the user's may answer None to any name, or refuse in any way
         return False
 
 

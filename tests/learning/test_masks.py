@@ -160,3 +160,12 @@ def test_a_vector_environment_that_refuses_get_attr_still_trains():
             return [None]
 
     assert small(DTQN, Batched([Toy])).learn(24)._n_updates > 0
+
+
+@pytest.mark.filterwarnings("error:The environment has action_masks")
+def test_a_vector_environment_that_answers_none_to_any_name_has_no_masks():
+    class Batched(DummyVecEnv):
+        def get_attr(self, name, indices=None):
+            return [None]
+
+    assert small(DTQN, Batched([Toy])).learn(24)._n_updates > 0
