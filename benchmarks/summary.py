@@ -53,6 +53,8 @@ def main() -> None:
     for folder in ("final", "stock"):
         table = pd.DataFrame(map(describe, sorted(RESULTS.glob(f"{folder}/*.json"))))
         print(table.dropna(axis="columns", how="all").round(1).to_string(index=False), end="\n\n")
+        seeds = table.groupby(table["run"].str.rpartition("-")[0].rename("over the seeds"))
+        print(seeds[["score", BLANKED]].agg(["count", "mean", "sem"]).round(1).to_string(), end="\n\n")
 
     games = defaultdict(list)
     for path in sorted(RESULTS.glob("final/*.json"), reverse=True):
