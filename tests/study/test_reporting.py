@@ -137,7 +137,7 @@ def test_latex_is_escaped():
 
 
 def test_the_latex_table_of_means():
-    records = runs(ODD, [1, 3, 8]) + runs("b", [-2000])
+    records = runs(ODD, [1, 3, 8]) + runs("b", [-2000], top_action_share=0.95)
     (means,) = (table for table in make_tables(records) if table.name == "means")
     assert render("table.tex", table=means).decode().splitlines()[2:] == [
         r"\begin{tabular}{lr}",
@@ -145,7 +145,7 @@ def test_the_latex_table_of_means():
         r"Player & Toy \\",
         r"\midrule",
         r"a\_b\&c\% & \textbf{4.00 $\pm$ 2.08 (3)} \\",
-        r"b & $-$2,000 (1) \\",
+        r"b & $-$2,000 (1)$^\dagger$ \\",
         r"\bottomrule",
         r"\end{tabular}",
     ]

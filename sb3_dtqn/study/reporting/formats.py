@@ -25,6 +25,7 @@ _LATEX = {
     "`": r"\textasciigrave{}",
     '"': r"\texttt{\char34}",
     "±": r"$\pm$",
+    "†": r"$^\dagger$",
 }
 
 
@@ -122,7 +123,8 @@ def _mean_entry(row: Row) -> Entry:
     mean, error, seeds = row["mean"], row["standard_error"], row["seeds"]
     decimals = sum(abs(mean) < limit for limit in (1000, 10, 1))
     text = " ± ".join(f"{value:,.{decimals}f}" for value in (mean, error) if value is not None)
-    return Entry(f"{text} ({seeds})" if seeds else text, numeric=True, bold=isinstance(mean, Best))
+    text += f" ({seeds}){'†' if row['collapsed'] else ''}" if seeds else ""
+    return Entry(text, numeric=True, bold=isinstance(mean, Best))
 
 
 def _entry(value: Any) -> Entry:

@@ -69,7 +69,8 @@ def make_tables(records: list[Record]) -> list[Table]:
             "means",
             "Mean scores",
             "The mean raw score of the finished seeds, ± its standard error, with the number of seeds in brackets. "
-            "The highest mean on each game is in bold. A blind player ignores its observations. "
+            "The highest mean on each game is in bold. A † means that a seed collapsed onto a single action. "
+            "A blind player ignores its observations. "
             "Where configs preprocess a game differently, each way has its own, named after its first config.",
             [row for env, cells in games.items() for row in _mean_rows(env, cells)],
         ),
@@ -220,17 +221,26 @@ def _run_row(run: Record) -> Row:
 
 
 def _mean_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
-    def row(player: str, mean: float, source: str, seeds: int | None = None, error: float | None = None) -> Row:
-        return {"game": env, "player": player, "seeds": seeds, "mean": mean, "standard_error": error, "source": source}
-
-    finished = {config: (cell.means, cell.source) for config, cell in cells.items() if cell.means}
+    columns = "game player seeds mean standard_error source collapsed"
+    blank: Row = {**dict.fromkeys(columns.split()), "game": env}
     rows = [
-        row(name, fmean(means), kind, len(means), standard_error(means)) for name, (means, kind) in finished.items()
+        {
+            **blank,
+            "player": config,
+            "seeds": len(cell.means),
+            "mean": fmean(cell.means),
+            "standard_error": standard_error(cell.means),
+            "source": cell.source,
+            "collapsed": sum(run.collapsed for run in cell.scored),
+        }
+        for config, cell in cells.items()
+        if cell.means
     ]
     mark_best(rows, "mean")
     for configs, players in _blind_players(cells) if rows else ():
         name = f"best blind ({configs[0]})" if configs else "best blind player"
-        rows.append(row(name, max(games.mean for games in players.values()), "measured"))
+        best = max(games.mean for games in players.values())
+        rows.append({**blank, "player": name, "mean": best, "source": "measured"})
     return rows
 
 
