@@ -11,6 +11,7 @@ from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import get_class_by_name
 
 from sb3_dtqn.compat.models import saved_attributes
+from sb3_dtqn.evaluation.published import game_name
 from sb3_dtqn.zoo import agent_format
 from sb3_dtqn.zoo.agent_format import NETWORK, Record, Tensors, restore_statistics, shapes, under
 from sb3_dtqn.zoo.configs import find_config, short_name
@@ -136,8 +137,8 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -
 
     if n_actions != record.n_actions:
         reason = f"it had {record.n_actions} actions and there are now {n_actions}"
-    elif spec.env != record.env and spec.settings.get("action_parts"):
-        reason = "the parts of another game's actions may be others"
+    elif game_name(spec.env) != game_name(record.env) and spec.settings.get("action_parts"):
+        reason = "another game's actions may move the joystick in other ways"
     elif not kept.keys() == fresh.keys() == weights.keys() or _span(record.settings) != _span(spec.settings):
         reason = "this run's settings ask for another kind of output"
     else:

@@ -102,16 +102,22 @@ def test_a_file_exports_to_onnx(cartpole):
 
 
 @pytest.mark.parametrize(
-    ("game", "said"), [(BREAKOUT, "All of its weights"), ("PongNoFrameskip-v4", "new head, since it had 4 actions")]
+    ("game", "said"),
+    [
+        (BREAKOUT, "All of its weights"),
+        ("ALE/Breakout-v5", "All of its weights"),
+        ("PongNoFrameskip-v4", "new head, since it had 4 actions"),
+        ("AtlantisNoFrameskip-v4", "new head, since another game's actions"),  # which has 4 too
+    ],
 )
 def test_fine_tuning_keeps_the_body_and_if_it_can_the_head(game, said, breakout, capsys):
     run, file = breakout
     cli("train", "--env", game, "-i", file, "-n", 4, *QUIET, "-params", "n_envs:1")
     assert capsys.readouterr().out.count(said) == 1
-    model = DTQN.load(f"logs/dtqn/{game}_1/{game}.zip", device="cpu")
+    model = DTQN.load(next(Path("logs/dtqn").glob("*_1/*.zip")), device="cpu")
+    head = ["habit"] * game.startswith("Pong") + ["q_net.0.weight", "q_net.0.bias"]  # an untrained habit is all zeros
     for network in (model.q_net, model.q_net_target):
-        new = differing(network.state_dict(), final_weights(run))
-        assert new == ([] if game == BREAKOUT else ["habit", "q_net.0.weight", "q_net.0.bias"])
+        assert differing(network.state_dict(), final_weights(run)) == ([] if "Breakout" in game else head)
 
 
 def test_fine_tuning_trains_the_files_network_and_records_it(capsys):
