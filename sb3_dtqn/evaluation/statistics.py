@@ -96,3 +96,10 @@ def _resample(scores: Scores, statistic: Statistic) -> Any:
     return stats.bootstrap(
         games, lambda *sample, axis: statistic(sample), n_resamples=RESAMPLES, method="percentile", rng=0
     )
+
+
+def number(value: float) -> str:
+    """As it is printed: with at least three significant digits, since rewards can be of any size."""
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:#.3g}"

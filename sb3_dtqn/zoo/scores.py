@@ -12,6 +12,7 @@ from sb3_dtqn.checks import check_count
 from sb3_dtqn.evaluation.baselines import action_names, play_baselines
 from sb3_dtqn.evaluation.blanking import BLANKED, drops_clearly, has_screen, play_blanked
 from sb3_dtqn.evaluation.play import Games, greedy, play, uses_masks
+from sb3_dtqn.evaluation.statistics import number
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.zoo.agent_file import AgentFile
 from sb3_dtqn.zoo.runs import RunFolder, describe
@@ -64,7 +65,7 @@ def score_run(
 
 
 def _verdict(agent: Games, blanked: Games) -> str:
-    change = f"from {agent.mean:,.1f} to {blanked.mean:,.1f}"
+    change = f"from {number(agent.mean)} to {number(blanked.mean)}"
     if min(len(agent.scores), len(blanked.scores)) < 2:
         return f"With the screen blanked, the score goes {change}. One game can't show whether that is chance."
     if drops_clearly(agent.scores, blanked.scores):
@@ -84,7 +85,7 @@ def _table(players: dict[str, Games]) -> Table:
     scored = sorted((name for name in players if name not in held[1:]), key=lambda name: not name.startswith("agent"))
     for name in [*scored, *held[1:]]:
         games = players[name]
-        scores = (f"{score:,.1f}" for score in (min(games.scores), max(games.scores), games.mean))
+        scores = map(number, (min(games.scores), max(games.scores), games.mean))
         label = Text(f"{name} (best held)" if name in held[:1] else name)
         table.add_row(label, str(len(games.scores)), *scores, str(sum(games.capped)), end_section=name == scored[-1])
     return table

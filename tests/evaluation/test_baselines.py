@@ -12,7 +12,7 @@ from sb3_dtqn.evaluation.blanking import drops_clearly, has_screen, play_blanked
 from sb3_dtqn.evaluation.cache import cached
 from sb3_dtqn.evaluation.play import Games
 from sb3_dtqn.evaluation.search import bare_trial, search, wrapped_trial
-from sb3_dtqn.zoo.scores import _verdict
+from sb3_dtqn.zoo.scores import _table, _verdict
 from tests.helpers import BREAKOUT, SPACES, Toy
 
 
@@ -153,3 +153,8 @@ def test_a_drop_is_clear_beyond_two_standard_errors(blanked, clear):
 @pytest.mark.parametrize(("counts", "meaning"), [([60, 40], "uses what it sees"), ([99, 1], "holding a worse action")])
 def test_a_drop_is_no_proof_of_sight_in_an_agent_that_holds_one_action(counts, meaning):
     assert meaning in _verdict(Games([270, 280], [], [], counts), Games([0, 10], [], [], [0, 100]))
+
+
+def test_small_scores_keep_their_digits():
+    table = _table({"agent": Games([-0.0012, 0.0192], [1, 1], [False, False], [2])})
+    assert [next(column.cells) for column in table.columns[2:5]] == ["-0.00120", "0.0192", "0.00900"]

@@ -4,8 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from sb3_dtqn.evaluation.statistics import MIN_SEEDS, balanced_iqm, bootstrap, performance_profile
-from sb3_dtqn.study.reporting.formats import number
+from sb3_dtqn.evaluation.statistics import MIN_SEEDS, balanced_iqm, bootstrap, number, performance_profile
 from sb3_dtqn.study.reporting.ranking import Ranking
 from sb3_dtqn.study.reporting.style import WIDTH, Looks, add_legend, wrapped
 

@@ -10,6 +10,7 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from sb3_dtqn.evaluation.published import game_name
+from sb3_dtqn.evaluation.statistics import number
 from sb3_dtqn.study.reporting.tables import Best, Row, Table
 
 _PROSE = 60  # characters, above which a text may wrap
@@ -64,12 +65,6 @@ def to_csv(table: Table) -> bytes:
     # As objects, or a column of whole numbers with a gap would turn to floats.
     frame = pd.DataFrame([map(inert, row.values()) for row in table.rows], columns=list(table.rows[0]), dtype=object)
     return frame.to_csv(index=False, lineterminator="\n").encode()
-
-
-def number(value: float) -> str:
-    if isinstance(value, int):
-        return f"{value:,}"
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:#.3g}"
 
 
 def span(values: Iterable[float], show: Callable[[float], str] = number) -> str:

@@ -5,10 +5,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from sb3_dtqn.evaluation.blanking import drops_clearly
-from sb3_dtqn.evaluation.statistics import MIN_SEEDS, balanced_iqm, iqm_lead
+from sb3_dtqn.evaluation.statistics import MIN_SEEDS, balanced_iqm, iqm_lead, number
 from sb3_dtqn.study.records import FINAL, Record
 from sb3_dtqn.study.reporting.cells import Cells, poolable
-from sb3_dtqn.study.reporting.formats import number, span
+from sb3_dtqn.study.reporting.formats import span
 from sb3_dtqn.study.reporting.ranking import Ranking
 
 _NAMES = 6  # a longer list would push the figure off the first screen
