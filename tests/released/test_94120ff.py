@@ -1,4 +1,4 @@
-"""What the first release stored, and what it computed, against today's code. write.py made the archive."""
+"""What commit 94120ff stored, and what it computed, against today's code. write_94120ff.py made the archive."""
 
 import json
 import tarfile
@@ -15,7 +15,7 @@ from sb3_dtqn import DTQN, load_checkpoint, make_agent
 from sb3_dtqn.zoo.runs import RunFolder
 from sb3_dtqn.zoo.tuning import open_storage
 from tests.helpers import BREAKOUT, cli, refused, weights
-from tests.released import write
+from tests.released import write_94120ff as write
 from tests.study.in_process import in_process
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*collapsed onto")
@@ -24,7 +24,7 @@ FINISHED, STOPPED = Path("logs/dtqn/CartPole-v1_1"), Path("logs/dtqn/CartPole-v1
 
 @pytest.fixture(autouse=True)
 def unpacked(in_scratch_folder):
-    with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
+    with tarfile.open(Path(__file__).with_name("94120ff.tar.xz")) as archive:
         archive.extractall(filter="data")
 
 

@@ -1,7 +1,7 @@
-"""Writes what a release stores, for test_released.py to open. Run it with that release, never with today's code:
+"""Writes what commit 94120ff stores, for test_94120ff.py to open. Run it with that commit, never with today's code:
 
     git archive 94120ff --prefix=release/ | tar -x -C /tmp
-    PYTHONPATH=/tmp/release python tests/released/write.py tests/released/format_1.tar.xz
+    PYTHONPATH=/tmp/release python tests/released/write_94120ff.py tests/released/94120ff.tar.xz
 
 It uses only the public interface, so the tests can put the same questions to today's code.
 """
