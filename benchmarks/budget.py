@@ -1,6 +1,6 @@
-"""Measures this machine's budget: the CPU time that the first release takes for 300,000 steps of Space Invaders.
+"""Measures this machine's budget: the CPU time that one fixed commit takes for 600,000 steps of Space Invaders.
 
-It times two short runs of that release, and extends the line through them. The figure joins results/budget.csv.
+It times two short runs of that commit, and extends the line through them. The figure joins results/budget.csv.
 """
 
 import os
@@ -11,8 +11,8 @@ import tempfile
 import pandas as pd
 from machine import RESULTS, describe_machine
 
-FIRST_RELEASE = "94120ff"
-SHORT, LONG, BUDGET = 2_400, 10_400, 300_000  # steps; both runs outlast the warm-up
+COMMIT = "91b4e64"
+SHORT, LONG, BUDGET = 3_200, 19_200, 600_000  # steps; both runs outlast the warm-up
 
 
 def cpu_seconds(checkout: str, steps: int) -> float:
@@ -26,11 +26,11 @@ def cpu_seconds(checkout: str, steps: int) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as checkout:
         subprocess.run(["git", "clone", "--quiet", "--no-checkout", RESULTS.parents[1], checkout], check=True)
-        subprocess.run(["git", "checkout", "--quiet", FIRST_RELEASE], cwd=checkout, check=True)
+        subprocess.run(["git", "checkout", "--quiet", COMMIT], cwd=checkout, check=True)
         short, long = cpu_seconds(checkout, SHORT), cpu_seconds(checkout, LONG)
     per_step = (long - short) / (LONG - SHORT)
     row = {"minutes": (short + per_step * (BUDGET - SHORT)) / 60, "steps_per_second": 1 / per_step}
-    table = pd.DataFrame([{**row, "commit": FIRST_RELEASE, "machine": describe_machine()}]).round(1)
+    table = pd.DataFrame([{**row, "commit": COMMIT, "machine": describe_machine()}]).round(1)
     path = RESULTS / "budget.csv"
     table.to_csv(path, mode="a", header=not path.exists(), index=False)
     print(table.to_string(index=False))

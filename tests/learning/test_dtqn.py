@@ -26,7 +26,7 @@ from sb3_dtqn import (
 from sb3_dtqn.learning.feed import shift_images
 from tests.helpers import Counter, Toy, images, small, update, weights
 from tests.learning.naive import OPTIONS, PLAIN, assert_update_is_the_naive_one, trained
-from tests.released.write import Ball
+from tests.released.write_94120ff import Ball
 
 OFF = dict(n_steps=1, dueling=False)
 ALL = dict(double_q=True, prioritized_replay=True, random_shift=2, n_steps=3, terminal_value=-3)

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_dtqn import DTQN, HistoryWrapper, ResumableCheckpointCallback, load_checkpoint
 from tests.helpers import SPACES, Counter, Toy, small, update
 from tests.learning.naive import OPTIONS, PLAIN, assert_update_is_the_naive_one, trained
-from tests.released.write import Ball
+from tests.released.write_94120ff import Ball
 
 
 class CueRecall(gym.Env):

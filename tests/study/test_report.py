@@ -214,7 +214,7 @@ def test_runs_with_a_budget_of_minutes():
 
 
 def test_a_study_reports_the_same_without_its_models():
-    with tarfile.open(ROOT / "tests/released/format_1.tar.xz") as archive:
+    with tarfile.open(ROOT / "tests/released/94120ff.tar.xz") as archive:
         archive.extractall("whole", filter="data")
     runpy.run_path(ROOT / "benchmarks/keep_results.py")["keep_results"](Path("whole/study"), Path("kept/study"))
     assert {path.suffix for path in Path("kept").rglob("*.*")} == {".json", ".yml", ".csv"}
