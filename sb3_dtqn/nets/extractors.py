@@ -22,7 +22,7 @@ _NATURE_STEM = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 
 def _make_tokenizer(shape: Shape, config: TransformerConfig) -> PatchTokenizer | ProjectionTokenizer:
     if not isinstance(config, PatchConfig):
-        return ProjectionTokenizer(shape, config.width)
+        return ProjectionTokenizer(shape, config.width, config.motion_gain)
     patch = (config.width, config.patch_size, config.patch_size)
     return PatchTokenizer(shape, patch, config.stem, config.per_frame, config.motion_gain, config.pad)
 

@@ -117,13 +117,18 @@ class PatchTokenizer(nn.Module):
 
 
 class ProjectionTokenizer(nn.Module):
-    """One token for each plane: a linear map of all its pixels."""
+    """One token for each plane: a linear map of all its pixels.
 
-    def __init__(self, shape: Shape, width: int) -> None:
+    :param motion_gain: magnifies each plane's difference from the stack's mean, as ``MotionConv2d`` does
+    """
+
+    def __init__(self, shape: Shape, width: int, motion_gain: float = 1.0) -> None:
         super().__init__()
-        self.n_tokens = shape[0]
+        self.n_tokens, self.gain = shape[0], motion_gain
         check_weights(f"width={width} on frames of {shape[1]}x{shape[2]}", dense_weights([shape[1] * shape[2], width]))
         self.embed = nn.Linear(shape[1] * shape[2], width)
 
     def forward(self, frames: th.Tensor) -> th.Tensor:
+        if self.gain != 1:
+            frames = frames.mean(dim=1, keepdim=True).lerp(frames, self.gain)
         return self.embed(frames.flatten(2).contiguous())  # on strided rows, the product is several times slower
