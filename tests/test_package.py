@@ -27,7 +27,8 @@ STORED_NAMES = {
     "replay.priorities": "Priorities",
     "learning.loss_switch": "LossSwitch",
     "learning.habits": "Habits",
-    "learning.objectives": "SquashedHLGauss",
+    "learning.objectives": "SquashedHLGauss WideHLGauss",
+    "learning.reward_scale": "RewardScale",
     "callbacks.games": "GameCount",
 }
 

@@ -129,11 +129,8 @@ class Actor(Learner):
             after = successor_masks(before, self._legal_in(new_obs), infos)
             infos = [{**info, MASKS: before[i], NEXT_MASKS: after[i]} for i, info in enumerate(infos)]
         self.rewards_seen += int(np.count_nonzero(reward))
-        if self.objective.scales_rewards:
-            sizes = np.abs(reward[np.isfinite(reward) & (reward != 0)], dtype=float)
-            self.reward_total += float(sizes.sum())
-            self.reward_count += len(sizes)
-            self.reward_largest = float(sizes.max(initial=self.reward_largest))
+        if self.scale is not None:
+            self.scale.observe(reward)
         if self.habits and self.habits.unit:  # which is 0 in the warm-up
             self.habits.observe(reward, dones, pace=min(2 * self._current_progress_remaining, 1))
             self.q_net.get_buffer("habit").copy_(th.from_numpy(self.habits.bias))

@@ -25,16 +25,19 @@ from sb3_dtqn.envs.usable import usable_observations
 from sb3_dtqn.learning.actor import Actor
 from sb3_dtqn.learning.habits import Habits
 from sb3_dtqn.learning.loss_switch import LossSwitch
+from sb3_dtqn.learning.migrations import upgrade_model
 from sb3_dtqn.learning.objectives import Objective, make_objective
+from sb3_dtqn.learning.reward_scale import RewardScale
 from sb3_dtqn.learning.settings import check_settings, warn_of_idle_settings, warn_of_short_run
 from sb3_dtqn.nets.auto import AutoPolicy
+from sb3_dtqn.nets.heads import Histogram
 from sb3_dtqn.nets.history import HistoryExtractor, check_window
 from sb3_dtqn.nets.policies import ConvPolicy, HistoryPolicy, MultiInputPolicy, QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer, check_same_n_steps
 from sb3_dtqn.replay.trajectories import Trajectories
 from sb3_dtqn.spaces import MAX_CHANNELS, frame_layout, is_sb3_image, window_length
 
-FORMAT = 1
+FORMAT = 2
 _DQN_ARGUMENTS = [name for name in signature(DQN).parameters if name != "_init_setup_model"]
 _CALIBRATION_STEPS = 256
 _BF16_PARAMETERS = 250_000  # a smaller network spends more on converting to bfloat16 than it gains
@@ -160,6 +163,9 @@ class DTQN(Actor):
         return Actor._wrap_env(usable_observations(env), verbose, monitor_wrapper)
 
     def _setup_model(self) -> None:
+        check_format("This model", self.format_version, FORMAT)
+        upgrade_model(vars(self))
+        self.format_version = FORMAT
         if issubclass(self.policy_class, AutoPolicy):  # the choice is saved, and so never made twice
             self.policy_kwargs = self.policy_class.choose(self.observation_space, self.policy_kwargs)
         self._has_history = self._calibrating = issubclass(self.policy_class, HistoryPolicy)
@@ -169,6 +175,8 @@ class DTQN(Actor):
             self._check_history()
         self._configure_replay()
         self._configure_head()
+        if self._own_objective().scales_rewards and self.scale is None:
+            self.scale = RewardScale()
         if self.loss == "auto" and self.loss_switch is None:
             self.loss_switch = LossSwitch()
         n_steps, self.n_steps = self.n_steps, 1  # or SB3 would warn that a custom buffer ignores it
@@ -254,7 +262,10 @@ class DTQN(Actor):
         if self.habit_noise:
             head["habit"] = True
         given = {**self.policy_kwargs, "head": head.get("head")}  # a loaded objective is a copy of its head
-        if any(given.get(name, value) != value for name, value in head.items()):
+        saved = self.policy_kwargs.get("head") or self.policy_kwargs.get("histogram")
+        other_bins = isinstance(saved, Histogram | list) and isinstance(self.loss, str)
+        other_bins = other_bins and saved not in objective.policy_kwargs.values()
+        if other_bins or any(given.get(name, value) != value for name, value in head.items()):
             raise ValueError(
                 f"dueling, loss, value_range and action_parts ask for the head {head}, "
                 f"but the policy has {self.policy_kwargs}"
@@ -279,7 +290,6 @@ class DTQN(Actor):
         return closed[:, closed.any(axis=0)].astype(int).tolist()
 
     def _check_options(self) -> None:
-        check_format("This model", self.format_version, FORMAT)
         self._check_buffer(self.n_steps)
         space: Any = self.observation_space
         check_memory(f"batch_size={self.batch_size}", 4 * self.batch_size * flatdim(space))

@@ -16,13 +16,13 @@ from sb3_dtqn.compat.torch import clipped_step
 from sb3_dtqn.learning.feed import make_batch, sample_transitions
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
+from sb3_dtqn.learning.reward_scale import RewardScale
 from sb3_dtqn.learning.td import action_gaps, taken_outputs, td_targets
 from sb3_dtqn.learning.vitals import Vitals
 from sb3_dtqn.replay.trajectories import Trajectories, n_step_returns
 
 GPU_READ_INTERVAL = 16  # updates; reading a result makes the CPU wait for the GPU
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
-_LARGEST_REWARD = 100  # once scaled, so that a rare prize among tiny costs fits the histogram
 
 
 @cache
@@ -52,8 +52,7 @@ class Learner(DQN, WholeSteps):
     double_q, terminal_value, priority_alpha, compile = False, 0.0, 0.5, False
     lost_life_value: float | None = None
     gap_weight = 0.0
-    reward_total, reward_count = 0.0, 0  # of the sizes of all rewards but zeros, if the objective scales them
-    reward_largest = 0.0
+    scale: RewardScale | None = None  # if the objective scales rewards
     _uses_bf16, _has_history = False, False
     _image_shift: int | None = None
     _progress: Progress
@@ -128,9 +127,7 @@ class Learner(DQN, WholeSteps):
     @property
     def reward_scale(self) -> float:
         """The reward that a Q-value of 1 stands for."""
-        if not self.reward_count:
-            return 1.0
-        return max(self.reward_total / self.reward_count, self.reward_largest / _LARGEST_REWARD)
+        return 1.0 if self.scale is None else self.scale.unit
 
     @property
     def _read_interval(self) -> int:

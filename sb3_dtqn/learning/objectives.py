@@ -1,7 +1,7 @@
 """What a network is trained towards. An objective is a head with a loss, and no other module asks which is in use."""
 
 from abc import ABC, abstractmethod
-from math import inf, sinh
+from math import exp, inf, sinh
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch.nn import functional as F
 from sb3_dtqn.checks import check_choice, check_count
 from sb3_dtqn.nets.heads import Head, Histogram
 
+SQUASHED = "squashed"  # the ``value_range`` of a stored model whose head is a ``SquashedHLGauss``
+_BLUR = 0.75  # bins; the standard deviation of the Gaussian around a target
 _KNEE = 3.0  # squashing leaves values below about this as they are
 _SQUASHED_LIMIT = 18.0  # a value of about 600
 
@@ -53,7 +55,7 @@ class HLGauss(Histogram, Objective):
     """Cross-entropy to a Gaussian around each target, cut into bins (Farebrother et al., arXiv 2403.03950)."""
 
     def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        sigma = 0.75 * (self.high - self.low) / self.n_bins
+        sigma = _BLUR * (self.high - self.low) / self.n_bins
         below = th.special.ndtr((self.edges(outputs.device) - targets.clamp(self.low, self.high)[..., None]) / sigma)
         probabilities = below.diff() / (below[..., -1:] - below[..., :1])
         return -(probabilities * outputs.log_softmax(dim=-1)).sum(dim=-1)
@@ -67,7 +69,7 @@ class HLGauss(Histogram, Objective):
         return {"histogram": [self.low, self.high, self.n_bins]}  # a list, as it comes back from a saved model
 
 
-class SquashedHLGauss(HLGauss):
+class _Squashing(HLGauss):
     """HL-Gauss on ``asinh`` of the value, so that a few bins serve small returns and large ones.
 
     ``low`` and ``high`` bound the squashed value. The transform is that of Pohlen et al. (arXiv 1805.11593) in spirit.
@@ -75,10 +77,6 @@ class SquashedHLGauss(HLGauss):
 
     scales_rewards = True
     initial_scale = 0.01  # over so wide a range, a fresh head's noise would be as large as a reward
-
-    def values(self, outputs: th.Tensor) -> th.Tensor:
-        # Unsquashing each bin first would let a trace of weight in the outermost ones drown the gaps between actions.
-        return _KNEE * (super().values(outputs) / _KNEE).sinh()
 
     def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
         return super().losses(outputs, _KNEE * (targets / _KNEE).asinh())
@@ -92,6 +90,32 @@ class SquashedHLGauss(HLGauss):
         return {"head": self}
 
 
+class WideHLGauss(_Squashing):
+    """``value_range="auto"``. The mean is over the bins' own values, so a rare large reward counts in full."""
+
+    def values(self, outputs: th.Tensor) -> th.Tensor:
+        centres = self.centres(outputs.device) / _KNEE
+        # Blurring a target and rounding it to a bin each multiply the mean of sinh by a constant.
+        width = (self.high - self.low) / self.n_bins / _KNEE
+        inflation = exp((_BLUR * width) ** 2 / 2) * sinh(width / 2) / (width / 2)
+        return (self._with_prior(outputs).softmax(dim=-1) * (_KNEE / inflation * centres.sinh())).sum(dim=-1)
+
+    def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        return super().losses(self._with_prior(outputs), targets)
+
+    def _with_prior(self, outputs: th.Tensor) -> th.Tensor:
+        """Far bins start nearly empty, since a trace of weight there would drown the gaps between actions."""
+        return outputs - 2 / _KNEE * self.centres(outputs.device).abs()
+
+
+class SquashedHLGauss(_Squashing):
+    """What "auto" is in files of format 1. It takes the mean before unsquashing, which undervalues rare rewards."""
+
+    def values(self, outputs: th.Tensor) -> th.Tensor:
+        return _KNEE * (super().values(outputs) / _KNEE).sinh()
+
+
+_AUTOMATIC = {"auto": WideHLGauss, SQUASHED: SquashedHLGauss}
 SWITCHABLE = {"huber": Huber(), "mse": MSE()}  # they share a head, so one can take over from the other
 
 
@@ -104,8 +128,8 @@ def make_objective(loss: str | Objective, value_range: Any = None, n_bins: int =
             raise ValueError(f"only loss='hl_gauss' uses value_range: with loss={loss!r}, pass value_range=None")
         return loss if isinstance(loss, Objective) else SWITCHABLE["huber" if loss == "auto" else loss]
     check_count("n_bins", n_bins, minimum=2)
-    if isinstance(value_range, str) and value_range == "auto":
-        return SquashedHLGauss(-_SQUASHED_LIMIT, _SQUASHED_LIMIT, n_bins)
+    if isinstance(value_range, str) and value_range in _AUTOMATIC:
+        return _AUTOMATIC[value_range](-_SQUASHED_LIMIT, _SQUASHED_LIMIT, n_bins)
     ends = np.asarray(value_range)
     if ends.shape != (2,) or ends.dtype.kind not in "iuf" or not -inf < ends[0] < ends[1] < inf:
         raise ValueError(

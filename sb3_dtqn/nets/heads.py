@@ -44,7 +44,9 @@ class Histogram(Head):
     def edges(self, device: th.device) -> th.Tensor:
         return th.linspace(self.low, self.high, self.n_bins + 1, device=device)
 
-    def values(self, outputs: th.Tensor) -> th.Tensor:
+    def centres(self, device: th.device) -> th.Tensor:
         half = (self.high - self.low) / self.n_bins / 2
-        centres = th.linspace(self.low + half, self.high - half, self.n_bins, device=outputs.device)
-        return (outputs.softmax(dim=-1) * centres).sum(dim=-1)
+        return th.linspace(self.low + half, self.high - half, self.n_bins, device=device)
+
+    def values(self, outputs: th.Tensor) -> th.Tensor:
+        return (outputs.softmax(dim=-1) * self.centres(outputs.device)).sum(dim=-1)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -13,9 +13,10 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.checks import check_choice, check_format
+from sb3_dtqn.learning.migrations import upgrade_agent_settings
 from sb3_dtqn.zoo.trust import with_trusted_classes
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".safetensors"
 ALGORITHMS = ("dtqn", "dqn")
 NETWORK, STATISTICS = "q_net.", "normalize."  # how the tensors' names begin
@@ -77,7 +78,7 @@ def read(path: str | Path) -> tuple[Record, Tensors]:
     if "policy" not in record.settings:
         raise ValueError(f"{damaged} (its settings name no policy)")
     check_choice(f"The algorithm of {path}", record.algo, ALGORITHMS)
-    return record, tensors
+    return replace(record, settings=upgrade_agent_settings(record.settings, stored["format"])), tensors
 
 
 def _checksum(text: str, tensors: Tensors) -> str:

@@ -12,6 +12,7 @@ from rl_zoo3.utils import get_class_by_name
 
 from sb3_dtqn.compat.models import saved_attributes
 from sb3_dtqn.evaluation.published import game_name
+from sb3_dtqn.learning.migrations import own_value_range
 from sb3_dtqn.zoo import agent_format
 from sb3_dtqn.zoo.agent_format import NETWORK, Record, Tensors, restore_statistics, shapes, under
 from sb3_dtqn.zoo.configs import find_config, short_name
@@ -103,6 +104,8 @@ def start_from_agent(spec: RunSpec, algorithm: Any, arguments: dict[str, Any], a
     network = replace(record, settings=network).trusted_settings(spec.trained_agent, spec.gym_packages)
     optimizer = {key: value for key, value in (arguments.get("policy_kwargs") or {}).items() if key in OPTIMIZER}
     policy, own = get_class_by_name(network["policy"]), network.get("policy_kwargs") or {}
+    if "value_range" in arguments:
+        arguments["value_range"] = own_value_range(arguments["value_range"], record.settings.get("value_range"))
     try:
         model = algorithm(**{**arguments, "policy": policy, "policy_kwargs": {**own, **optimizer}})
         outcome = _take_weights(model, spec, record, under(NETWORK, tensors))
@@ -139,7 +142,7 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -
         reason = f"it had {record.n_actions} actions and there are now {n_actions}"
     elif game_name(spec.env) != game_name(record.env) and spec.settings.get("action_parts"):
         reason = "another game's actions may move the joystick in other ways"
-    elif not kept.keys() == fresh.keys() == weights.keys() or _span(record.settings) != _span(spec.settings):
+    elif not kept.keys() == fresh.keys() == weights.keys() or _span(record.settings) != _span(vars(model)):
         reason = "this run's settings ask for another kind of output"
     else:
         reason = ""

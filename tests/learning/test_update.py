@@ -6,7 +6,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_dtqn import DTQN, DTQNCallback, Objective
-from sb3_dtqn.learning.objectives import MSE, HLGauss, Huber, SquashedHLGauss
+from sb3_dtqn.learning.objectives import MSE, HLGauss, Huber, SquashedHLGauss, WideHLGauss
 from sb3_dtqn.learning.vitals import Vitals
 from tests.helpers import Toy, small, update, weights
 
@@ -176,11 +176,31 @@ def test_the_scale_is_the_mean_size_of_the_rewards_even_if_they_come_after_the_w
     assert model.reward_scale == 200
 
 
-def test_a_rare_prize_among_tiny_costs_fits_the_automatic_range():
-    model = small(DTQN, env := Toy(reward=-(2**-10)), **AUTO, learning_starts=10**6).learn(1_000)
+def test_a_rare_prize_among_tiny_costs_fits_the_automatic_range_once_it_recurs():
+    model = small(DTQN, env := Toy(reward=-(2**-10)), **AUTO, learning_starts=10**6, train_freq=1).learn(1_000)
     env.reward = 500.0
-    model.train_freq = model.train_freq._replace(frequency=1)
+    assert model.learn(3, reset_num_timesteps=False).reward_scale == 2**-10
     assert model.learn(1, reset_num_timesteps=False).reward_scale == 5
+
+
+@pytest.mark.parametrize("n_bins", [21, 51, 101])
+@pytest.mark.parametrize("rare", [-100.0, 100.0, 0.3])
+def test_the_best_histogram_of_the_automatic_range_has_the_mean_of_its_targets(rare, n_bins):
+    objective, targets = WideHLGauss(-18, 18, n_bins), th.tensor([1.0] * 49 + [rare])
+    logits = th.zeros(n_bins, requires_grad=True)
+    optimizer = th.optim.Adam([logits], 0.5, betas=(0.5, 0.9), eps=1e-12)
+    for _ in range(400):
+        optimizer.zero_grad()
+        objective.losses(logits, targets).mean().backward()
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] *= 0.985
+    assert objective.values(logits).item() == pytest.approx(targets.mean().item(), abs=0.02)
+
+
+def test_a_saved_automatic_range_refuses_another():
+    small(DTQN, Toy(), **AUTO).save("model")
+    with pytest.raises(ValueError, match="ask for the head"):
+        DTQN.load("model", value_range=(0, 1000))
 
 
 def test_returns_beyond_the_automatic_range_give_a_warning():
