@@ -27,35 +27,46 @@ def run_module(module: str, *arguments: str) -> str:
     return shlex.join(["python", "-m", module, *arguments])
 
 
+def train(flags: list[str], logs: Path, stock_zoo: bool) -> dict[str, object]:
+    trainer = ["rl_zoo3.train"] if stock_zoo else ["sb3_dtqn", "train", "--no-progress"]
+    start, cpu_start = time.time(), os.times().children_user + os.times().children_system
+    command = run_module(*trainer, *flags, "--num-threads", "1", "--eval-freq", "-1", "-f", str(logs))
+    return {
+        "command": command,
+        "commit": describe_commit(),
+        "machine": describe_machine(),
+        "seconds": round(time.time() - start),
+        "cpu_seconds": round(os.times().children_user + os.times().children_system - cpu_start),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", help="of the result file, such as final/breakout-dtqn-11")
-    parser.add_argument("--games", default="30")
+    parser.add_argument("--games", type=int, default=30, help="0 only trains, and the same command scores later")
     parser.add_argument("--held-episodes", default="0", help="above 0, also measures the baselines")
     parser.add_argument("--stock-zoo", action="store_true", help="trains with rl_zoo3.train")
     parser.add_argument("flags", nargs="+")
     args = parser.parse_args()
 
     logs = Path("logs", args.name)
-    if logs.exists():
-        parser.error(f"{logs} exists: remove it, or choose another name")
-    trainer = ["rl_zoo3.train"] if args.stock_zoo else ["sb3_dtqn", "train", "--no-progress"]
-    start, cpu_start = time.time(), os.times().children_user + os.times().children_system
-    train = run_module(*trainer, *args.flags, "--num-threads", "1", "--eval-freq", "-1", "-f", str(logs))
-    seconds, cpu_seconds = time.time() - start, os.times().children_user + os.times().children_system - cpu_start
+    if not (trained := logs / "trained.json").exists():
+        if logs.exists():
+            parser.error(f"{logs} holds an unfinished run: remove it, or choose another name")
+        trained.write_text(json.dumps(train(args.flags, logs, args.stock_zoo)))
+    if not args.games:
+        return
 
     (run,) = logs.glob("*/*")
-    scoring = ["--eval-episodes", args.games, "--held-episodes", args.held_episodes, "--seed", str(EVALUATION_SEED)]
-    score = run_module("sb3_dtqn", "eval", str(run), *scoring, "--json", str(run / "scores.json"))
+    scoring = ["--eval-episodes", str(args.games), "--held-episodes", args.held_episodes]
+    scoring += ["--seed", str(EVALUATION_SEED), "--json", str(run / "scores.json")]
+    score = run_module("sb3_dtqn", "eval", str(run), *scoring)
 
     games = load_results(str(run))
     result = {
-        "commands": [train, score],
+        **json.loads(trained.read_text()),
         "config": RunFolder(run).config,
-        "commit": describe_commit(),
-        "machine": describe_machine(),
-        "seconds": round(seconds),
-        "cpu_seconds": round(cpu_seconds),
+        "scoring": {"command": score, "commit": describe_commit()},
         "final": json.loads((run / "scores.json").read_text()),
         # One entry for each training game, at the number of steps in the games finished so far.
         "curve": {
