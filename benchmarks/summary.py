@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from sb3_dtqn.evaluation.blanking import BLANKED
+from sb3_dtqn.evaluation.control import CONTROL
 from sb3_dtqn.evaluation.published import game_name, published
 
 PICTURE = RESULTS.parents[1] / "docs/images/learning.png"
@@ -28,7 +28,7 @@ def describe(path: Path) -> dict[str, Any]:
     scores, counts = pd.Series(players["agent"]["scores"]), players["agent"]["action_counts"]
     row = {"run": path.stem, "steps": run["final"]["steps"], "minutes": run["cpu_seconds"] / 60}
     row |= {"score": scores.mean(), "error": scores.sem(), "most-used action, %": 100 * max(counts) / sum(counts)}
-    for kind in (BLANKED, "random", "hold", "cycle"):
+    for kind in (CONTROL, "random", "hold", "cycle"):
         row[kind] = next((fmean(games["scores"]) for name, games in players.items() if name.startswith(kind)), None)
     return row
 
@@ -54,7 +54,7 @@ def main() -> None:
         table = pd.DataFrame(map(describe, sorted(RESULTS.glob(f"{folder}/*.json"))))
         print(table.dropna(axis="columns", how="all").round(1).to_string(index=False), end="\n\n")
         seeds = table.groupby(table["run"].str.rpartition("-")[0].rename("over the seeds"))
-        print(seeds[["score", BLANKED]].agg(["count", "mean", "sem"]).round(1).to_string(), end="\n\n")
+        print(seeds[["score", CONTROL]].agg(["count", "mean", "sem"]).round(1).to_string(), end="\n\n")
 
     games = defaultdict(list)
     for path in sorted(RESULTS.glob("final/*.json"), reverse=True):

@@ -1,12 +1,9 @@
 # --algo dtqn: one recipe for every Atari game. docs/dtqn.md explains it, and docs/results.md has what it scores.
 atari:
-  policy: CnnPolicy
+  policy: sb3_dtqn.nets.policies.SpritePolicy
   env_wrapper:
-    - sb3_dtqn.AtariPreprocessing:
+    - sb3_dtqn.AtariSprites:
         clip_reward: false
-        move_on_reset: false
-        show_action: true
-  frame_stack: 4
   n_timesteps: 300000
   n_envs: 16
   train_freq: 1  # one update for every 16 steps
@@ -18,17 +15,13 @@ atari:
   exploration_fraction: 0.05
   exploration_final_eps: 0.01
   gamma: 0.99
-  n_steps: 10
-  prioritized_replay: true
+  n_steps: 7
   dueling: true
   action_parts: joystick
-  habit_noise: 0.7
-  random_shift: 2
   lost_life_value: -3  # a lost life costs as much as three average rewards
   loss: hl_gauss
   value_range: auto
-  n_bins: 101
-  bf16: auto
+  n_bins: 51
   callback:
     - sb3_dtqn.EvalEpsilonCallback
 

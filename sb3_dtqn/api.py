@@ -12,12 +12,14 @@ from sb3_dtqn.envs.atari import AtariPreprocessing
 from sb3_dtqn.envs.history import HistoryWrapper
 from sb3_dtqn.envs.make import make_atari
 from sb3_dtqn.envs.repeat_penalty import VecRepeatPenalty
+from sb3_dtqn.envs.sprites import AtariSprites
 from sb3_dtqn.envs.usable import usable_observations
 from sb3_dtqn.learning.dtqn import DTQN
 from sb3_dtqn.learning.objectives import Objective
 from sb3_dtqn.nets.auto import AutoPolicy
 from sb3_dtqn.nets.custom import TokenDTQNExtractor
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
+from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.nets.structured import DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, VectorExtractor
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.zoo.agent import make_agent
@@ -26,6 +28,7 @@ from sb3_dtqn.zoo.load import load_agent
 __all__ = [
     "DTQN",
     "AtariPreprocessing",
+    "AtariSprites",
     "AutoPolicy",
     "ConvDTQNExtractor",
     "DCQNExtractor",
@@ -44,6 +47,7 @@ __all__ = [
     "ResumableCheckpointCallback",
     "RowDTQNExtractor",
     "SequentialReplayBuffer",
+    "SpriteDTQNExtractor",
     "StopTrainingOnGames",
     "StopTrainingOnMinutes",
     "TokenDTQNExtractor",

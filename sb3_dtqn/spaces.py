@@ -13,6 +13,15 @@ from sb3_dtqn.checks import check_limit
 # The keys of a window. Each holds (context_length, ...), with padding first and the newest step last.
 VECTOR, IMAGE, ACTION, REWARD, MASK = "vector", "image_", "previous_action", "previous_reward", "history_mask"
 
+# The columns of a sprite's row. Padding has a width of 0, and so has the last row, which ends in the last actions.
+COLOUR, LEFT, TOP, WIDTH, HEIGHT, AREA, DX, DY, DRIFT_X, DRIFT_Y, CHANGE, STILL, AGE, RANK, PICTURE = range(15)
+PICTURE_SIDE = 4
+N_COLUMNS = PICTURE + PICTURE_SIDE**2
+N_COLOURS, LONGEST = 128, 255  # of the console's palette; the steps at which STILL and AGE stop counting
+N_SWITCHES = 5
+N_PRESSED = 4 * N_SWITCHES  # the joystick's switches at each of the last four steps, newest first
+
+MAX_PIECES = 512  # on one screen; of more, the smallest are left out, which bounds the cost of following them
 MAX_CHANNELS = 128  # that OpenCV handles in one image
 MAX_TOKENS = 4_096  # patches of an image, or steps of a window
 MAX_CODES = 65_536  # categories in one channel of a grid
@@ -66,6 +75,21 @@ def stack_axis(shape: tuple[int, ...]) -> int:
 def window_length(space: spaces.Space) -> int:
     """The context length of a ``HistoryWrapper``'s observation space, and 0 for any other space."""
     return space[MASK].shape[0] if isinstance(space, spaces.Dict) and MASK in space.spaces else 0  # type: ignore[index]
+
+
+def sprite_space(max_sprites: int) -> spaces.Box:
+    low, high = np.zeros((max_sprites + 1, N_COLUMNS), np.int16), np.full((max_sprites + 1, N_COLUMNS), 255, np.int16)
+    high[:, COLOUR], high[:, AREA], high[:, PICTURE:] = N_COLOURS - 1, 2**15 - 1, 100
+    high[:, RANK] = max_sprites
+    low[:, DX : DRIFT_Y + 1], high[:, DX : DRIFT_Y + 1] = -512, 512
+    return spaces.Box(low, high, dtype=np.int16)
+
+
+def is_sprites(space: spaces.Space) -> bool:
+    """Whether it is ``AtariSprites``' table, whose bounds no other has by chance."""
+    return (
+        isinstance(space, spaces.Box) and space.shape[1:] == (N_COLUMNS,) and space == sprite_space(len(space.low) - 1)
+    )
 
 
 def check_tokens(name: str, tokens: int, heads: int = 1) -> None:

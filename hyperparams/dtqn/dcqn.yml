@@ -1,5 +1,5 @@
-# --algo dtqn: the Atari recipe with the paper's CNN, at the small size.
-extends: dtqn
+# --algo dtqn: the pixel recipe with the paper's CNN, at the small size.
+extends: conv.yml
 
 atari:
   policy: sb3_dtqn.nets.policies.DCQNPolicy

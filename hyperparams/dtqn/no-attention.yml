@@ -1,5 +1,5 @@
-# --algo dtqn: the recipe with its transformer block taken out.
-extends: dtqn
+# --algo dtqn: the pixel recipe, and the default entry, with the transformer block taken out.
+extends: conv.yml
 
 atari:
   policy_kwargs: &no_block

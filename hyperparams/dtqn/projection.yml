@@ -1,5 +1,5 @@
-# --algo dtqn: the Atari recipe with one token for each frame.
-extends: dtqn
+# --algo dtqn: the pixel recipe with one token for each frame.
+extends: conv.yml
 
 atari:
   policy: sb3_dtqn.nets.policies.ProjectionPolicy

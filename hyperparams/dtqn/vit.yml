@@ -1,5 +1,5 @@
-# --algo dtqn: the Atari recipe with the vision transformer.
-extends: dtqn
+# --algo dtqn: the pixel recipe with the vision transformer.
+extends: conv.yml
 
 atari:
   policy: sb3_dtqn.nets.policies.ViTPolicy

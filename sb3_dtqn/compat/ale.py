@@ -5,6 +5,7 @@ from typing import Any
 
 import ale_py
 import gymnasium as gym
+import numpy as np
 from ale_py import AtariEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 from stable_baselines3.common.atari_wrappers import (
@@ -47,6 +48,28 @@ def run_unseen(monitor: Any, game: Any, action: int, frames: int) -> float:
         rewards.append(reward)
         monitor.total_steps += 1
     return total
+
+
+class FramePlayer:
+    """Plays an action for some frames, and keeps each as palette indices. Where it can, it draws none in colour."""
+
+    def __init__(self, env: gym.Env) -> None:
+        inner = env.env if isinstance(env, NoopResetEnv) else env
+        self.env, self.game, self.monitor = env, env.unwrapped, inner if can_run_unseen(inner) else None
+
+    def play(self, action: int, frames: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
+        """Fills ``frames`` (frames, height, width). Returns the reward, terminated, truncated and info."""
+        game: Any = self.game
+        total, terminated, truncated, info = 0.0, False, False, None
+        for frame in frames:
+            if not (terminated or truncated):
+                if self.monitor is not None:
+                    total += run_unseen(self.monitor, game, action, 1)
+                if self.monitor is None or game.ale.game_over():
+                    _, reward, terminated, truncated, info = self.env.step(action)
+                    total += float(reward)
+            game.ale.getScreen(frame)
+        return total, terminated, truncated, info or game._get_info()
 
 
 class BareGame:

@@ -1,5 +1,6 @@
 """Atari preprocessing as one wrapper, for Python and for the zoo's YAML files."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -129,23 +130,19 @@ class _PaperFrame(WarpFrame):
         return crop_centre(super().observation(frame))
 
 
-class AtariPreprocessing(gym.Wrapper):
-    """Grey 84x84 uint8 frames, four emulator frames a step, for ``*NoFrameskip-v4`` and ``ALE/*-v5`` alike.
+class AtariRules(gym.Wrapper):
+    """How a game is played, whatever is observed of it: its starts, its frames a step, its lives and its rewards.
 
-    :param env: an Atari environment
-    :param preprocessing: ``"standard"`` (the RL Zoo's) or ``"paper"`` (centre crop, raw rewards, whole games)
-    :param overrides: ``terminal_on_life_loss``, ``clip_reward``, ``fire_on_reset``, ``move_on_reset``, ``centre_crop``,
-        ``show_action``
+    :param observe: given the game and its frames a step, the wrapper that plays those and makes the observation
     """
 
-    def __init__(self, env: gym.Env, preprocessing: str = "standard", **overrides: bool) -> None:
-        protocol = get_protocol(preprocessing, **overrides)
-        game = env.unwrapped
+    def __init__(self, env: gym.Env, protocol: Protocol, observe: Callable[[gym.Env, int], gym.Env]) -> None:
+        game, name = env.unwrapped, type(self).__name__
         if not isinstance(game, ale_py.AtariEnv):
-            raise ValueError(f"AtariPreprocessing needs an Atari game, such as BreakoutNoFrameskip-v4, not {game}")
+            raise ValueError(f"{name} needs an Atari game, such as BreakoutNoFrameskip-v4, not {game}")
         if env.observation_space.shape != (*game.ale.getScreenDims(), 3):
             raise ValueError(
-                f"AtariPreprocessing needs the raw colour screen, not shape {env.observation_space.shape}: "
+                f"{name} needs the raw colour screen, not shape {env.observation_space.shape}: "
                 "leave obs_type at 'rgb', and apply no other preprocessing first."
             )
         # Take the skipping over from v5 ids. Theirs would multiply with ours, and has no maximum over two frames.
@@ -155,14 +152,32 @@ class AtariPreprocessing(gym.Wrapper):
         if not is_wrapped(env, Monitor):  # or SB3 would add one outside, and report clipped rewards life by life
             env = Monitor(env)
         actions = game.get_action_meanings()
-        env = _MaxAndSkip(NoopResetEnv(env, NOOP_MAX) if "NOOP" in actions else env, skip)
-        env = _MarkLostLives(env)
+        env = _MarkLostLives(observe(NoopResetEnv(env, NOOP_MAX) if "NOOP" in actions else env, skip))
         if protocol.terminal_on_life_loss:
             env = LifeLossTerminal(env)
         if protocol.fire_on_reset and "FIRE" in actions:
             moves = protocol.move_on_reset and "NOOP" in actions
             env = FireResetEnv(env) if moves else _FireOnly(env, actions.index("FIRE"))
-        env = _PaperFrame(env) if protocol.centre_crop else WarpFrame(env, SIDE, SIDE)
-        if protocol.show_action:
-            env = ShowAction(env, actions)
+        env = self._finish(env, actions)
         super().__init__(ClipRewardEnv(env) if protocol.clip_reward else env)
+
+    def _finish(self, env: gym.Env, actions: list[str]) -> gym.Env:
+        """Adds the wrappers that needn't see the steps within a reset."""
+        return env
+
+
+class AtariPreprocessing(AtariRules):
+    """Grey 84x84 uint8 frames, four emulator frames a step, for ``*NoFrameskip-v4`` and ``ALE/*-v5`` alike.
+
+    :param env: an Atari environment
+    :param preprocessing: ``"standard"`` (the RL Zoo's) or ``"paper"`` (centre crop, raw rewards, whole games)
+    :param overrides: ``terminal_on_life_loss``, ``clip_reward``, ``fire_on_reset``, ``move_on_reset``, ``centre_crop``,
+        ``show_action``
+    """
+
+    def __init__(self, env: gym.Env, preprocessing: str = "standard", **overrides: bool) -> None:
+        super().__init__(env, get_protocol(preprocessing, **overrides), _MaxAndSkip)
+
+    def _finish(self, env: gym.Env, actions: list[str]) -> gym.Env:
+        env = _PaperFrame(env) if self.protocol.centre_crop else WarpFrame(env, SIDE, SIDE)
+        return ShowAction(env, actions) if self.protocol.show_action else env

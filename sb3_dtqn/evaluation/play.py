@@ -13,10 +13,11 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
 from sb3_dtqn.checks import check_count, check_fraction
-from sb3_dtqn.compat.wrappers import abandon_games, running_score
+from sb3_dtqn.compat.wrappers import running_score
 from sb3_dtqn.envs.masks import draw_legal, has_masks, read_masks
 from sb3_dtqn.envs.repeat_penalty import monitored
 from sb3_dtqn.envs.threaded import ThreadedAtari
+from sb3_dtqn.evaluation.starts import is_atari, start_games
 
 Player = Callable[[VecEnvObs], np.ndarray]
 Masks = np.ndarray | None  # (n_envs, n_actions), or None where every action is legal
@@ -123,7 +124,7 @@ def play(
     check_fraction("epsilon", epsilon)
     check_count("seed", seed, minimum=0)
     env, choices, random = monitored(env), list_actions(env), np.random.default_rng(seed)
-    is_atari = isinstance(env.unwrapped, ThreadedAtari) or env.has_attr("ale")
+    atari = is_atari(env)
     games = Games([], [], [], [0] * len(choices))
     strategy = player if isinstance(player, Strategy) else Strategy(lambda observations, *_: player(observations))
     legal_actions = mask_reader(env, strategy.masked)
@@ -131,7 +132,7 @@ def play(
         observations = start_games(env, first_seed + int(random.integers(N_SEEDS)))
         playing = np.arange(env.num_envs) < n_games - len(games.scores)
         for step in range(1, max_steps + 1):
-            if step == _ENDLESS and not is_atari:
+            if step == _ENDLESS and not atari:
                 warnings.warn(
                     f"An episode has lasted {step:,} steps, and may take up to {max_steps:,}. "
                     "If the environment never ends one, give gym.register a max_episode_steps",
@@ -150,17 +151,11 @@ def play(
                 if over or step == max_steps:
                     games.scores.append(float(infos[i]["episode"]["r"]) if over else _score_so_far(env, int(i)))
                     games.lengths.append(step)
-                    games.capped.append(not over or (is_atari and bool(infos[i].get("TimeLimit.truncated"))))
+                    games.capped.append(not over or (atari and bool(infos[i].get("TimeLimit.truncated"))))
                     playing[i] = False
             if not playing.any():
                 break
     return games
-
-
-def start_games(env: VecEnv, seed: int) -> VecEnvObs:
-    abandon_games(env)
-    env.seed(seed)
-    return env.reset()
 
 
 def _score_so_far(env: VecEnv, index: int) -> float:

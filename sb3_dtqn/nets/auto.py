@@ -10,8 +10,9 @@ from stable_baselines3.common.type_aliases import Schedule
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.nets.readings import image_stem, read, read_keys, setting_names
+from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.nets.structured import DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, VectorExtractor
-from sb3_dtqn.spaces import is_numeric, kind_of, window_length
+from sb3_dtqn.spaces import is_numeric, is_sprites, kind_of, window_length
 
 _EXTRACTORS = {"image": ConvDTQNExtractor, "grid": GridDTQNExtractor, "rows": RowDTQNExtractor}
 
@@ -59,6 +60,8 @@ def _choose(space: spaces.Space, given: dict[str, Any]) -> tuple[type, dict[str,
         return DictDTQNExtractor, {**given, "keys": keys}, what
     if not is_numeric(space):
         raise ValueError(f"A network can't read {space}: wrap the environment in sb3_dtqn.usable_observations")
+    if is_sprites(space):
+        return SpriteDTQNExtractor, given, "a list of sprites"
     kind = kind_of(space)
     reading = read(space, {"kind": kind, **{name: given[name] for name in setting_names(kind) if name in given}})
     fitted = {"stem": image_stem(space)} if kind == "image" and given.get("size", "small") == "small" else {}

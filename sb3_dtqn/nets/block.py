@@ -88,20 +88,35 @@ def _attend_in_bf16(parts: th.Tensor, bias: th.Tensor | None) -> th.Tensor:
 
 
 class GatedBlock(nn.Module):
-    """Self-attention, then a feed-forward net, each behind a gate. Keeps the shape (batch, tokens, width)."""
+    """Attention, then a feed-forward net, each behind a gate: (batch, tokens, width) -> the tokens that attended.
 
-    def __init__(self, width: int, heads: int, ff_width: int, gate: str = "sigmoid", dropout: float = 0.0) -> None:
+    :param attention: builds that layer from the width and the heads; None leaves the first half out
+    """
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        ff_width: int,
+        gate: str = "sigmoid",
+        dropout: float = 0.0,
+        attention: type[nn.Module] | None = SelfAttention,
+    ) -> None:
         super().__init__()
-        self.attention_norm = nn.LayerNorm(width)
-        self.attention = SelfAttention(width, heads)
-        self.attention_gate = GATES[gate](width, dropout)
+        self.attends = attention is not None
+        if attention is not None:
+            self.attention_norm = nn.LayerNorm(width)
+            self.attention = attention(width, heads)
+            self.attention_gate = GATES[gate](width, dropout)
         self.ff_norm = nn.LayerNorm(width)
         self.ff = nn.Sequential(nn.Linear(width, ff_width), nn.ReLU(), nn.Linear(ff_width, width))
         self.ff_gate = GATES[gate](width, dropout)
         self.out_norm = nn.LayerNorm(width)
 
-    def forward(self, x: th.Tensor, bias: th.Tensor | None = None) -> th.Tensor:
-        """``bias`` (batch, heads, queries, keys) is added to the attention's logits."""
-        x = self.attention_gate(x, self.attention(self.attention_norm(x), bias))
+    def forward(self, x: th.Tensor, bias: th.Tensor | None = None, *places: th.Tensor) -> th.Tensor:
+        """``bias`` is added to the attention's logits. It and any ``places`` have the shapes that the attention wants."""
+        if self.attends:
+            gathered = self.attention(self.attention_norm(x), bias, *places)
+            x = self.attention_gate(x[:, : gathered.shape[1]] if places else x, gathered)
         x = self.ff_gate(x, self.ff(self.ff_norm(x)))
         return self.out_norm(x)

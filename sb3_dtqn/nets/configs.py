@@ -155,6 +155,18 @@ class TokenConfig(BlockConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SpriteConfig(BlockConfig):
+    width: int = 48
+    heads: int = 4
+    attending: int = 12
+    attention: bool = True  # without it, a block keeps its feed-forward half
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("attending", self.attending)
+
+
+@dataclass(frozen=True, kw_only=True)
 class GridConfig(PartsConfig, GridReading):
     pass
 

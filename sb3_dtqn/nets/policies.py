@@ -21,6 +21,7 @@ from sb3_dtqn.nets.heads import Head
 from sb3_dtqn.nets.history import HistoryExtractor
 from sb3_dtqn.nets.limits import check_weights, dense_weights
 from sb3_dtqn.nets.q_network import Bins, HistoryQNetwork, QHeadNetwork
+from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.spaces import MASK, pick_keys
 
 
@@ -151,6 +152,10 @@ class ConvPolicy(QPolicy):
 
 class DCQNPolicy(QPolicy):
     extractor = DCQNExtractor
+
+
+class SpritePolicy(QPolicy):
+    extractor = SpriteDTQNExtractor
 
 
 class PaperPolicy(QPolicy):

@@ -8,6 +8,7 @@ from torch import nn
 from sb3_dtqn.nets.limits import check_weights, dense_weights
 
 READOUTS = ("flatten", "attention", "mean")
+_BELOW_ALL = -9.0  # that a normalised token holds
 
 
 def hiding(valid: th.Tensor, dtype: th.dtype) -> th.Tensor:
@@ -48,6 +49,23 @@ class MeanPool(nn.Module):
         if valid is None:
             return tokens.mean(dim=1)
         return _without_padding(tokens, valid).sum(dim=1) / valid.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+class SetPool(nn.Module):
+    """The largest value of each feature, which a crowd can't dilute, beside several attention pools."""
+
+    def __init__(self, width: int, pools: int = 4) -> None:
+        super().__init__()
+        self.scores, self.n_features = nn.Linear(width, pools, bias=False), (1 + pools) * width
+        self.scores.weight.data *= 0.3
+
+    def weights(self, tokens: th.Tensor, valid: th.Tensor) -> th.Tensor:
+        """(batch, pools, tokens)"""
+        return (2 * self.scores(tokens).mT + hiding(valid, tokens.dtype)[:, None]).softmax(dim=-1) * valid[:, None]
+
+    def forward(self, tokens: th.Tensor, valid: th.Tensor) -> th.Tensor:
+        largest = th.where(valid[..., None], tokens, _BELOW_ALL).max(dim=1).values
+        return th.cat([largest - 1, (self.weights(tokens, valid) @ tokens).flatten(1)], dim=1)
 
 
 class ByPart(nn.Module):

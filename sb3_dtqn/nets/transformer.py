@@ -6,24 +6,33 @@ import torch as th
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_dtqn.nets.block import GatedBlock
+from sb3_dtqn.nets.block import GatedBlock, SelfAttention
 from sb3_dtqn.nets.configs import BlockConfig
 from sb3_dtqn.nets.readouts import hiding, make_dense
+from sb3_dtqn.nets.relative import leading_bias
 
 
 class Transformer(BaseFeaturesExtractor):
     """All that follows the tokenizer."""
 
-    def _add_layers(self, config: BlockConfig, n_positions: int, readout: nn.Module, pooled: int) -> None:
-        """Call it once the tokenizer is assigned: a saved optimizer relies on the order of the parameters."""
-        self.token_norm = nn.LayerNorm(config.width) if config.layer_norm else nn.Identity()
-        self.positions = nn.Parameter(0.02 * th.randn(n_positions, config.width))
-        ff_width = config.ff_ratio * config.width
+    def _add_layers(
+        self,
+        config: BlockConfig,
+        n_positions: int,
+        readout: nn.Module,
+        pooled: int,
+        attention: type[nn.Module] | None = SelfAttention,
+    ) -> None:
+        """Call it once the tokenizer is assigned: a saved optimizer relies on the order of the parameters.
+
+        :param n_positions: how many to learn; 0 for tokens that bring their own places
+        """
+        if n_positions:
+            self.token_norm = nn.LayerNorm(config.width) if config.layer_norm else nn.Identity()
+            self.positions = nn.Parameter(0.02 * th.randn(n_positions, config.width))
+        shape = config.width, config.heads, config.ff_ratio * config.width
         self.blocks = nn.Sequential(
-            *(
-                GatedBlock(config.width, config.heads, ff_width, config.gate, config.dropout)
-                for _ in range(config.depth)
-            )
+            *(GatedBlock(*shape, config.gate, config.dropout, attention) for _ in range(config.depth))
         )
         self.readout = readout
         self.dense = make_dense(pooled, config.dense, config.layer_norm)
@@ -43,6 +52,16 @@ class Transformer(BaseFeaturesExtractor):
         for block in self.blocks:
             tokens = block(tokens, bias)
         return self.dense(self.readout(tokens, valid))
+
+    def _relate(self, tokens: th.Tensor, valid: th.Tensor, places: th.Tensor, attending: int) -> th.Tensor:
+        """The read-out of tokens that have places (batch, tokens, 2), under ``RelativeAttention``.
+
+        :param attending: so many of the first tokens go on. The first block lets them attend to the rest too.
+        """
+        for block in self.blocks:
+            tokens = block(tokens, leading_bias(valid, attending), places)
+            valid, places = valid[:, :attending], places[:, :attending]
+        return self.readout(tokens, valid)
 
 
 def warn_if_one_token(n_tokens: int, config: BlockConfig, what: str, advice: str) -> None:

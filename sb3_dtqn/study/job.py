@@ -96,5 +96,5 @@ def _score(grid: Grid, job: Job, device: str) -> None:
         seed=EVALUATION_SEED,
         device=device,
         json_path=str(job.scores),
-        blanked=grid.held_episodes > 0,
+        control=grid.held_episodes > 0,
     )

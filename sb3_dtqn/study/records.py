@@ -22,6 +22,7 @@ from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.checks import NewerFormatError, check_format
 from sb3_dtqn.compat.logs import monitor_files
 from sb3_dtqn.envs.atari import FRAME_SKIP
+from sb3_dtqn.evaluation.control import CONTROL
 from sb3_dtqn.evaluation.play import COLLAPSE_SHARE, Games
 from sb3_dtqn.study.grid import SETTINGS_FILE, Grid
 from sb3_dtqn.study.job import baselines_path
@@ -29,7 +30,7 @@ from sb3_dtqn.zoo.scores import FORMAT
 
 FINAL, DURING, TRAINING = SOURCES = ("final model", "last evaluation", "last training games")  # best first
 _TRAINING_GAMES = 20
-_BLANKED = "agent, blanked screen"
+_CONTROLS = (CONTROL, "agent, blanked screen")  # older score files hold the second
 
 
 @dataclass
@@ -53,7 +54,8 @@ class Record:
     steps_per_second: float | None = None
     seconds: float = 0.0  # of training, by ``clock``, as are the curve's
     clock: str = "wall"
-    blanked: list[float] = field(default_factory=list)  # the final model's scores with its screen blanked
+    controls: dict[str, list[float]] = field(default_factory=dict)  # the final model's scores, by the control's name
+    sprites: bool = False  # whether it saw those, and not pixels
     protocol: dict[str, float] = field(default_factory=dict)  # what published scores must share to be comparable
 
     @property
@@ -156,6 +158,7 @@ def _read_settings(record: Record, folder: Path) -> None:
     flags = {name: args.get(name) for name in ("algo", "env_kwargs", "vec_env", "trained_agent")}
     record.settings = {**config, "n_timesteps": _time_budget(args) or steps, "flags": flags}
     record.protocol = {"sticky": _sticky_actions(args, config), "n_envs": config.get("n_envs", 1)}
+    record.sprites = "AtariSprites" in str(config.get("env_wrapper"))
     if record.seed is None:  # a study names its runs itself
         file = Path(args.get("conf_file") or args["algo"])
         group = "paper" if file.parent.name == "paper" else args["algo"]
@@ -292,14 +295,14 @@ def _read_scores(record: Record, path: Path) -> None:
     content = json.loads(path.read_bytes())
     check_format(str(path), content["format"], FORMAT)
     players = dict(content["players"])
-    agent, blanked = players.pop("agent", None), players.pop(_BLANKED, None)
+    agent, controls = players.pop("agent", None), {name: players.pop(name) for name in _CONTROLS if name in players}
     if agent and record.status == "finished":
         if record.parameters is None:  # no model was read, so this file stands in for it
             _take_steps(record, content["steps"])
             record.parameters, record.switches = content.get("parameters"), content.get("loss_switches", [])
         if content["steps"] >= record.steps:  # `eval` can also score a checkpoint or the best model
             _take_games(record, FINAL, agent)
-            record.blanked = blanked["scores"] if blanked else []
+            record.controls = {name.removeprefix("agent, "): games["scores"] for name, games in controls.items()}
             record.protocol["games"] = len(agent["scores"])
             record.protocol.update({name: content[name] for name in ("epsilon", "max_steps") if name in content})
     record.baselines.update({name: Games(**games) for name, games in players.items()})

@@ -31,7 +31,7 @@ class AttentionMap:
         else:
             raise ValueError(
                 f"{type(extractor).__name__} has no attention over parts of the observation: --attention needs "
-                "DTQNExtractor, ConvDTQNExtractor, or the extractor for grids, rows or Dicts"
+                "DTQNExtractor, ConvDTQNExtractor, or the extractor for sprites, grids, rows or Dicts"
             )
         if not extractor.blocks:
             raise ValueError("This network has depth=0, so it has no attention to show: leave out --attention")

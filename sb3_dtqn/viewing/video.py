@@ -22,7 +22,9 @@ from sb3_dtqn.checks import check_count
 from sb3_dtqn.envs.atari import FRAME_SKIP
 from sb3_dtqn.evaluation.play import EPSILON, act, mask_reader, uses_masks
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.viewing.attention import AttentionMap
+from sb3_dtqn.viewing.sprites import SpriteAttention
 from sb3_dtqn.zoo.enjoy import find_model
 from sb3_dtqn.zoo.runs import describe, q_network
 
@@ -43,7 +45,9 @@ def record(args: argparse.Namespace) -> None:
     model = run.load_model(model_path, args.device)
     vars(model)["exploration_rate"] = EPSILON
     print(f"Network: {describe(model)}")
-    attention = AttentionMap(q_network(model).features_extractor) if args.attention else None
+    extractor = q_network(model).features_extractor
+    view = SpriteAttention if isinstance(extractor, SpriteDTQNExtractor) else AttentionMap
+    attention = view(extractor) if args.attention else None
 
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Gymnasium's own tasks draw with pygame
     env = _drawing_env(run, args.env_kwargs or {})
@@ -72,19 +76,22 @@ def _drawing_env(run: Any, env_kwargs: dict[str, Any]) -> VecEnv:
 
 
 def _play(
-    model: BaseAlgorithm, env: VecEnv, steps: int, deterministic: bool, attention: AttentionMap | None
+    model: BaseAlgorithm, env: VecEnv, steps: int, deterministic: bool, attention: AttentionMap | SpriteAttention | None
 ) -> Iterator[np.ndarray]:
     observations, legal_actions = env.reset(), mask_reader(env, uses_masks(model))
     cropped = env.has_attr("protocol") and env.get_attr("protocol")[0].centre_crop
     for _ in range(steps):
         screen = env.get_images()[0] if env.render_mode else None
-        if screen is None and attention and attention.tokenizer is None:
+        if screen is None and isinstance(attention, AttentionMap) and attention.tokenizer is None:
             screen = np.zeros((0, 0, 3), np.uint8)  # the weights are a picture by themselves
         if screen is None:
             raise ValueError("This environment draws no picture, so there is nothing to record")
         if attention:
             model.policy.predict(observations)  # type: ignore[arg-type]  # an exploring step would skip the network
-        yield attention.overlay(screen, cropped) if attention else screen
+            screen = (
+                attention.overlay(screen, cropped) if isinstance(attention, AttentionMap) else attention.overlay(screen)
+            )
+        yield screen
         observations = env.step(act(model, observations, legal_actions(), deterministic))[0]
 
 

@@ -273,7 +273,7 @@ def _check_actions(spec: RunSpec, env: VecEnv) -> None:
 
 def _check_frame_skip(spec: RunSpec, env: VecEnv) -> None:
     skip = {**gym.spec(spec.env).kwargs, **spec.settings.get("env_kwargs", {})}.get("frameskip", 1)
-    own_wrapper = "AtariPreprocessing" in str(spec.settings.get("env_wrapper"))
+    own_wrapper = env.has_attr("protocol")  # which takes the skipping over
     if skip != 1 and not own_wrapper and any(env.env_is_wrapped(MaxAndSkipEnv)):
         warnings.warn(
             f"{spec.env} skips frames itself (frameskip={skip}), and the config's wrapper skips again, so a step is "

@@ -14,12 +14,11 @@ from sb3_dtqn.compat.models import saved_attributes
 from sb3_dtqn.evaluation.published import game_name
 from sb3_dtqn.learning.migrations import own_value_range
 from sb3_dtqn.zoo import agent_format
-from sb3_dtqn.zoo.agent_format import NETWORK, Record, Tensors, restore_statistics, shapes, under
+from sb3_dtqn.zoo.agent_format import NETWORK, Record, Tensors, is_agent_file, restore_statistics, shapes, under
 from sb3_dtqn.zoo.configs import find_config, short_name
 from sb3_dtqn.zoo.spec import RunSpec
 
 OPTIMIZER = ("optimizer_class", "optimizer_kwargs")  # in policy_kwargs, but no part of the network
-_FIRST_RECIPE = "dtqn/first-release"
 _SET_BY_DTQN = ("dueling", "histogram", "head", "action_parts", "habit")
 
 
@@ -30,17 +29,27 @@ def network_of(model: Any, algo: str) -> dict[str, Any]:
 
 
 def config_for_model(config: Path, env_id: str, model: str | None) -> Path:
-    """The first release's Atari models have another head and preprocessing than today's, so they get their recipe."""
-    if short_name(config) != "dtqn" or not model or env_id not in gym.registry:
+    """The default Atari recipe sees sprites, so a model that sees pixels gets the recipe that suits it."""
+    if (
+        short_name(config) != "dtqn"
+        or not model
+        or env_id not in gym.registry
+        or not ExperimentManager.is_atari(env_id)
+    ):
         return config
     try:
-        saved = saved_attributes(Path(model))
-    except (OSError, KeyError, BadZipFile):  # loading it will say what is wrong
+        saved = agent_format.read(model)[0].settings if is_agent_file(model) else saved_attributes(Path(model))
+    except (OSError, KeyError, ValueError, BadZipFile):  # loading it will say what is wrong
         return config
-    if "value_range" not in saved or "habit_noise" in saved or not ExperimentManager.is_atari(env_id):
+    if (
+        "AtariSprites" in str(saved.get("env_wrapper"))
+        or len(saved.get("observation_space", {}).get("_shape") or ()) == 2
+    ):
         return config
-    warnings.warn(f"{Path(model).name} is from the first release, so it trains on with {_FIRST_RECIPE}", stacklevel=2)
-    return find_config(_FIRST_RECIPE)
+    first = "value_range" in saved and "habit_noise" not in saved and not is_agent_file(model)
+    recipe = "dtqn/first-release" if first else "dtqn/conv"
+    print(f"{Path(model).name} sees pixels, so it trains on with {recipe}")
+    return find_config(recipe)
 
 
 def replay_beside(model: str | None) -> Path | None:

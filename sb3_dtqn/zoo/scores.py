@@ -10,7 +10,7 @@ from rich.text import Text
 
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.evaluation.baselines import action_names, play_baselines
-from sb3_dtqn.evaluation.blanking import BLANKED, drops_clearly, has_screen, play_blanked
+from sb3_dtqn.evaluation.control import CONTROL, drops_clearly, filmed, has_screen, play_control
 from sb3_dtqn.evaluation.play import Games, greedy, play, uses_masks
 from sb3_dtqn.evaluation.statistics import number
 from sb3_dtqn.files import atomic_write
@@ -31,21 +31,22 @@ def score_run(
     seed: int,
     device: str,
     json_path: str | None,
-    blanked: bool = False,
+    control: bool = False,
 ) -> None:
-    """:param blanked: score an agent that sees images with its screen blanked too, even if ``held_games`` is 0"""
+    """:param control: score an agent that sees a screen on unrelated ones too, even if ``held_games`` is 0"""
     check_count("--held-episodes", held_games, minimum=0)
     model, env = folder.load_model(model_path, device), folder.make_env()
     print(f"Model: {model_path}, after {model.num_timesteps:,} steps\nNetwork: {describe(model)}", flush=True)
     names = action_names(env)
-    agent = play(env, greedy(model), n_games, epsilon, max_steps, seed)
+    player, film = filmed(greedy(model))
+    agent = play(env, player, n_games, epsilon, max_steps, seed)
     players = {"agent": agent}
     if held_games:
         with Console(stderr=True).status("Finding and scoring the best blind players"):
             players.update(play_baselines(env, n_games, held_games, max_steps, seed, uses_masks(model)))
-    if (held_games or blanked) and has_screen(env.observation_space):
-        with Console(stderr=True).status("Playing with the screen blanked"):
-            players[BLANKED] = play_blanked(env, model, n_games, epsilon, max_steps, seed)
+    if (held_games or control) and has_screen(env.observation_space):
+        with Console(stderr=True).status("Playing with unrelated screens"):
+            players[CONTROL] = play_control(env, greedy(model), film, n_games, epsilon, max_steps, seed)
     env.close()
 
     print(f"{folder.args['env']}: raw scores of whole games, with the agent at epsilon {epsilon:g}")
@@ -53,8 +54,8 @@ def score_run(
     print(f"The agent's most-used action is {names[agent.top_action]}, on {agent.top_action_share:.0%} of steps.")
     if agent.collapsed:
         print("Warning: the policy has collapsed onto that action. It may be no better than holding it.")
-    if BLANKED in players:
-        print(_verdict(agent, players[BLANKED]))
+    if CONTROL in players:
+        print(_verdict(agent, players[CONTROL]))
     if json_path is not None:
         record = dict(
             format=FORMAT, env=folder.args["env"], steps=model.num_timesteps, epsilon=epsilon, max_steps=max_steps
@@ -64,17 +65,16 @@ def score_run(
             file.write(json.dumps(record).encode() + b"\n")
 
 
-def _verdict(agent: Games, blanked: Games) -> str:
-    change = f"from {number(agent.mean)} to {number(blanked.mean)}"
-    if min(len(agent.scores), len(blanked.scores)) < 2:
-        return f"With the screen blanked, the score goes {change}. One game can't show whether that is chance."
-    if drops_clearly(agent.scores, blanked.scores):
-        meaning = "the agent may only be holding a worse action" if agent.collapsed else "the agent uses what it sees"
-        return f"With the screen blanked, the score drops clearly, {change}: {meaning}."
-    return (
-        f"With the screen blanked, the score doesn't drop clearly ({change}): "
-        "the agent may have learned a rhythm and not the game."
+def _verdict(agent: Games, control: Games) -> str:
+    lead, change = (
+        "On screens that don't follow its play, the score",
+        f"from {number(agent.mean)} to {number(control.mean)}",
     )
+    if min(len(agent.scores), len(control.scores)) < 2:
+        return f"{lead} goes {change}. One game can't show whether that is chance."
+    if drops_clearly(agent.scores, control.scores):
+        return f"{lead} drops clearly, {change}: the agent uses what it sees."
+    return f"{lead} doesn't drop clearly ({change}): the agent may have learned a rhythm and not the game."
 
 
 def _table(players: dict[str, Games]) -> Table:

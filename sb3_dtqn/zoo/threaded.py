@@ -16,7 +16,8 @@ def threaded_factory(env_id: str, env_wrapper: Any, num_threads: int | None) -> 
     wrapper = env_wrapper[0] if isinstance(env_wrapper, list) and len(env_wrapper) == 1 else env_wrapper
     if wrapper != _WRAPPER and not (isinstance(wrapper, dict) and list(wrapper) == [_WRAPPER]):
         raise ValueError(
-            f"--vec-env ale runs no Python wrappers, so env_wrapper must be just {_WRAPPER}, not {env_wrapper}"
+            f"--vec-env ale runs no Python wrappers, so env_wrapper must be just {_WRAPPER}, not {env_wrapper}. "
+            "Leave the flag out, or train on pixels with --conf-file dtqn/conv"
         )
     protocol = get_protocol(**(wrapper[_WRAPPER] if isinstance(wrapper, dict) else {}))
 

@@ -1,10 +1,9 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from sb3_dtqn import make_atari
-from sb3_dtqn.evaluation.blanking import play_blanked
+from sb3_dtqn.evaluation.control import play_control
+from sb3_dtqn.evaluation.play import Strategy
 
 GAME = "AsteroidsNoFrameskip-v4"
 UP, LEFTFIRE = 2, 10
@@ -25,8 +24,8 @@ def test_a_stack_shows_the_last_actions_and_the_game_above_them(vec_env):
     assert np.array_equal(stack[:, :-3], unmarked[:, :-3])
 
 
-def test_a_blanked_agent_still_sees_its_actions():
-    seen = []
-    agent = SimpleNamespace(predict=lambda stacks, **_: (seen.append(stacks[0]) or np.array([UP]), None))
-    play_blanked(make_atari(GAME, show_action=True), agent, 1, epsilon=0, max_steps=6)
-    assert bars(seen[-1]) == [[1, 0, 0, 0, 0]] * 4 and not np.array(seen)[..., :-3, :].any()
+def test_under_the_control_an_agent_sees_the_film_above_its_own_actions():
+    seen, film = [], [np.full((1, 4, 84, 84), 7, np.uint8)]
+    agent = Strategy(lambda stacks, *_: seen.append(stacks[0]) or np.array([UP]))
+    play_control(make_atari(GAME, show_action=True), agent, film, 1, epsilon=0, max_steps=6)
+    assert bars(seen[-1]) == [[1, 0, 0, 0, 0]] * 4 and (np.array(seen)[..., :-3, :] == 7).all() and (film[0] == 7).all()

@@ -8,10 +8,11 @@ from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from sb3_dtqn import AtariPreprocessing, make_atari
 from sb3_dtqn.compat.ale import BareGame
 from sb3_dtqn.evaluation.baselines import play_baselines
-from sb3_dtqn.evaluation.blanking import drops_clearly, has_screen, play_blanked
 from sb3_dtqn.evaluation.cache import cached
-from sb3_dtqn.evaluation.play import Games
+from sb3_dtqn.evaluation.control import drops_clearly, filmed, has_screen, play_control
+from sb3_dtqn.evaluation.play import Games, Strategy, play
 from sb3_dtqn.evaluation.search import bare_trial, search, wrapped_trial
+from sb3_dtqn.evaluation.starts import start_games
 from sb3_dtqn.zoo.scores import _table, _verdict
 from tests.helpers import BREAKOUT, SPACES, Toy
 
@@ -120,39 +121,42 @@ def test_a_cache_that_cant_be_written_is_no_error(cache, monkeypatch):
     assert cached("key", lambda: 1) == 1
 
 
-class Watcher:
-    def __init__(self):
-        self.seen = []
-
-    def predict(self, observations, deterministic):
-        self.seen.append(observations)
-        return np.array([0]), None
-
-
-def test_blanking_zeroes_the_images_and_nothing_else():
-    agent = Watcher()
-    games = play_blanked(make_vec_env(lambda: Toy(SPACES["dict"])), agent, 2)
-    assert games.scores == [5, 5] and len(agent.seen) == 10
-    assert all(seen["speed"].all() and not seen["camera"].any() for seen in agent.seen)
+def test_the_control_replays_the_agents_own_screens_in_order_and_leaves_the_other_keys():
+    env, seen = make_vec_env(lambda: Toy(SPACES["dict"])), []
+    player, film = filmed(Strategy(lambda *_: np.array([0])))
+    play(env, player, 4)
+    games = play_control(env, Strategy(lambda shown, *_: seen.append(shown) or np.array([0])), film, 4)
+    assert games.scores == [5] * 4 and len(seen) == len(film) == 20
+    assert all((shown["speed"] == own["speed"]).all() for shown, own in zip(seen, film, strict=True))
+    screens = [step["camera"].tobytes() for step in film]
+    places = np.reshape([screens.index(shown["camera"].tobytes()) for shown in seen], (4, 5))
+    assert (np.diff(places) % 20 == 1).all() and places[:, 0].tolist() != [0, 5, 10, 15]
     assert [name for name, space in SPACES.items() if has_screen(space)] == ["grey", "colour", "dict"]
 
 
-def test_a_blanked_agent_that_never_ends_a_game_is_cheap(monkeypatch):
-    monkeypatch.setattr("sb3_dtqn.evaluation.blanking.PATIENCE", 50)
-    agent = Watcher()
-    games = play_blanked(make_vec_env(lambda: Toy(SPACES["colour"], length=-1)), agent, 30, max_steps=27)
-    assert games.capped == [True, True] and len(agent.seen) == 1 and not agent.seen[0].any()
+def test_a_control_that_never_ends_a_game_is_cut_short(monkeypatch):
+    monkeypatch.setattr("sb3_dtqn.evaluation.control.PATIENCE", 50)
+    env = make_vec_env(lambda: Toy(SPACES["colour"], length=-1))
+    games = play_control(env, Strategy(lambda *_: np.array([0])), [env.reset()], 30, max_steps=27)
+    assert games.capped == [True, True]
 
 
-@pytest.mark.parametrize(("blanked", "clear"), [([7, 9], True), ([7.2, 9.2], False), ([20, 22], False)])
-def test_a_drop_is_clear_beyond_two_standard_errors(blanked, clear):
+@pytest.mark.parametrize("game", ["Breakout", "SpaceInvaders", "Asteroids"])
+def test_scored_games_start_in_many_more_ways_than_no_ops_give(game):
+    env = make_atari(f"{game}NoFrameskip-v4")
+    starts = [start_games(env, seed).tobytes() for seed in [*range(36), 0]]
+    assert len(set(starts)) >= 34 and starts[0] == starts[-1]
+
+
+@pytest.mark.parametrize(("control", "clear"), [([7, 9], True), ([7.2, 9.2], False), ([20, 22], False)])
+def test_a_drop_is_clear_beyond_two_standard_errors(control, clear):
     # Each mean has a standard error of 1, so the bar is 2 * sqrt(2) = 2.83 below 11.
-    assert drops_clearly([10, 12], blanked) is clear
+    assert drops_clearly([10, 12], control) is clear
 
 
-@pytest.mark.parametrize(("counts", "meaning"), [([60, 40], "uses what it sees"), ([99, 1], "holding a worse action")])
-def test_a_drop_is_no_proof_of_sight_in_an_agent_that_holds_one_action(counts, meaning):
-    assert meaning in _verdict(Games([270, 280], [], [], counts), Games([0, 10], [], [], [0, 100]))
+@pytest.mark.parametrize(("control", "meaning"), [([0, 10], "uses what it sees"), ([250, 290], "a rhythm")])
+def test_the_verdict_follows_the_drop(control, meaning):
+    assert meaning in _verdict(Games([270, 280], [], [], [60, 40]), Games(control, [], [], [0, 100]))
 
 
 def test_small_scores_keep_their_digits():

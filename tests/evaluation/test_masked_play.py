@@ -85,4 +85,4 @@ def test_every_command_keeps_to_the_masks(monkeypatch):
         cli("enjoy", agent, "--video", "out.gif", "-n", 8)
         cli("eval", agent, "--epsilon", 0.5, "--eval-episodes", 2, "--json", "scores.json")
         players = json.loads(Path("scores.json").read_text())["players"]
-        assert players["agent"]["lengths"] == players["agent, blanked screen"]["lengths"] == [6, 6]
+        assert players["agent"]["lengths"] == players["agent, unrelated screens"]["lengths"] == [6, 6]

@@ -126,6 +126,5 @@ def test_a_stock_model_with_the_buffer_of_one_environment_trains_on(capsys):
 def test_an_atari_model_of_the_first_release_trains_on_without_naming_a_config():
     model = make_agent(BREAKOUT, "dtqn/first-release", n_envs=1, buffer_size=100)
     model.save("old.zip", exclude=["habit_noise", "action_parts", "lost_life_value", "action_masking"])
-    with pytest.warns(UserWarning, match="dtqn/first-release"):
-        cli("train", "--env", BREAKOUT, "-i", "old.zip", "-n", 16, "--eval-freq", -1, "-params", "learning_starts:0")
+    cli("train", "--env", BREAKOUT, "-i", "old.zip", "-n", 16, "--eval-freq", -1, "-params", "learning_starts:0")
     assert RunFolder(f"logs/dtqn/{BREAKOUT}_1").config["value_range"] == [-10, 10]

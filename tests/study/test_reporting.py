@@ -72,7 +72,12 @@ def test_the_verdict_warns_of_a_blind_player():
 @pytest.mark.parametrize(
     ("field", "harmless", "doubtful", "caution"),
     [
-        ("blanked", [7, 9], [7.2, 9.2], "Some runs of a don't do clearly worse with a blank screen on Toy-v0."),
+        (
+            "controls",
+            {"c": [7, 9]},
+            {"c": [7.2, 9.2]},
+            "Some runs of a don't do clearly worse when kept from seeing the game, on Toy-v0.",
+        ),
         ("top_action_share", 0.89, 0.9, "Some runs of a have collapsed onto a single action."),
         ("steps", 150, 151, "Some seeds of a had over 1.5 times the steps of others on one game."),
     ],

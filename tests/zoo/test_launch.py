@@ -74,7 +74,7 @@ def test_train_enjoy_and_eval_with_the_defaults(vec_env, capsys):
     players = json.loads(Path("scores.json").read_text())["players"]
     (cycle,) = (name for name in players if name.startswith("cycle "))
     held = {"hold NOOP", "hold FIRE", "hold LEFT", "hold RIGHT"}
-    assert set(players) == {"agent", "random", *held, cycle, "agent, blanked screen"}
+    assert set(players) == {"agent", "random", *held, cycle, "agent, unrelated screens"}
     assert players["random"]["capped"] == [True, True]
 
 

@@ -6,7 +6,7 @@ from sb3_dtqn.evaluation.statistics import bootstrap
 from sb3_dtqn.study.records import Record
 from sb3_dtqn.study.reporting.cells import EMPTY, Cell, Cells, poolable
 from sb3_dtqn.study.reporting.formats import span
-from sb3_dtqn.study.reporting.tables import INTERVALS, Row, Table, mark_best
+from sb3_dtqn.study.reporting.tables import INTERVALS, Row, Table, mark_best, sprite_note
 
 _BOLD = "The best of the configs here is in bold."
 _ASPECTS = {
@@ -32,9 +32,12 @@ def benchmark_tables(games: Cells) -> list[Table]:
         rows += [
             {**_blank(benchmark), **row, "player": f"{row['player']} (published)"} for row in benchmark.published()
         ]
-        protocol = _protocol_rows(benchmark, [run for own in cells.values() for cell in own for run in cell.scored])
+        runs = [run for own in cells.values() for cell in own for run in cell.scored]
+        protocol = _protocol_rows(benchmark, runs)
         tables += [
-            Table(benchmark.name, benchmark.title, f"{benchmark.explanation} {_BOLD} {INTERVALS}", rows),
+            Table(
+                benchmark.name, benchmark.title, f"{benchmark.explanation} {_BOLD} {INTERVALS}{sprite_note(runs)}", rows
+            ),
             Table(f"{benchmark.name}_protocol", f"{benchmark.title} protocol", _caption(benchmark, protocol), protocol),
         ]
     return [table for table in tables if table.rows]
@@ -89,5 +92,6 @@ def _caption(benchmark: Benchmark, protocol: list[Row]) -> str:
             else "Like the published runs, these have none. "
         )
         + f"The published settings are {benchmark.protocol_source}; the other methods vary in details. "
-        "Also, our standard preprocessing presses FIRE for the agent at the start of each life."
+        "Also, our standard preprocessing presses FIRE for the agent at the start of each life, and scored games "
+        "open with a few random actions."
     )

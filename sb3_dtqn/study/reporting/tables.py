@@ -48,7 +48,7 @@ def make_tables(records: list[Record]) -> list[Table]:
             f"A policy has collapsed if one action takes {COLLAPSE_SHARE:.0%} of its steps. "
             "A capped game was stopped at the step limit, with the score that it had then. "
             "Steps are those of the shortest run, and steps a second the mean of all runs. "
-            "Published figures come from other budgets and protocols.",
+            f"Published figures come from other budgets and protocols.{sprite_note(records)}",
             [row for env, cells in games.items() for row in _score_rows(env, cells)],
         ),
         Table(
@@ -71,7 +71,8 @@ def make_tables(records: list[Record]) -> list[Table]:
             "The mean raw score of the finished seeds, ± its standard error, with the number of seeds in brackets. "
             "The highest mean on each game is in bold. A † means that a seed collapsed onto a single action. "
             "A blind player ignores its observations. "
-            "Where configs preprocess a game differently, each way has its own, named after its first config.",
+            "Where configs preprocess a game differently, each way has its own, named after its first config."
+            + sprite_note(records),
             [row for env, cells in games.items() for row in _mean_rows(env, cells)],
         ),
         Table(
@@ -82,6 +83,15 @@ def make_tables(records: list[Record]) -> list[Table]:
         ),
     ]
     return [table for table in tables if table.rows]
+
+
+def sprite_note(runs: list[Record]) -> str:
+    """For the end of a caption. It names no config, since captions aren't escaped as users' text is."""
+    note = (
+        " Some of these agents see sprites, which a designed program finds for them. "
+        "Their scores aren't comparable with those of methods that learn from pixels alone."
+    )
+    return note if any(run.sprites for run in runs) else ""
 
 
 def mark_best(rows: list[Row], column: str) -> list[Row]:
@@ -133,9 +143,10 @@ def _score_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
                 "source": source,
             }
         )
-        if source == FINAL and (blanked := [run.blanked for run in scored if run.blanked]):
-            note = "measured" + (f" for {len(blanked)} of the seeds" if len(blanked) < len(scored) else "")
-            rows.append({**blank, "player": f"{config}, blanked screen", **_spread(blanked), "source": note})
+        for name in dict.fromkeys(name for run in scored for name in run.controls if source == FINAL):
+            scores = [run.controls[name] for run in scored if name in run.controls]
+            note = "measured" + (f" for {len(scores)} of the seeds" if len(scores) < len(scored) else "")
+            rows.append({**blank, "player": f"{config}, {name}", **_spread(scores), "source": note})
     mark_best([row for row in rows if row["seeds"]], "mean")
     return [*rows, *({**blank, **row} for row in _reference_rows(env, cells))]
 

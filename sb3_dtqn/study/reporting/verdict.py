@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import NamedTuple
 
-from sb3_dtqn.evaluation.blanking import drops_clearly
+from sb3_dtqn.evaluation.control import drops_clearly
 from sb3_dtqn.evaluation.statistics import MIN_SEEDS, balanced_iqm, iqm_lead, number
 from sb3_dtqn.study.records import FINAL, Record
 from sb3_dtqn.study.reporting.cells import Cells, poolable
@@ -77,7 +77,9 @@ def _cautions(ranking: Ranking, games: Cells) -> list[str]:
             f"A player that never looks at the screen does at least as well as {first} on {_listed(blind)}."
         )
     if unseen := [env for env, cell in leader.items() if not all(map(_needs_the_screen, cell.scored))]:
-        cautions.append(f"Some runs of {first} don't do clearly worse with a blank screen on {_listed(unseen)}.")
+        cautions.append(
+            f"Some runs of {first} don't do clearly worse when kept from seeing the game, on {_listed(unseen)}."
+        )
     ranked = [(config, cell) for cells in ranking.games.values() for config, cell in cells.items()]
     if held := dict.fromkeys(config for config, cell in ranked if any(run.collapsed for run in cell.scored)):
         cautions.append(f"Some runs of {_listed(held)} have collapsed onto a single action.")
@@ -97,7 +99,7 @@ def _cautions(ranking: Ranking, games: Cells) -> list[str]:
 def _needs_the_screen(run: Record) -> bool:
     """True also where too few games were played to tell."""
     scores = run.scores.get(FINAL, [])
-    return min(len(scores), len(run.blanked)) < 2 or drops_clearly(scores, run.blanked)
+    return all(min(len(scores), len(other)) < 2 or drops_clearly(scores, other) for other in run.controls.values())
 
 
 def _listed(names: Iterable[str], word: str = "and") -> str:

@@ -1,0 +1,2 @@
+# --algo dtqn: the Atari recipe, under the name that tells it from the others in a study.
+extends: dtqn

@@ -1,0 +1,76 @@
+"""An Atari game as a list of the things on its screen."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
+from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepReturn
+
+from sb3_dtqn.checks import check_choice, check_count, check_limit
+from sb3_dtqn.compat.ale import FramePlayer
+from sb3_dtqn.envs.atari import AtariRules, get_protocol
+from sb3_dtqn.envs.joystick import switches
+from sb3_dtqn.spaces import MAX_PIECES, N_COLUMNS, N_PRESSED, N_SWITCHES, sprite_space
+
+MAX_SPRITES = 56
+_RULES = ("terminal_on_life_loss", "clip_reward", "fire_on_reset", "move_on_reset")
+
+
+class _FindSprites(MaxAndSkipEnv):
+    """Takes the place of SB3's frame skip, and is known as one to code that looks for that."""
+
+    def __init__(self, env: gym.Env, skip: int, max_sprites: int) -> None:
+        from sb3_dtqn.envs import tracking  # numba takes a second to import, which other users needn't wait for
+
+        super().__init__(env, skip)
+        self.game: Any = env.unwrapped
+        self.find, self.no_tracks = tracking.find_sprites, tracking.no_tracks()
+        self.player, self.switches = FramePlayer(env), switches(self.game.get_action_meanings())
+        self.frames = np.zeros((skip, *self.game.ale.getScreenDims()), np.uint8)
+        self.observation_space: Any = sprite_space(max_sprites)
+        self.tracks, self.pressed = self.no_tracks, np.zeros(N_PRESSED, np.int16)
+
+    def reset(self, **kwargs: Any) -> AtariResetReturn:
+        _, info = self.env.reset(**kwargs)
+        self.frames[:], self.tracks, self.pressed[:] = self.game.ale.getScreen(), self.no_tracks, 0
+        return self._observe(), info
+
+    def step(self, action: int) -> AtariStepReturn:
+        outcome = self.player.play(action, self.frames)
+        self.pressed = np.concatenate([self.switches[action], self.pressed[:-N_SWITCHES]])
+        return self._observe(), *outcome
+
+    def _observe(self) -> np.ndarray:
+        observation = np.zeros(self.observation_space.shape, np.int16)
+        observation[-1, -N_PRESSED:] = self.pressed
+        self.tracks = self.find(self.frames, self.tracks, observation[:-1])
+        return observation
+
+
+class AtariSprites(AtariRules):
+    """Observes a table with a row for each sprite on the screen, every four frames. docs/sprites.md has its columns.
+
+    It reads only the screen, and knows nothing of any one game. The last row holds the last four actions.
+
+    :param env: an Atari environment, ``*NoFrameskip-v4`` or ``ALE/*-v5``
+    :param max_sprites: of more than this, those that stand still and have many look-alikes are left out
+    :param overrides: ``terminal_on_life_loss``, ``clip_reward``, ``fire_on_reset`` or ``move_on_reset``,
+        as for ``AtariPreprocessing``. The first three are on by default.
+    """
+
+    def __init__(self, env: gym.Env, max_sprites: int = MAX_SPRITES, **overrides: bool) -> None:
+        self.sprite_settings = settings = sprite_settings(max_sprites, **overrides)
+        protocol = get_protocol(**{name: settings[name] for name in _RULES})
+        super().__init__(env, protocol, partial(_FindSprites, max_sprites=settings["max_sprites"]))
+
+
+def sprite_settings(max_sprites: int = MAX_SPRITES, **overrides: bool) -> dict[str, Any]:
+    """All of ``AtariSprites``' keywords, checked."""
+    check_count("max_sprites", max_sprites)
+    check_limit("max_sprites", max_sprites, MAX_PIECES, 1e6 * 2 * N_COLUMNS * max_sprites)
+    for name in overrides:
+        check_choice("an override for sprites", name, _RULES)
+    protocol = get_protocol(**{"move_on_reset": False, **overrides})  # type: ignore[arg-type]
+    return {"max_sprites": int(max_sprites), **{name: getattr(protocol, name) for name in _RULES}}

@@ -1,0 +1,82 @@
+"""An agent's score on screens that don't follow its play. It tells whether the agent looks, or only keeps a rhythm.
+
+A blank screen would be strange to the agent, and a fall in its score might show no more than that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import sqrt
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dtqn.envs.joystick import STRIP
+from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, Masks, Strategy, play
+from sb3_dtqn.spaces import frame_layout, is_picture, is_sb3_image, is_sprites
+
+CONTROL = "agent, unrelated screens"
+PATIENCE = 50_000  # such an agent may never start a game, and two games that run to the usual cap say enough
+_FILM_STEPS, _FILM_BYTES = 10_000, 2**28
+
+
+def has_screen(space: spaces.Space) -> bool:
+    """Whether it is an image or a list of sprites, or a Dict with one."""
+    if isinstance(space, spaces.Dict):
+        return any(map(has_screen, space.values()))
+    return is_picture(space) or is_sb3_image(space) or is_sprites(space)
+
+
+def filmed(player: Strategy) -> tuple[Strategy, list[Any]]:
+    """The same player, and a list that fills with the first observations of its games."""
+    film: list[Any] = []
+
+    def choose(observations: Any, step: int, masks: Masks) -> np.ndarray:
+        parts = observations.values() if isinstance(observations, dict) else [observations]
+        if len(film) < min(_FILM_STEPS, _FILM_BYTES / sum(part.nbytes for part in parts)):
+            film.append(observations)
+        return player.choose(observations, step, masks)
+
+    return replace(player, choose=choose), film
+
+
+def play_control(
+    env: VecEnv,
+    player: Strategy,
+    film: Sequence[Any],
+    n_games: int,
+    epsilon: float = EPSILON,
+    max_steps: int = MAX_STEPS,
+    seed: int = 0,
+) -> Games:
+    """Each game shows the film from a random place. The player sees its own past actions, and a Dict's other keys."""
+    shows_action = env.has_attr("protocol") and env.get_attr("protocol", 0)[0].show_action
+    random, start = np.random.default_rng([seed, 3]), 0
+
+    def splice(own: Any, recorded: Any, space: Any) -> Any:
+        if isinstance(own, dict):
+            return {key: splice(own[key], recorded[key], space[key]) for key in own}
+        if not has_screen(space):
+            return own
+        shown = recorded.copy()
+        if is_sprites(space):
+            shown[:, -1] = own[:, -1]
+        elif shows_action:
+            strip = np.s_[..., -STRIP:, :, :] if frame_layout(space).channels_last else np.s_[..., -STRIP:, :]
+            shown[strip] = own[strip]
+        return shown
+
+    def choose(observations: Any, step: int, masks: Masks) -> np.ndarray:
+        nonlocal start
+        start = start if step else int(random.integers(len(film)))
+        return player.choose(splice(observations, film[(start + step) % len(film)], env.observation_space), step, masks)
+
+    return play(env, replace(player, choose=choose), n_games, epsilon, max_steps, seed, patience=PATIENCE)
+
+
+def drops_clearly(seeing: list[float], control: list[float]) -> bool:
+    """Whether the mean falls by more than twice the standard error of the difference. Each needs two games."""
+    variance = sum(float(np.var(scores, ddof=1)) / len(scores) for scores in (seeing, control))
+    return fmean(seeing) - fmean(control) > 2 * sqrt(variance)

@@ -1,0 +1,47 @@
+"""Starting scored games so that no two are alike."""
+
+from functools import cache
+
+import numpy as np
+from ale_py import AtariEnv
+from gymnasium.spaces import flatdim
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
+
+from sb3_dtqn.compat.wrappers import abandon_games
+from sb3_dtqn.envs.atari import FRAME_SKIP
+from sb3_dtqn.envs.threaded import ThreadedAtari
+
+OPENING = 8  # random steps, which is half a second of play
+_LONGEST_INTRO = 200  # steps
+
+
+def is_atari(env: VecEnv) -> bool:
+    return isinstance(env.unwrapped, ThreadedAtari) or env.has_attr("ale")
+
+
+def start_games(env: VecEnv, seed: int) -> VecEnvObs:
+    """A true reset. An Atari game then opens with random actions, which depend only on the seed.
+
+    The emulator has no chance of its own, and the usual no-ops give 30 starts at most: in many games, just one.
+    """
+    abandon_games(env)
+    env.seed(seed)
+    observations = env.reset()
+    if is_atari(env) and (spec := env.get_attr("game_spec" if env.has_attr("game_spec") else "spec", 0)[0]):
+        steps = intro_steps(spec.kwargs["game"]) + OPENING
+        for actions in np.random.default_rng(seed).integers(flatdim(env.action_space), size=(steps, env.num_envs)):
+            observations = env.step(actions)[0]
+    return observations
+
+
+@cache
+def intro_steps(game: str) -> int:
+    """How long a game ignores its player: until the screen under random actions differs from that under one action."""
+    idle, busy = (AtariEnv(game, frameskip=FRAME_SKIP, repeat_action_probability=0) for _ in range(2))
+    idle.reset(seed=0)
+    busy.reset(seed=0)
+    for step, action in enumerate(np.random.default_rng(0).integers(flatdim(busy.action_space), size=_LONGEST_INTRO)):
+        if (idle.step(0)[0] != busy.step(action)[0]).any():
+            return step
+    return 0  # a game that seems never to answer isn't waited for

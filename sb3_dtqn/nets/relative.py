@@ -1,0 +1,64 @@
+"""Attention between things that have a place, which knows where each is relative to the others."""
+
+import torch as th
+from torch import nn
+
+from sb3_dtqn.nets.readouts import hiding
+
+# In the unit of the places, which suits pixels. The heads take these windows in turn, and then learn their own.
+_WINDOWS = ((8, 8), (8, 64), (32, 32), (200, 200))
+_SCALES = (4, 16, 64)  # at which an offset is described
+_WINDOW_PACE = 4  # the logarithm of a window's size moves this many times as fast as a weight
+_KEY_SIZE = 16
+_ITSELF = -1e4  # a token attends to itself only if it is alone, and even then never to padding
+
+
+def leading_bias(valid: th.Tensor, n_attending: int) -> th.Tensor:
+    """What lets the first tokens each attend to all the others: (batch, tokens) -> (batch, attending, 1, tokens)."""
+    order = th.arange(valid.shape[1], device=valid.device)
+    return hiding(valid, th.float32)[:, None, None] + _ITSELF * (order[:n_attending, None, None] == order)
+
+
+class RelativeAttention(nn.Module):
+    """Each head looks through a Gaussian window around its token, and also returns the offset to where it looked.
+
+    All heads share one vector for each token, as both key and value. So a token that only is attended to costs little.
+    """
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query, self.key = nn.Linear(width, heads * _KEY_SIZE), nn.Linear(width, _KEY_SIZE)
+        self.out = nn.Linear(heads * (_KEY_SIZE + 4 * len(_SCALES)), width)
+        windows = th.tensor([_WINDOWS[-1 - head % len(_WINDOWS)] for head in range(heads)])
+        self.log_windows = nn.Parameter(windows.log() / _WINDOW_PACE)  # (heads, 2)
+        self.scales: th.Tensor  # (2, 2 * scales)
+        self.register_buffer("scales", th.block_diag(*[1 / th.tensor(_SCALES)] * 2), persistent=False)
+
+    def attend(self, x: th.Tensor, bias: th.Tensor, places: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """The weights (batch, attending, heads, tokens), and the keys (batch, tokens, size) that they weigh.
+
+        Up to a term that the softmax ignores, a window's ``-(p - q)² / 2σ²`` is ``p · q / σ² - p² / 2σ²``.
+        So it is four more columns of the dot product, and nothing else is computed for each pair.
+        """
+        n = bias.shape[1]
+        queries = self.query(x[:, :n]).unflatten(-1, (self.heads, -1)) * _KEY_SIZE**-0.5
+        sharpness = (-2 * _WINDOW_PACE * self.log_windows).exp()
+        pulls = places[:, :n, None] * sharpness
+        queries = th.cat([queries, pulls, (-0.5 * sharpness).expand_as(pulls)], dim=-1)
+        keys = th.cat([self.key(x), places, places * places], dim=-1)
+        logits = queries.flatten(1, 2).bmm(keys.mT).unflatten(1, (-1, self.heads))
+        return (logits + bias).softmax(dim=-1), keys
+
+    def forward(self, x: th.Tensor, bias: th.Tensor, places: th.Tensor) -> th.Tensor:
+        """(batch, tokens, width) -> (batch, attending, width)
+
+        :param bias: from ``leading_bias``
+        :param places: (batch, tokens, 2)
+        """
+        with th.autocast(x.device.type, enabled=False):  # the window's large terms cancel, which needs float32
+            weights, keys = self.attend(x.float(), bias, places)
+            mixed = weights.flatten(1, 2).bmm(keys).unflatten(1, (-1, self.heads))
+            values, looked_at, _ = mixed.split([_KEY_SIZE, 2, 2], dim=-1)
+            offsets = (looked_at - places[:, : bias.shape[1], None]) @ self.scales
+        return self.out(th.cat([values, offsets.tanh(), (1 + offsets * offsets).reciprocal()], dim=-1).flatten(2))

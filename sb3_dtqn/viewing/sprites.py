@@ -1,0 +1,56 @@
+"""The sprites that an agent sees, and whom they attend to, drawn on the enlarged screen."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+import torch as th
+
+from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
+from sb3_dtqn.spaces import HEIGHT, LEFT, TOP, WIDTH
+from sb3_dtqn.viewing.panel import GLOW
+
+ZOOM = np.array([4, 3])  # across and down, since the console's pixels are wider than tall
+_SEEN, _ATTENDING, _LINK = (110, 110, 110), (255, 255, 255), (80, 230, 255)
+_NOTABLE = 0.15  # the share of the read-out from which a sprite's gaze is drawn, and of a head's attention likewise
+
+
+class SpriteAttention:
+    """Records each forward pass, for the first observation of its batch. The sprites are in the order of their ranks.
+
+    After a pass, ``boxes`` (sprites, 4) holds their left, top, width and height. ``gazes`` (attending, heads, sprites)
+    holds the first block's attention, and ``shares`` (attending,) how much the read-out's pools take of each.
+    """
+
+    def __init__(self, extractor: SpriteDTQNExtractor) -> None:
+        if not (extractor.config.attention and extractor.blocks):
+            raise ValueError("This network has no attention to show: leave out --attention")
+        extractor.tokenizer.register_forward_pre_hook(self._note_boxes)
+        extractor.blocks[0].get_submodule("attention").register_forward_pre_hook(self._note_gazes)
+        extractor.readout.register_forward_pre_hook(self._note_shares)
+
+    def _note_boxes(self, _: Any, inputs: tuple[th.Tensor, ...]) -> None:
+        rows = inputs[0][0].numpy(force=True).astype(int)
+        self.boxes = rows[rows[:, WIDTH] > 0][:, [LEFT, TOP, WIDTH, HEIGHT]]
+
+    def _note_gazes(self, attention: Any, inputs: tuple[th.Tensor, ...]) -> None:
+        n = len(self.boxes)
+        self.gazes = attention.attend(*inputs)[0][0, :n, :, :n].numpy(force=True)
+
+    def _note_shares(self, readout: Any, inputs: tuple[th.Tensor, ...]) -> None:
+        self.shares = readout.weights(*inputs)[0].mean(dim=0)[: len(self.boxes)].numpy(force=True)
+
+    def overlay(self, screen: np.ndarray) -> np.ndarray:
+        """Grey boxes are seen, and white ones attend. Red ones fill the read-out, and lines lead to whom they watch."""
+        picture = screen.repeat(ZOOM[1], axis=0).repeat(ZOOM[0], axis=1)
+        corners, sizes = self.boxes[:, :2] * ZOOM, self.boxes[:, 2:] * ZOOM
+        centres = (corners + sizes // 2).tolist()
+        for i in reversed(range(len(corners))):
+            share = self.shares[i] if i < len(self.shares) else None
+            colour = _SEEN if share is None else GLOW.tolist() if share >= _NOTABLE else _ATTENDING
+            thickness = 1 + round(4 * (share or 0))
+            cv2.rectangle(picture, (corners[i] - 2).tolist(), (corners[i] + sizes[i] + 1).tolist(), colour, thickness)
+        for i in np.flatnonzero(self.shares >= _NOTABLE):
+            for j in np.flatnonzero((gaze := self.gazes[i].mean(axis=0)) >= _NOTABLE):
+                cv2.line(picture, centres[i], centres[j], _LINK, 1 + round(3 * gaze[j]))
+        return picture
