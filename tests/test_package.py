@@ -20,9 +20,10 @@ STORED_NAMES = {
     "nets.auto": "AutoPolicy",
     "nets.structured": "GridDTQNExtractor RowDTQNExtractor DictDTQNExtractor VectorExtractor",
     "nets.custom": "TokenDTQNExtractor",
+    "nets.sprites": "SpriteDTQNExtractor",
     "nets.history": "HistoryExtractor",
     "nets.policies": "QPolicy HistoryPolicy MultiInputPolicy ViTPolicy ProjectionPolicy ConvPolicy DCQNPolicy "
-    "PaperViTPolicy PaperProjectionPolicy PaperConvPolicy PaperDCQNPolicy",
+    "SpritePolicy PaperViTPolicy PaperProjectionPolicy PaperConvPolicy PaperDCQNPolicy",
     "replay.buffer": "SequentialReplayBuffer _unpickle_chunk",
     "replay.priorities": "Priorities",
     "learning.loss_switch": "LossSwitch",
@@ -77,7 +78,7 @@ import sys, stable_baselines3 as sb3
 before, loaded = (dict(vars(sb3.DQN)), dict(vars(sb3.dqn.dqn)), dict(sb3.DQN.policy_aliases)), set(sys.modules)
 import sb3_dtqn
 print(before == (vars(sb3.DQN), vars(sb3.dqn.dqn), sb3.DQN.policy_aliases))
-print(sorted({"rl_zoo3", "ray", "optuna", "matplotlib"} & (set(sys.modules) - loaded)))
+print(sorted({"rl_zoo3", "ray", "optuna", "matplotlib", "numba"} & (set(sys.modules) - loaded)))
 """
     assert python("-c", code).split() == ["True", "[]"]
 

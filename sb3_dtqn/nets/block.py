@@ -114,7 +114,7 @@ class GatedBlock(nn.Module):
         self.out_norm = nn.LayerNorm(width)
 
     def forward(self, x: th.Tensor, bias: th.Tensor | None = None, *places: th.Tensor) -> th.Tensor:
-        """``bias`` is added to the attention's logits. It and any ``places`` have the shapes that the attention wants."""
+        """``bias`` is added to the attention's logits. The attention says what shape it and any ``places`` have."""
         if self.attends:
             gathered = self.attention(self.attention_norm(x), bias, *places)
             x = self.attention_gate(x[:, : gathered.shape[1]] if places else x, gathered)

@@ -38,7 +38,7 @@ class RelativeAttention(nn.Module):
     def attend(self, x: th.Tensor, bias: th.Tensor, places: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """The weights (batch, attending, heads, tokens), and the keys (batch, tokens, size) that they weigh.
 
-        Up to a term that the softmax ignores, a window's ``-(p - q)² / 2σ²`` is ``p · q / σ² - p² / 2σ²``.
+        Up to a term that the softmax ignores, a window's ``-(p - q)² / 2s²`` is ``p · q / s² - p² / 2s²``.
         So it is four more columns of the dot product, and nothing else is computed for each pair.
         """
         n = bias.shape[1]

@@ -48,7 +48,8 @@ class SpriteTokenizer(nn.Module):
     def ranked(table: th.Tensor) -> th.Tensor:
         """(batch, rows, columns) -> the sprites' rows by rank, and then padding."""
         present = table[:, :-1, WIDTH] > 0
-        order = th.where(present, table[:, :-1, RANK], th.inf).argsort(dim=1)
+        keys = (table[:, :-1, RANK] * 256 + table[:, :-1, TOP]) * 256 + table[:, :-1, LEFT]  # the place breaks ties
+        order = th.where(present, keys, th.inf).argsort(dim=1)
         # A GPU would have to be waited for, and a compiled or exported graph has one size.
         if table.is_cpu and not (th.compiler.is_compiling() or th.jit.is_tracing()):
             order = order[:, : max(int(present.sum(dim=1).max()), 1)]

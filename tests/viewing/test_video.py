@@ -19,7 +19,7 @@ def train(config):
 
 def test_videos_need_no_screen(monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
-    train("dtqn")
+    train("dtqn/conv")
     cli(*ENJOY, "--video=-odd name.mp4")
     assert imageio_ffmpeg.count_frames_and_secs(Path("-odd name.mp4").resolve())[0] == 12
     cli(*ENJOY, "--video", "plain.gif")
