@@ -1,6 +1,9 @@
 # --algo dqn: the small projection transformer on stock DQN, for any Atari game.
 atari:
   policy: sb3_dtqn.nets.policies.ProjectionPolicy
+  policy_kwargs:  # without this, the still background drowns all that moves
+    features_extractor_kwargs:
+      standardise: true
   env_wrapper:
     - sb3_dtqn.AtariPreprocessing:
         move_on_reset: false

@@ -3,3 +3,6 @@ extends: conv.yml
 
 atari:
   policy: sb3_dtqn.nets.policies.ProjectionPolicy
+  policy_kwargs:
+    features_extractor_kwargs:
+      standardise: true

@@ -38,6 +38,11 @@ class NetConfig:
 @dataclass(frozen=True, kw_only=True)
 class PixelConfig(NetConfig):
     centre_pixels: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StemConfig(PixelConfig):
+    stem: Sequence[ConvSpec] = ()
     motion_gain: float = 1.0
 
     def __post_init__(self) -> None:
@@ -45,17 +50,6 @@ class PixelConfig(NetConfig):
         check_number("motion_gain", self.motion_gain)
         if not 0 < self.motion_gain < inf:
             raise ValueError(f"motion_gain must be positive and finite (1 turns it off), not {self.motion_gain!r}")
-
-    def idle(self, planes: int) -> dict[str, str]:
-        return {"motion_gain": "on a single frame"} if planes == 1 else {}
-
-
-@dataclass(frozen=True, kw_only=True)
-class StemConfig(PixelConfig):
-    stem: Sequence[ConvSpec] = ()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
         wanted = "each layer of stem must be (channels, kernel, stride) with stride <= kernel"
         for spec in self.stem if isinstance(self.stem, Sequence) else [self.stem]:
             if not isinstance(spec, Sequence) or len(spec) != 3:
@@ -64,6 +58,9 @@ class StemConfig(PixelConfig):
                 check_count("each number in stem", number)
             if spec[2] > spec[1]:
                 raise ValueError(f"{wanted}, not {spec!r}")
+
+    def idle(self, planes: int) -> dict[str, str]:
+        return {"motion_gain": "on a single frame"} if planes == 1 else {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +107,11 @@ class TransformerConfig(BlockConfig, PixelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("readout", self.readout, READOUTS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProjectionConfig(TransformerConfig):
+    standardise: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

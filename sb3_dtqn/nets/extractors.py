@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_dtqn.nets.configs import DCQNConfig, PatchConfig, TransformerConfig, resolve, warn_if_idle
+from sb3_dtqn.nets.configs import DCQNConfig, PatchConfig, ProjectionConfig, TransformerConfig, resolve, warn_if_idle
 from sb3_dtqn.nets.frames import Frames
 from sb3_dtqn.nets.readouts import make_dense, make_readout
 from sb3_dtqn.nets.tokenizers import PatchTokenizer, ProjectionTokenizer, Shape, make_stem
@@ -21,8 +21,9 @@ _NATURE_STEM = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 
 
 def _make_tokenizer(shape: Shape, config: TransformerConfig) -> PatchTokenizer | ProjectionTokenizer:
-    if not isinstance(config, PatchConfig):
-        return ProjectionTokenizer(shape, config.width, config.motion_gain)
+    if isinstance(config, ProjectionConfig):
+        return ProjectionTokenizer(shape, config.width, config.standardise)
+    assert isinstance(config, PatchConfig)
     patch = (config.width, config.patch_size, config.patch_size)
     return PatchTokenizer(shape, patch, config.stem, config.per_frame, config.motion_gain, config.pad)
 
@@ -97,12 +98,12 @@ class ProjectionDTQNExtractor(TransformerExtractor):
     :param observation_space: grey or colour images of any size, single or stacked
     :param size: ``"small"`` (trains on a laptop) or ``"paper"``
     :param overrides: ``width``, ``depth``, ``heads``, ``dropout``, ``gate``, ``readout``
-        and the other fields of :class:`TransformerConfig`
+        and the other fields of :class:`ProjectionConfig`
     """
 
     presets: ClassVar = {
-        "small": TransformerConfig(width=96, depth=2, heads=4, readout="attention"),
-        "paper": TransformerConfig(
+        "small": ProjectionConfig(width=96, depth=2, heads=4, readout="attention"),
+        "paper": ProjectionConfig(
             width=512, depth=8, heads=4, ff_ratio=4, readout="attention", dense=(1024, 512), dropout=0.1, **_PAPER
         ),
     }

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from math import prod
 
+import numpy as np
 import torch as th
 from torch import nn
 from torch.nn import functional as F
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from sb3_dtqn.checks import check_memory
 from sb3_dtqn.nets.limits import check_weights, dense_weights
 from sb3_dtqn.nets.patches import NestedPatches
+from sb3_dtqn.nets.scaling import Standardised
 
 Shape = tuple[int, int, int]  # channels, height, width
 ConvSpec = Sequence[int]  # channels, kernel, stride
@@ -119,16 +121,16 @@ class PatchTokenizer(nn.Module):
 class ProjectionTokenizer(nn.Module):
     """One token for each plane: a linear map of all its pixels.
 
-    :param motion_gain: magnifies each plane's difference from the stack's mean, as ``MotionConv2d`` does
+    :param standardise: scale each pixel by its own mean and spread. Otherwise the still background makes up nearly
+        all of a token, since every step of the optimizer moves the weights of its thousands of pixels together.
     """
 
-    def __init__(self, shape: Shape, width: int, motion_gain: float = 1.0) -> None:
+    def __init__(self, shape: Shape, width: int, standardise: bool = False) -> None:
         super().__init__()
-        self.n_tokens, self.gain = shape[0], motion_gain
-        check_weights(f"width={width} on frames of {shape[1]}x{shape[2]}", dense_weights([shape[1] * shape[2], width]))
-        self.embed = nn.Linear(shape[1] * shape[2], width)
+        self.n_tokens, n_pixels = shape[0], shape[1] * shape[2]
+        check_weights(f"width={width} on frames of {shape[1]}x{shape[2]}", dense_weights([n_pixels, width]))
+        embed = nn.Linear(n_pixels, width)
+        self.embed = Standardised(embed, np.ones(n_pixels, bool)) if standardise else embed
 
     def forward(self, frames: th.Tensor) -> th.Tensor:
-        if self.gain != 1:
-            frames = frames.mean(dim=1, keepdim=True).lerp(frames, self.gain)
         return self.embed(frames.flatten(2).contiguous())  # on strided rows, the product is several times slower

@@ -53,7 +53,9 @@ def test_attention_is_a_gaussian_window_and_returns_the_offset():
     keys, rows = attention.key(tokens[0]), []
     for i in range(3):
         heads = []
-        for query, window in zip(attention.query(tokens[0, i]).chunk(4), (4 * attention.log_windows).exp(), strict=True):
+        for query, window in zip(
+            attention.query(tokens[0, i]).chunk(4), (4 * attention.log_windows).exp(), strict=True
+        ):
             others = [j for j in range(5) if j != i]
             offsets = places[0, others] - places[0, i]
             shares = (keys[others] @ query / 4 - ((offsets / window) ** 2).sum(dim=1) / 2).softmax(dim=0)
