@@ -4,6 +4,7 @@ Each command imports its own modules, and its flags are built only when it is na
 """
 
 import argparse
+import errno
 import os
 import sys
 import warnings
@@ -194,9 +195,13 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             f"so text needs inner quotes, as in policy:\"'CnnPolicy'\" ({error})"
         ) from error
     from sb3_dtqn.zoo.checking import check_device
-    from sb3_dtqn.zoo.configs import register
+    from sb3_dtqn.zoo.configs import register, split_module
 
     register()
+    if given := getattr(args, "env", None):
+        named = [split_module(env) for env in (given if isinstance(given, list) else [given])]
+        args.env = [name for name, _ in named] if isinstance(given, list) else named[0][0]
+        args.gym_packages = list(dict.fromkeys([*args.gym_packages, *(each for _, found in named for each in found)]))
     check_device(getattr(args, "device", "auto"))
     return args
 
@@ -305,6 +310,8 @@ def main(argv: list[str] | None = None) -> int:
         by_user = isinstance(error, ValueError | OSError | AssertionError | ModuleNotFoundError | Error)
         if os.environ.get("SB3_DTQN_TRACEBACK") or not (by_user and str(error)):
             raise
-        print(f"sb3-dtqn: error: {error}", file=sys.stderr)
+        full = getattr(error, "errno", None) == errno.ENOSPC
+        advice = ". Free some space where the logs are and in the temporary folder, and run the command again" * full
+        print(f"sb3-dtqn: error: {error}{advice}", file=sys.stderr)
         return 1
     return 0

@@ -4,7 +4,7 @@ import os
 import select
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedWriter
 from pathlib import Path
 
@@ -14,7 +14,11 @@ PARTIAL_SUFFIX = ".partial"
 @contextmanager
 def atomic_write(path: str | Path) -> Iterator[BufferedWriter]:
     """A file that takes the place of ``path`` only once it is complete and on disk."""
-    path = Path(path)
+    named, path = Path(path), Path(path).resolve()  # a link stays, and what it leads to is replaced
+    if named.exists() and not (named.is_file() or named.is_dir()):  # a pipe or a device can't be replaced
+        with open(named, "wb") as file:
+            yield file
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
@@ -24,11 +28,11 @@ def atomic_write(path: str | Path) -> Iterator[BufferedWriter]:
             os.fsync(file.fileno())
         os.replace(partial, path)
     except OSError as error:
-        raise OSError(
-            error.errno, f"Couldn't write {path}: {error.strerror}. Earlier files are as they were"
-        ) from error
+        cause = error.strerror if error.strerror and error.filename in (None, str(partial)) else error
+        raise OSError(error.errno, f"Couldn't write {named}: {cause}. Earlier files are as they were") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # or this would hide why the writing failed
+            partial.unlink()
     _sync_folder(path.parent)
 
 

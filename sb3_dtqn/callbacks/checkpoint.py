@@ -107,7 +107,8 @@ class ResumableCheckpointCallback(BaseCallback):
             signal.raise_signal(number)
 
     def _save(self) -> None:
-        if self.model.num_timesteps > self.saved_step:
+        # After a resume from an earlier checkpoint, a run may pass the step of a model that it once finished with.
+        if self.model.num_timesteps > self.saved_step and not self.folder.is_kept(self.model.num_timesteps):
             if isinstance(self.model, Learner):
                 self.model.catch_up()
             save_checkpoint(self.model, self.folder, self.keep, self._describe_run())

@@ -2,7 +2,7 @@
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.utils import ConstantSchedule
+from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_dtqn.callbacks.games import GameCallback, check_verbose
 from sb3_dtqn.checks import check_count, check_fraction
@@ -16,6 +16,19 @@ def _check_epsilon_greedy(callback: BaseCallback, model: BaseAlgorithm) -> None:
             f"{type(callback).__name__} needs an epsilon-greedy model, such as DQN, not {type(model).__name__}"
         )
     check_first_action(model)
+
+
+def _with_precedence(pending: list[float], own: Schedule) -> Schedule:
+    """A value serves one step, so the model's own schedule is back as soon as an exception ends ``learn``.
+
+    It is a closure, since SB3 saves those by value, and the model then loads without this package.
+    """
+
+    def schedule(progress_remaining: float) -> float:
+        return pending.pop() if pending else own(progress_remaining)
+
+    vars(schedule)["own"] = own
+    return schedule
 
 
 class EpisodeEpsilonCallback(GameCallback):
@@ -40,9 +53,11 @@ class EpisodeEpsilonCallback(GameCallback):
     def _init_callback(self) -> None:
         _check_epsilon_greedy(self, self.model)
         super()._init_callback()
-        self.own_schedule = vars(self.model)["exploration_schedule"]
-        self.schedule = ConstantSchedule(self._epsilon())
-        vars(self.model).update(exploration_schedule=self.schedule, exploration_rate=self.schedule.val)
+        own = vars(self.model)["exploration_schedule"]
+        self.own_schedule = getattr(own, "own", own)
+        self.pending: list[float] = []
+        schedule = _with_precedence(self.pending, self.own_schedule)
+        vars(self.model).update(exploration_schedule=schedule, exploration_rate=self._epsilon())
 
     def _epsilon(self) -> float:
         progress = (self.count.games - self.count.warm_up_games) / self.decay_episodes
@@ -50,7 +65,7 @@ class EpisodeEpsilonCallback(GameCallback):
 
     def _on_step(self) -> bool:
         super()._on_step()
-        self.schedule.val = self._epsilon()
+        self.pending[:] = [self._epsilon()]
         return True
 
     def _on_training_end(self) -> None:

@@ -19,7 +19,7 @@ from sb3_dtqn.checks import check_count, check_fraction
 from sb3_dtqn.compat.models import saved_attribute, wrap_as_in_training
 from sb3_dtqn.compat.wrappers import copy_normalization
 from sb3_dtqn.envs.make import make_twin
-from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, greedy, list_actions, mask_reader, play, uses_masks
+from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, as_scored, list_actions, mask_reader, play, uses_masks
 from sb3_dtqn.files import atomic_write
 
 
@@ -119,7 +119,12 @@ class EpisodeEvalCallback(GameCallback):
     def _evaluate(self) -> None:
         copy_normalization(self.training_env, self.env)
         games = play(
-            self.env, greedy(self.model), self.n_eval_episodes, self.epsilon, self.max_steps, self.num_timesteps
+            self.env,
+            as_scored(self.model, self.env),
+            self.n_eval_episodes,
+            self.epsilon,
+            self.max_steps,
+            self.num_timesteps,
         )
         best, self.best_mean = games.mean > self.best_mean, max(games.mean, self.best_mean)
         self.evaluations.append({"step": self.num_timesteps, "games": self.count.games, **asdict(games)})

@@ -1,6 +1,5 @@
 """A budget of training time, in place of a number of steps."""
 
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +11,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
+from sb3_dtqn.callbacks.clocks import CLOCKS
 from sb3_dtqn.checks import check_choice
 from sb3_dtqn.compat.callbacks import drive_schedules, release_schedules, surround_hooks
 from sb3_dtqn.compat.models import count_updates
 from sb3_dtqn.compat.rollouts import finish_step
 
-CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 NO_CPU_CLOCK = "The cpu clock can't count environments in subprocesses: use the wall clock, or step them in-process"
 
 

@@ -70,6 +70,9 @@ class CheckpointFolder:
         with atomic_write(self.inner / f"{step}.keep"):
             pass
 
+    def is_kept(self, step: int) -> bool:
+        return (self.inner / f"{step}.keep").exists() and self.model_path(step).exists()
+
     @contextmanager
     def write(self, path: Path, entry: Entry) -> Iterator[BufferedWriter]:
         """Writes one file of a checkpoint, and fills in its entry for the manifest."""

@@ -11,36 +11,37 @@ from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 _REPLACEABLE = ("_init_callback", "_update_current_progress_remaining")
 
 
-def _replace_method(model: BaseAlgorithm, name: str, method: Callable[..., Any]) -> None:
-    """For this one model, which is saved without it."""
+def _replace_method(model: BaseAlgorithm, name: str, method: Callable[..., Any], *arguments: Any) -> None:
+    """For this one model, which is saved without it. Unlike a closure, a partial follows the model into a deep copy."""
+    vars(model).update({name: partial(method, model, *arguments), "_excluded_save_params": partial(_excluded, model)})
 
-    def excluded() -> list[str]:
-        return [*type(model)._excluded_save_params(model), *_REPLACEABLE, "_excluded_save_params"]
 
-    vars(model).update({name: method, "_excluded_save_params": excluded})
+def _excluded(model: BaseAlgorithm) -> list[str]:
+    return [*type(model)._excluded_save_params(model), *_REPLACEABLE, "_excluded_save_params"]
 
 
 def attach_callbacks(model: BaseAlgorithm, callbacks: Sequence[BaseCallback]) -> None:
     """Makes each ``learn`` of this one model run them, before any that it is given. They aren't saved with it."""
+    _replace_method(model, "_init_callback", _init_callback, callbacks)
 
-    def init_callback(given: Any, progress_bar: bool = False) -> BaseCallback:
-        given = [] if given is None else given if isinstance(given, list) else [given]
-        own = [each if isinstance(each, BaseCallback) else ConvertCallback(each) for each in given]
-        return type(model)._init_callback(model, [*callbacks, *own], progress_bar)
 
-    _replace_method(model, "_init_callback", init_callback)
+def _init_callback(
+    model: BaseAlgorithm, attached: Sequence[BaseCallback], given: Any, progress_bar: bool = False
+) -> BaseCallback:
+    given = [] if given is None else given if isinstance(given, list) else [given]
+    own = [each if isinstance(each, BaseCallback) else ConvertCallback(each) for each in given]
+    return type(model)._init_callback(model, [*attached, *own], progress_bar)
 
 
 def drive_schedules(model: BaseAlgorithm, share_left: Callable[[], float]) -> None:
     """In the ``learn`` that is under way, schedules read this share of the run wherever it is below that of steps."""
-    started = model.start_time
+    _replace_method(model, "_update_current_progress_remaining", _update_progress, model.start_time, share_left)
 
-    def update(num_timesteps: int, total_timesteps: int) -> None:
-        type(model)._update_current_progress_remaining(model, num_timesteps, total_timesteps)
-        if model.start_time == started:  # or an exception ended that `learn`, and this is a later one
-            model._current_progress_remaining = min(model._current_progress_remaining, share_left())
 
-    _replace_method(model, "_update_current_progress_remaining", update)
+def _update_progress(model: BaseAlgorithm, started: int, share_left: Callable[[], float], *steps: int) -> None:
+    type(model)._update_current_progress_remaining(model, *steps)
+    if model.start_time == started:  # or an exception ended that `learn`, and this is a later one
+        model._current_progress_remaining = min(model._current_progress_remaining, share_left())
 
 
 def release_schedules(model: BaseAlgorithm) -> None:

@@ -12,6 +12,17 @@ def has_native_bf16(device: th.device) -> bool:
     return device.type == "cpu" and th.backends.mkldnn.is_available() and th.cpu._is_avx512_bf16_supported()
 
 
+def save_as_uncompiled(module: th.nn.Module) -> None:
+    """``torch.compile`` puts ``_orig_mod`` into the names of weights, and a fresh network would refuse those."""
+    module.register_state_dict_post_hook(_without_compiled_names)
+
+
+def _without_compiled_names(module: th.nn.Module, state: dict[str, th.Tensor], *_: object) -> None:
+    if any("_orig_mod." in name for name in state):
+        for name in list(state):
+            state[name.replace("_orig_mod.", "")] = state.pop(name)
+
+
 def clipped_step(optimizer: th.optim.Optimizer, loss: th.Tensor, max_grad_norm: float | None) -> th.Tensor:
     """Descends the loss, unless it or its gradient isn't finite. Returns the gradient's norm before clipping."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -20,7 +31,7 @@ def clipped_step(optimizer: th.optim.Optimizer, loss: th.Tensor, max_grad_norm: 
     loss.backward()
     max_grad_norm = inf if max_grad_norm is None else max_grad_norm
     norm = th.stack(th._foreach_norm([p.grad for p in parameters if p.grad is not None])).norm()
-    if not loss.is_cpu and all(group.get("fused") for group in optimizer.param_groups):
+    if loss.is_cuda and all(group.get("fused") for group in optimizer.param_groups):  # others ignore the hooks
         fused_step(optimizer, ((norm + 1e-6) / max_grad_norm).clamp(min=1), ~(norm + loss.detach()).isfinite())
     elif isfinite((size := norm.item()) + loss.item()):
         if size > max_grad_norm:

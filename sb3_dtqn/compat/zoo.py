@@ -12,7 +12,7 @@ from typing import Any
 
 from huggingface_sb3 import EnvironmentName
 from optuna.pruners import BasePruner
-from optuna.samplers import BaseSampler
+from optuna.samplers import BaseSampler, TPESampler
 from rl_zoo3 import exp_manager, get_latest_run_id
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.vec_env import VecEnv
@@ -74,6 +74,8 @@ def make_pruner(name: str, **flags: Any) -> BasePruner:
 
 
 def make_sampler(name: str, **flags: Any) -> BaseSampler:
+    if name == "tpe":  # the zoo's would stop modelling the settings together once one trial had drawn none
+        return TPESampler(n_startup_trials=flags["n_startup_trials"], seed=flags["seed"], multivariate=True, group=True)
     return ExperimentManager._create_sampler(SimpleNamespace(**flags), name)  # type: ignore[arg-type]
 
 

@@ -7,7 +7,10 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_dtqn.envs.guard import guarded
+from sb3_dtqn.envs.masks import FinalMasks
 from sb3_dtqn.spaces import is_numeric, key_of, leaves, pick_keys
 
 
@@ -38,6 +41,16 @@ def usable_observations(env: Any) -> Any:
     if isinstance(space, spaces.Dict) and all(usable.get(key) is part for key, part in space.items()):
         return env
     return TransformObservation(env, partial(pick_keys, list(usable)), spaces.Dict(list(usable.items())))
+
+
+def prepared(env: Any) -> Any:
+    """The last wrappers of every environment that we train or score in. A ``DummyVecEnv`` is changed in place."""
+    if isinstance(env, VecEnv) and isinstance(inner := env.unwrapped, DummyVecEnv):
+        inner.envs = [guarded(each) for each in inner.envs]
+    if not isinstance(env, gym.Env):
+        return env
+    env = usable_observations(guarded(env))
+    return FinalMasks(env) if env.has_wrapper_attr("action_masks") else env
 
 
 def _storable(space: spaces.Space) -> spaces.Space:

@@ -1,5 +1,7 @@
 """What a player earns without looking at the screen. A score means something only beside these."""
 
+from math import inf
+
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -7,6 +9,7 @@ from sb3_dtqn.checks import check_count
 from sb3_dtqn.envs.masks import has_masks
 from sb3_dtqn.evaluation.play import MAX_STEPS, Games, Strategy, draw_actions, list_actions, play
 from sb3_dtqn.evaluation.search import in_turn, search
+from sb3_dtqn.evaluation.starts import is_atari
 
 
 def action_names(env: VecEnv) -> list[str]:
@@ -15,11 +18,16 @@ def action_names(env: VecEnv) -> list[str]:
     return [f"action {action}" for action in list_actions(env)]
 
 
+def _play_blind(env: VecEnv, player: Strategy, n_games: int, max_steps: int, seed: int) -> Games:
+    """Outside Atari, a blind player may never end an episode, and one that runs to the usual cap says enough."""
+    return play(env, player, n_games, 0.0, max_steps, seed, patience=inf if is_atari(env) else MAX_STEPS)
+
+
 def play_randomly(env: VecEnv, n_games: int, max_steps: int = MAX_STEPS, seed: int = 0, masked: bool = False) -> Games:
     check_count("seed", seed, minimum=0)
     random = np.random.default_rng([seed, 1])
     player = Strategy(lambda _, __, masks: draw_actions(env, masks, random), masked)
-    return play(env, player, n_games, 0.0, max_steps, seed)
+    return _play_blind(env, player, n_games, max_steps, seed)
 
 
 def hold_action(
@@ -27,7 +35,7 @@ def hold_action(
 ) -> Games:
     check_count("action", action, minimum=list_actions(env).start)
     check_count("seed", seed, minimum=0)
-    return play(env, in_turn(env, [action], masked, seed), n_games, 0.0, max_steps, seed)
+    return _play_blind(env, in_turn(env, [action], masked, seed), n_games, max_steps, seed)
 
 
 def play_baselines(
@@ -50,5 +58,5 @@ def play_baselines(
     players.update({f"hold {names[action]}": games for action, games in held.items()})
     if cycle:
         name = " ".join(["cycle", *(names[action] for action in cycle)])
-        players[name] = play(env, in_turn(env, cycle, masked, seed), n_games, 0.0, max_steps, seed)
+        players[name] = _play_blind(env, in_turn(env, cycle, masked, seed), n_games, max_steps, seed)
     return players

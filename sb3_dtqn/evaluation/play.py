@@ -7,8 +7,10 @@ from math import inf
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
@@ -69,13 +71,30 @@ def uses_masks(model: BaseAlgorithm) -> bool:
     return bool(getattr(model, "action_masking", False))
 
 
-def act(model: Any, observations: VecEnvObs, masks: Masks, deterministic: bool = True) -> np.ndarray:
-    legal = {} if masks is None else {"action_masks": masks}  # SB3's own models have no such argument
-    return model.predict(observations, deterministic=deterministic, **legal)[0]
+def own_play(model: Any, deterministic: bool = True, seed: int = 0) -> Strategy:
+    """The model as a player. A recurrent one carries its state through each game, and one that samples has its seed."""
+    state, generator = None, th.Generator().manual_seed(seed).get_state()
+
+    def choose(observations: VecEnvObs, step: int, masks: Masks) -> np.ndarray:
+        nonlocal state, generator
+        given: dict[str, Any] = {} if masks is None else {"action_masks": masks}  # SB3's models have no such argument
+        if step and state is not None:
+            given["state"] = state
+        if deterministic:
+            actions, state = model.predict(observations, deterministic=True, **given)
+            return actions
+        with th.random.fork_rng([]):
+            th.set_rng_state(generator)
+            actions, state = model.predict(observations, deterministic=False, **given)
+            generator = th.get_rng_state()
+        return actions
+
+    return Strategy(choose, uses_masks(model))
 
 
-def greedy(model: BaseAlgorithm) -> Strategy:
-    return Strategy(lambda observations, _, masks: act(model, observations, masks), uses_masks(model))
+def as_scored(model: BaseAlgorithm, env: VecEnv) -> Strategy:
+    """As the zoo scores it: a policy gradient samples its actions on Atari. ``play`` adds a Q-learner's epsilon."""
+    return own_play(model, deterministic=not (isinstance(model, OnPolicyAlgorithm) and is_atari(env)))
 
 
 def mask_reader(env: VecEnv, masked: bool) -> Callable[[], Masks]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache
 from itertools import combinations, permutations
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from sb3_dtqn.compat.ale import BareGame
 from sb3_dtqn.compat.wrappers import running_score
 from sb3_dtqn.evaluation.cache import cached
 from sb3_dtqn.evaluation.play import N_SEEDS, Games, Masks, Strategy, draw_actions, list_actions, play
-from sb3_dtqn.evaluation.starts import start_games
+from sb3_dtqn.evaluation.starts import is_atari, start_games
 
 METHOD = 2  # part of the cache's key: raise it with any change that could choose other players
 MAX_HELD = 64  # of more actions, a sample is tried
@@ -21,6 +22,7 @@ MAX_PAIRED = 18  # cycles are made of the actions that do best when held: on Ata
 MAX_ORDERED = 12  # with so few actions, it is also worth trying which of the two comes first
 # Successive halving: the games that each cycle plays, the steps at which they stop, and the cycles that go on.
 ROUNDS = ((1, 500, 40), (2, 1_000, 12), (4, 2_000, 4), (8, 4_000, 1))
+_PATIENCE = 2_000  # steps in capped games
 
 Trial = Callable[[Sequence[int], int, int, int], Games]  # a cycle, and the number, step cap and seed of its games
 
@@ -72,9 +74,10 @@ def _ranked(players: dict[Any, Games]) -> dict[Any, Games]:
 
 
 def wrapped_trial(env: VecEnv, masked: bool = False) -> Trial:
-    """Its games have seeds above those of every scored game."""
+    """Its games have seeds above those of every scored game. A player whose games don't end gets few of them."""
+    patience = inf if is_atari(env) else _PATIENCE
     return lambda cycle, n_games, max_steps, seed: play(
-        env, in_turn(env, cycle, masked, seed), n_games, 0.0, max_steps, seed, first_seed=N_SEEDS
+        env, in_turn(env, cycle, masked, seed), n_games, 0.0, max_steps, seed, first_seed=N_SEEDS, patience=patience
     )
 
 

@@ -45,14 +45,16 @@ def iqm_lead(first: Scores, second: Scores) -> Estimate | None:
     """How far the balanced IQM of ``first`` is above that of ``second``. ``None`` when a game has too few seeds.
 
     Percentiles of a few seeds' resamples would name a false winner far more often than one time in twenty.
-    This is Student's interval around the resamples' spread instead, with one game's degrees of freedom.
+    This is Welch's interval around the resamples' spread instead, with one game's degrees of freedom.
     """
     seeds = [min(map(len, scores), default=0) for scores in (first, second)]
     if min(seeds) < MIN_SEEDS:
         return None
     errors = [_resample(scores, balanced_iqm).standard_error for scores in (first, second)]
-    variance = sum(error**2 * n / (n - 1) for error, n in zip(errors, seeds, strict=True))
-    lead, margin = balanced_iqm(first) - balanced_iqm(second), stats.t.ppf(0.975, sum(seeds) - 2) * variance**0.5
+    variances = [error**2 * n / (n - 1) for error, n in zip(errors, seeds, strict=True)]
+    spread = sum(variance**2 / (n - 1) for variance, n in zip(variances, seeds, strict=True))
+    freedom = sum(variances) ** 2 / spread if spread else min(seeds) - 1
+    lead, margin = balanced_iqm(first) - balanced_iqm(second), stats.t.ppf(0.975, freedom) * sum(variances) ** 0.5
     return Estimate(float(lead), float(lead - margin), float(lead + margin))
 
 

@@ -22,6 +22,8 @@ class Actor(Learner):
 
     action_masking = False
     warm_up_rewards, rewards_seen = 0, 0
+    waited = 0.0  # the share of the run that had passed when the wait for rewards ended
+    knows_the_game = False  # so it plays its own warm-up
     habits: Habits | None = None
     action_space: Any
     _masks: tuple[Any, np.ndarray] | None = None  # an observation, and what was legal in it
@@ -72,16 +74,20 @@ class Actor(Learner):
             prepare_masks(self.env)
         elif self.env is not None and has_masks(self.env):
             warnings.warn(
-                "The environment has action_masks(), but the agent will try illegal actions too. "
-                "Pass action_masking=True, or on the command line --conf-file dtqn,action_masking=true",
+                "The environment has action_masks(), but this agent has action_masking=False, and will try illegal "
+                "actions too",
                 stacklevel=2,
             )
+        if reset_num_timesteps:
+            self.waited = 0.0
         if self.habits and (reset_num_timesteps or self._last_obs is None):  # SB3 is about to reset the environment
             self.habits.start(self.n_envs)
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
     def _sample_action(self, learning_starts: int, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
-        if self._awaits_rewards:
+        if self.knows_the_game:
+            learning_starts = 0
+        elif self._awaits_rewards:
             learning_starts = self.num_timesteps + 1
         with self._precision():
             if not (self.action_masking or self.habits):
@@ -93,6 +99,15 @@ class Actor(Learner):
         masks = self._legal_in(self._last_obs) if self.action_masking else np.ones(values.shape, bool)
         actions = self._choose(values, masks, epsilon)
         return actions, actions
+
+    def _on_step(self) -> None:
+        """Exploration starts to fall only once the wait for rewards is over."""
+        left = self._current_progress_remaining
+        if self._awaits_rewards and self.num_timesteps > self.learning_starts:
+            self.waited = 1 - left
+        self._current_progress_remaining = min(left / (1 - self.waited), 1)
+        super()._on_step()
+        self._current_progress_remaining = left
 
     @property
     def _awaits_rewards(self) -> bool:

@@ -20,8 +20,8 @@ from sb3_dtqn.compat.buffers import owning_buffers
 from sb3_dtqn.compat.models import check_first_action
 from sb3_dtqn.compat.torch import has_native_bf16
 from sb3_dtqn.envs.joystick import switches
-from sb3_dtqn.envs.masks import prepare_masks
-from sb3_dtqn.envs.usable import usable_observations
+from sb3_dtqn.envs.masks import has_masks, prepare_masks
+from sb3_dtqn.envs.usable import prepared
 from sb3_dtqn.learning.actor import Actor
 from sb3_dtqn.learning.habits import Habits
 from sb3_dtqn.learning.loss_switch import LossSwitch
@@ -33,7 +33,7 @@ from sb3_dtqn.nets.auto import AutoPolicy
 from sb3_dtqn.nets.heads import Histogram
 from sb3_dtqn.nets.history import HistoryExtractor, check_window
 from sb3_dtqn.nets.policies import ConvPolicy, HistoryPolicy, MultiInputPolicy, QPolicy
-from sb3_dtqn.replay.buffer import SequentialReplayBuffer, check_same_n_steps
+from sb3_dtqn.replay.buffer import SequentialReplayBuffer, check_fit, check_same_n_steps
 from sb3_dtqn.replay.trajectories import Trajectories
 from sb3_dtqn.spaces import MAX_CHANNELS, frame_layout, is_sb3_image, window_length
 
@@ -72,7 +72,8 @@ class DTQN(Actor):
     :param gap_weight: lowers each target by this share of how far its action trails the best one, which widens the
         gaps between Q-values by ``1 / (1 - gap_weight)``
     :param warm_up_rewards: the warm-up goes on until so many rewards weren't zero, but for at most half of the run
-    :param action_masking: choose only among the actions that ``env.action_masks()`` allows
+    :param action_masking: choose only among the actions that ``env.action_masks()`` allows; by default, if the
+        environment has that method
     :param bf16: train in bfloat16, with float32 weights. ``"auto"`` does so where the hardware makes it faster.
     :param compile: run the update's passes through ``torch.compile``, with CUDA graphs on a GPU
     """
@@ -133,7 +134,7 @@ class DTQN(Actor):
         habit_noise: float = 0.0,
         gap_weight: float = 0.0,
         warm_up_rewards: int = 0,
-        action_masking: bool = False,
+        action_masking: bool | None = None,
         bf16: bool | str = False,
         compile: bool = False,
     ) -> None:
@@ -151,7 +152,9 @@ class DTQN(Actor):
         self.terminal_value, self.prioritized_replay = terminal_value, prioritized_replay
         self.priority_alpha, self.priority_beta = priority_alpha, priority_beta
         self.value_range, self.n_bins = value_range, n_bins
-        self.lost_life_value, self.action_masking = lost_life_value, action_masking
+        if action_masking is None and _init_setup_model:  # a model that is being loaded keeps its own
+            action_masking = self._has_own_buffer and self.env is not None and has_masks(self.env)
+        self.lost_life_value, self.action_masking = lost_life_value, bool(action_masking)
         self.action_parts, self.habit_noise = action_parts, habit_noise
         self.gap_weight, self.warm_up_rewards = gap_weight, warm_up_rewards
         self.bf16, self.compile = bf16, compile
@@ -160,7 +163,7 @@ class DTQN(Actor):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        return Actor._wrap_env(usable_observations(env), verbose, monitor_wrapper)
+        return Actor._wrap_env(prepared(env), verbose, monitor_wrapper)
 
     def _setup_model(self) -> None:
         check_format("This model", self.format_version, FORMAT)
@@ -369,7 +372,13 @@ class DTQN(Actor):
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         with owning_buffers(self):
+            own = self.replay_buffer
             super().load_replay_buffer(path, truncate_last_traj)
+        try:
+            check_fit(self.replay_buffer, own)
+        except ValueError:
+            self.replay_buffer = own
+            raise
 
     def _excluded_save_params(self) -> list[str]:
         # bf16 and compile suit a machine, not a model: ask for them again with load(..., bf16=True).

@@ -21,6 +21,8 @@ class Habits:
     :param noise: the first standard deviation of an episode's likings around the mean. It adapts too.
     """
 
+    inherited: np.ndarray | float = 0.0  # what a trained agent that this run began from adds to each action's Q-value
+
     def __init__(self, parts: np.ndarray, noise: float) -> None:
         self.parts, self.noise, self.unit = parts.astype(float), noise, 0.0
         self.mean = np.zeros(parts.shape[1])
@@ -34,13 +36,13 @@ class Habits:
     @property
     def bias(self) -> np.ndarray:
         """What the mean likings add to each action's Q-value, (actions,)."""
-        return self.unit * self.parts @ self.mean
+        return self.inherited + self.unit * self.parts @ self.mean
 
     def perturb(self, values: np.ndarray) -> np.ndarray:
         """Adds each episode's own likings to Q-values (n_envs, actions), and measures their spread."""
         if np.isfinite(spread := float(values.std(axis=1).mean())):
             self.unit += _UNIT_RATE * (spread - self.unit)
-        return values + self.unit * (self.mean + self.noise * self.draws) @ self.parts.T
+        return values + self.inherited + self.unit * (self.mean + self.noise * self.draws) @ self.parts.T
 
     def observe(self, rewards: np.ndarray, dones: np.ndarray, pace: float) -> None:
         """Learns from the episodes that this step ends. ``pace``, from 0 to 1, scales how far."""

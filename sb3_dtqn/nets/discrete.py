@@ -6,6 +6,7 @@ They are shifted inside the network, so that ``predict`` and an exported file ta
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 
 
@@ -21,5 +22,4 @@ def discrete_starts(space: spaces.Space) -> Any:
 def from_zero(observations: Any, starts: Any) -> Any:
     if isinstance(starts, dict):
         return {**observations, **{key: from_zero(observations[key], start) for key, start in starts.items()}}
-    values = observations.long()
-    return values - values.new_tensor(starts)
+    return observations.long() - th.tensor(starts).to(observations.device, non_blocking=True)  # no wait for a GPU

@@ -335,7 +335,10 @@ class SequentialReplayBuffer(ReplayBuffer):
                 f"The buffer's folder {settings['folder']} isn't here: using the temporary folder", stacklevel=2
             )
             settings["folder"] = None
-        return cls(**settings)
+        buffer = cls(**settings)
+        if model and model.replay_buffer is not None:
+            check_fit(buffer, model.replay_buffer)
+        return buffer
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """A self-contained snapshot, which is what ``save_replay_buffer`` writes."""
@@ -344,6 +347,21 @@ class SequentialReplayBuffer(ReplayBuffer):
 
     def __setstate__(self, state: tuple[list[None], Priorities | None]) -> None:
         _, self.priorities = state  # each chunk restored itself as it was read
+
+
+def check_fit(loaded: ReplayBuffer, own: ReplayBuffer) -> None:
+    """Whether a saved buffer can take the place of the one that a model made for itself."""
+    if loaded.n_envs != own.n_envs:
+        raise ValueError(
+            f"This replay buffer was filled with n_envs={loaded.n_envs}, and the model has {own.n_envs} environments: "
+            f"give it {loaded.n_envs}, or leave the buffer out"
+        )
+    for column, setting in dict(keep_lives="lost_life_value", keep_masks="action_masking").items():
+        if getattr(own, column, False) and not getattr(loaded, column, False):
+            raise ValueError(
+                f"This replay buffer was filled without {setting}, so it lacks what that needs: leave the buffer out, "
+                f"or pass {setting}={None if column == 'keep_lives' else False}"
+            )
 
 
 def check_same_n_steps(models: int, buffers: int) -> None:

@@ -96,7 +96,7 @@ class StepStore:
         self.segment_steps = max(min(-(-self.capacity // _SEGMENTS), 2**32 // worst_step), 1)
         self.on_disk = not all(layout.inline for layout in self.layouts.values())
         self.segments: dict[int, Segment] = {}
-        self.compressor, self.decompressor = zstandard.ZstdCompressor(level=_LEVEL), zstandard.ZstdDecompressor()
+        self.compressor = zstandard.ZstdCompressor(level=_LEVEL)
 
         self.end = 0  # the number of the next step
         self.written = np.zeros(self.capacity, "<u4")  # the size of its segment after each step
@@ -206,7 +206,8 @@ class StepStore:
         places = zip(segments[distinct].tolist(), spans[distinct].tolist(), strict=True)
         compressed = b"".join([self.segments[number].data[start:end] for number, (start, end) in places])
         frames = np.empty((len(distinct), layout.nbytes // layout.n_frames), np.uint8)
-        self.decompressor.stream_reader(compressed, read_across_frames=True).readinto(frames)
+        # One for each read, since threads that shared it would spoil each other's frames.
+        zstandard.ZstdDecompressor().stream_reader(compressed, read_across_frames=True).readinto(frames)
         return frames if few_repeats else frames.take(repeats, axis=0)
 
     def chunks(self, since: int = 0) -> Iterator[Chunk]:

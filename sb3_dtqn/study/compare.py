@@ -53,7 +53,7 @@ def compare(flags: dict[str, Any]) -> None:
         elif waiting:
             _watch(grid, waiting, LocalWorkers(waiting, n_jobs, options))
         write_report(root, root)
-    if failed := sum(job.error.exists() for job in jobs):
+    if failed := sum(job.failed for job in jobs):
         raise ValueError(f"{failed} of {len(jobs)} runs failed: see the report. The same command tries them again")
 
 

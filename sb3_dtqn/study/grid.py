@@ -131,7 +131,8 @@ class Grid:
         if (root / SETTINGS_FILE).exists():
             stored = Grid.read(root)
             begun = stored.begun(root)  # where nothing has begun, a mistyped setting can simply be corrected
-            if begun and (changed := _differences(_shared(stored, begun, self), _shared(self, begun, self))):
+            old, new = (_shared(grid, begun, self, stored.gym_packages) for grid in (stored, self))
+            if begun and (changed := _differences(old, new)):
                 raise ValueError(
                     f"{root} holds a study with other settings ({'; '.join(changed[:4])}): "
                     "repeat its command to carry on, or choose another --out"
@@ -187,6 +188,11 @@ class Job:
         return self.folder / "error.txt"
 
     @property
+    def failed(self) -> bool:
+        """An error from an earlier try doesn't count once there are scores."""
+        return self.error.exists() and not self.scores.exists()
+
+    @property
     def progress(self) -> Path:
         return self.folder / "progress.txt"
 
@@ -212,9 +218,10 @@ def _as_begun(name: str, variant: Variant, stored: Grid, grid: Grid, flags: dict
     return entries
 
 
-def _shared(grid: Grid, begun: list[Job], new: Grid) -> dict[str, Any]:
+def _shared(grid: Grid, begun: list[Job], new: Grid, begun_with: list[str]) -> dict[str, Any]:
     """The settings that a study's begun runs depend on, for those runs that the new command names too."""
     settings = {name: value for name, value in vars(grid).items() if name not in ("envs", "seeds", "preset")}
+    settings["gym_packages"] = [name for name in begun_with if name in grid.gym_packages]  # more may be added
     settings["configs"] = {}
     for job in begun:
         if job.config in new.configs and job.env in new.envs:

@@ -55,6 +55,7 @@ class Record:
     seconds: float = 0.0  # of training, by ``clock``, as are the curve's
     clock: str = "wall"
     controls: dict[str, list[float]] = field(default_factory=dict)  # the final model's scores, by the control's name
+    scoring: str = ""  # what two final scores must share to be ranked together
     sprites: bool = False  # whether it saw those, and not pixels
     protocol: dict[str, float] = field(default_factory=dict)  # what published scores must share to be comparable
 
@@ -76,7 +77,7 @@ def read_records(root: Path) -> list[Record]:
             config = grid.configs[job.config]
             record.settings = [config["algo"], config["entries"][job.env], grid.vec_env, grid.epsilon, grid.max_steps]
             record.settings.append(_time_budget(vars(grid)))
-            if job.error.exists():
+            if job.failed:
                 record.status, record.note = "failed", job.error.read_text("utf-8", "replace")
             elif record.status == "finished" and FINAL not in record.scores:
                 record.status = "unfinished"
@@ -267,7 +268,7 @@ def _read_model(record: Record, path: Path) -> None:
         weights = th.load(io.BytesIO(archive.read("policy.pth")), map_location="cpu", weights_only=True)
     # A shared tensor counts once, and neither a target network nor running statistics count.
     learned = {name: value for name, value in weights.items() if "_target." not in name and value.is_floating_point()}
-    statistics = (".running_mean", ".running_var")
+    statistics = (".running_mean", ".running_var", ".running_count", ".habit")
     sizes = {value.data_ptr(): value.numel() for name, value in learned.items() if not name.endswith(statistics)}
     record.parameters = sum(sizes.values())
     if record.status == "finished" or not record.steps:
@@ -305,6 +306,10 @@ def _read_scores(record: Record, path: Path) -> None:
             record.controls = {name.removeprefix("agent, "): games["scores"] for name, games in controls.items()}
             record.protocol["games"] = len(agent["scores"])
             record.protocol.update({name: content[name] for name in ("epsilon", "max_steps") if name in content})
+            record.scoring = f"at epsilon {content.get('epsilon')} for up to {content.get('max_steps')} steps"
+            record.scoring += " after a random opening" if content.get("opening") else ""
+        else:
+            record.note += f"{path.name} is left out, as it scores step {content['steps']:,}: run eval again. "
     record.baselines.update({name: Games(**games) for name, games in players.items()})
 
 

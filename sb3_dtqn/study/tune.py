@@ -45,7 +45,7 @@ class _TrialEvaluation(StepEvalCallback):
         self.means.append(games.mean)
         self.trial.set_user_attr("top_action_share", games.top_action_share)
         self.trial.report(games.mean, len(self.means))
-        if self.trial.should_prune():
+        if self.trial.number and self.trial.should_prune():
             raise optuna.TrialPruned
 
 
@@ -135,7 +135,7 @@ class Tuner:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             trial.study.sampler = make_sampler(self.flags["sampler"], **{**self.flags, "seed": seed})
-        entry = self.space.sample(trial)
+        entry = self.space.sample(trial) if trial.number else self.entry  # so nothing worse than the start can win
         trial.set_user_attr("config", entry)
         trial.set_user_attr("seed", seed)
 

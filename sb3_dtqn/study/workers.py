@@ -73,6 +73,13 @@ class LocalWorkers:
             process.wait()
 
 
+def _run_job_in(folder: Path, job: Job, **options: Any) -> None:
+    """Ray's workers start elsewhere, and an environment may open files by relative paths."""
+    if folder.is_dir():
+        os.chdir(folder)
+    run_job(job, **options)
+
+
 class RayWorkers:
     """Ray starts a task again when its node dies, and the job then carries on from its checkpoint."""
 
@@ -84,10 +91,14 @@ class RayWorkers:
             raise ValueError("--ray-address needs Ray: install sb3-dtqn with its [ray] extra") from error
         self.ray = ray
         ray.init(address=address, log_to_driver=False)
+        largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
+        if 0 < largest < options["num_threads"]:  # with no cores at all, the workers are still to come
+            ray.shutdown()
+            raise ValueError(f"--num-threads {options['num_threads']} fits no node: the largest has {largest:g} cores")
         on_gpu = options["device"] != "cpu" and "GPU" in ray.cluster_resources()
         remote: Any = ray.remote(num_cpus=options["num_threads"], num_gpus=int(on_gpu), max_calls=1, max_retries=5)
-        task = remote(run_job)
-        self.running = {task.remote(job, **options): job for job in jobs}
+        task = remote(_run_job_in)
+        self.running = {task.remote(Path.cwd(), job, **options): job for job in jobs}
 
     def poll(self) -> Outcomes:
         ended = {}

@@ -1,7 +1,10 @@
 """``sb3-dtqn export``: a Q-network as ONNX, from raw observations to Q-values, at any batch size."""
 
+import json
 import logging
 import warnings
+from collections.abc import Mapping
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,7 +16,10 @@ from torch import nn
 
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.zoo.agent_file import AgentFile
+from sb3_dtqn.zoo.pretrained import as_named
 from sb3_dtqn.zoo.runs import RunFolder, q_network
+
+OPSET = 20
 
 
 class _QValues(nn.Module):
@@ -26,10 +32,12 @@ class _QValues(nn.Module):
         return values.mean(dim=1) if self.has_quantiles else values
 
 
-def export_onnx(model: Any, path: Path) -> None:
+def export_onnx(model: Any, path: Path, preprocessing: Mapping[str, Any] | None = None) -> None:
     """The input is ``observations``, or one for each key of a Dict; the output is ``q_values``.
 
     Its column ``i`` is action ``first_action + i``, and ``first_action`` is in the file's metadata.
+
+    :param preprocessing: the settings that make the observations, for the metadata too
     """
     if not find_spec("onnxscript"):
         raise ValueError("export needs ONNX: install sb3-dtqn with its [onnx] extra")
@@ -46,20 +54,37 @@ def export_onnx(model: Any, path: Path) -> None:
         program = th.onnx.export(
             _QValues(model, list(inputs) if isinstance(space, spaces.Dict) else None).eval(),
             (examples,),
-            input_names=list(inputs),
-            output_names=["q_values"],
+            opset_version=OPSET,
             dynamic_shapes=([{0: batch}] * len(examples),),
             dynamo=True,
             verbose=False,
         )
     assert program is not None
-    program.model.metadata_props["first_action"] = str(first)
+    inputs = {f"{name}_input" if name == "q_values" else name: part for name, part in inputs.items()}
+    _tidy(program.model, list(inputs))
+    program.model.metadata_props.update(first_action=str(first), preprocessing=json.dumps(preprocessing, default=repr))
+    content = program.model_proto.SerializeToString()
+    import_module("onnx.checker").check_model(content, full_check=True)
     with atomic_write(path) as file:
-        file.write(program.model_proto.SerializeToString())
+        file.write(content)
     described = (f"{name} {part.dtype} {('batch', *part.shape)}".replace("'", "") for name, part in inputs.items())
     print(f"Saved {path}. It takes {', '.join(described)}, and gives q_values (batch, {model.action_space.n})")
     if first:
         print(f"The first column is action {first}: play q_values.argmax(axis=1) {first:+}")
+
+
+def _tidy(exported: Any, input_names: list[str]) -> None:
+    """Frees every name for the user's keys, and drops the exporter's notes, which hold paths of this machine."""
+    graph = exported.graph
+    taken = {*input_names, "q_values"}
+    for holder in (exported, graph, *graph.all_nodes(), *graph.inputs, *graph.initializers.values()):
+        holder.metadata_props.clear()
+    for value in [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]:
+        value.metadata_props.clear()
+        if value.name in taken:
+            value.name = f"{value.name}, within the network"
+    for value, name in zip([*graph.inputs, *graph.outputs], [*input_names, "q_values"], strict=True):
+        value.name = name
 
 
 def export_run(run: RunFolder | AgentFile, model_path: Path, path: str | None) -> None:
@@ -67,4 +92,9 @@ def export_run(run: RunFolder | AgentFile, model_path: Path, path: str | None) -
         raise ValueError(f"--out takes a file ending in .onnx or .safetensors, not {path}")
     if run.config.get("normalize") and getattr(run.make_env(), "norm_obs", False):
         raise ValueError("This run normalises observations outside its network, so raw ones would give wrong Q-values")
-    export_onnx(run.load_model(model_path, "cpu"), Path(path) if path else model_path.with_suffix(".onnx"))
+    preprocessing = {"env": run.args["env"], "env_kwargs": run.env_kwargs}
+    preprocessing |= {
+        name: as_named(run.config.get(name)) for name in ("env_wrapper", "vec_env_wrapper", "frame_stack")
+    }
+    out = Path(path) if path else model_path.with_suffix(".onnx")
+    export_onnx(run.load_model(model_path, "cpu"), out, preprocessing)

@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.envs.atari import FRAME_SKIP
-from sb3_dtqn.evaluation.play import EPSILON, act, mask_reader, uses_masks
+from sb3_dtqn.evaluation.play import EPSILON, Strategy, mask_reader, own_play
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.viewing.attention import AttentionMap
@@ -57,7 +57,7 @@ def record(args: argparse.Namespace) -> None:
     is_atari = env.has_attr("ale")
     deterministic = not args.stochastic and (args.deterministic or not is_atari)  # as the zoo chooses
     fps: Any = _ATARI_FPS if is_atari else env.metadata.get("render_fps", 30)
-    screens = _play(model, env, args.n_timesteps, deterministic, attention)
+    screens = _play(model, env, args.n_timesteps, own_play(model, deterministic, args.seed), attention)
     shown = track(screens, "Recording", args.n_timesteps, transient=True, disable=not args.progress)
     with tempfile.TemporaryDirectory() as scratch, atomic_write(path) as file:
         draft = Path(scratch, f"video{path.suffix}")  # ffmpeg would read a user's file name as an option or a URL
@@ -76,9 +76,10 @@ def _drawing_env(run: Any, env_kwargs: dict[str, Any]) -> VecEnv:
 
 
 def _play(
-    model: BaseAlgorithm, env: VecEnv, steps: int, deterministic: bool, attention: AttentionMap | SpriteAttention | None
+    model: BaseAlgorithm, env: VecEnv, steps: int, player: Strategy, attention: AttentionMap | SpriteAttention | None
 ) -> Iterator[np.ndarray]:
-    observations, legal_actions = env.reset(), mask_reader(env, uses_masks(model))
+    observations, legal_actions = env.reset(), mask_reader(env, player.masked)
+    step = 0  # of the episode
     cropped = env.has_attr("protocol") and env.get_attr("protocol")[0].centre_crop
     for _ in range(steps):
         screen = env.get_images()[0] if env.render_mode else None
@@ -92,7 +93,8 @@ def _play(
                 attention.overlay(screen, cropped) if isinstance(attention, AttentionMap) else attention.overlay(screen)
             )
         yield screen
-        observations = env.step(act(model, observations, legal_actions(), deterministic))[0]
+        observations, _, dones, _ = env.step(player.choose(observations, step, legal_actions()))
+        step = 0 if dones[0] else step + 1
 
 
 def _write_gif(path: Path, screens: Iterator[np.ndarray], fps: float) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -13,22 +14,29 @@ _OPTIONS = ("algo", "device", "verbose", "vec_env", "tensorboard_log")
 
 
 def make_agent(
-    env_id: str | Callable[..., gym.Env], config: str = "dtqn", seed: int | None = None, **overrides: Any
+    env_id: str | gym.Env | Callable[..., gym.Env], config: str = "dtqn", seed: int | None = None, **overrides: Any
 ) -> Any:
     """The environment and model that ``sb3-dtqn train`` would make, ready to ``learn``. It writes no files.
 
     With the same seed and number of steps, it learns the same weights. The config's callbacks run in each ``learn``.
 
-    :param env_id: a registered Gymnasium id, or a function or class that makes a new environment at each call.
-        The config's ``default`` entry is then used.
+    :param env_id: a registered Gymnasium id, or a function or class that makes a new environment at each call, or one
+        environment to train in. Without an id, the config's ``default`` entry is used.
     :param config: a packaged config, such as ``"dqn/vit"``, or the path of a file
     :param overrides: settings that replace the config's, such as ``gamma=0.9`` or ``n_envs=4``; also ``algo``,
         ``device``, ``verbose``, ``vec_env`` and ``tensorboard_log``, which mean what the command's flags mean
     """
     from sb3_dtqn.zoo.build import Builder  # importing the zoo takes a second, which other users needn't wait for
     from sb3_dtqn.zoo.checking import make_spec
+    from sb3_dtqn.zoo.configs import split_module
 
-    options = {"verbose": 0, **{name: overrides.pop(name) for name in _OPTIONS if name in overrides}}
+    options: dict[str, Any] = {"verbose": 0, **{name: overrides.pop(name) for name in _OPTIONS if name in overrides}}
+    if isinstance(env_id, str):
+        env_id, options["gym_packages"] = split_module(env_id)
+    elif isinstance(env_id, gym.Env):
+        if overrides.setdefault("n_envs", 1) != 1:
+            raise ValueError("One environment can't be n_envs of them: give make_agent a function that makes each")
+        env_id = partial(_Borrowed, env_id)
     with nullcontext(env_id) if isinstance(env_id, str) else _registered(env_id) as name:
         builder = Builder(make_spec(name, config, hyperparams=overrides, seed=-1 if seed is None else seed, **options))
         builder.give_evaluation_env(builder.callbacks)
@@ -37,19 +45,28 @@ def make_agent(
     return model
 
 
+class _Borrowed(gym.Wrapper):
+    """The user's own environment, which checking the settings mustn't close."""
+
+    def close(self) -> None:
+        pass
+
+
 @contextmanager
 def _registered(function: Callable[..., gym.Env]) -> Iterator[str]:
     """Lends the function an id, since the zoo knows environments by nothing else."""
-    advice = "Give make_agent an id, or a function that makes a new gymnasium.Env at each call, such as lambda: MyEnv()"
+    advice = "Give make_agent an id, a gymnasium.Env, or a function that makes a new one at each call"
     if not callable(function):
-        raise ValueError(f"{function!r} is neither an id nor a function. {advice}")
+        raise ValueError(f"{function!r} is no id, environment or function. {advice}")
     name = "function/" + re.sub(r"\W", "", getattr(function, "__name__", "env"))
 
     def make(**kwargs: Any) -> gym.Env:
         env = function(**kwargs)
         if not isinstance(env, gym.Env):
             raise ValueError(f"The function returned an object of type {type(env).__name__}. {advice}")
-        if getattr(env.unwrapped.spec, "entry_point", None) is make:  # Gymnasium has marked it as made here
+        if (
+            not isinstance(env, _Borrowed) and getattr(env.unwrapped.spec, "entry_point", None) is make
+        ):  # Gymnasium has marked it as made here
             raise ValueError(f"The function returned the same environment twice. {advice}")
         return env
 

@@ -147,8 +147,8 @@ def _settings(run: RunFolder, model: Any, normalize: Any) -> dict[str, Any]:
     network = network_of(model, run.args["algo"])
     network["policy_kwargs"] = {key: value for key, value in network["policy_kwargs"].items() if key not in OPTIMIZER}
     settings.update(network, normalize=False)
-    if "value_range" in settings:
-        settings["value_range"] = model.value_range
+    if run.args["algo"] == "dtqn":  # what the model made of these, whatever a later release would
+        settings.update(value_range=model.value_range, action_masking=model.action_masking)
     if normalize is not None and normalize.norm_obs:
         kept = {name: getattr(normalize, name) for name in ("clip_obs", "epsilon", "norm_obs_keys")}
         settings["normalize"] = {**kept, "norm_reward": False}

@@ -19,7 +19,7 @@ import sb3_dtqn
 from sb3_dtqn.callbacks.evaluation import EpisodeEvalCallback
 from sb3_dtqn.callbacks.loss_switch import LossSwitchCallback
 from sb3_dtqn.compat import zoo
-from sb3_dtqn.envs.usable import usable_observations
+from sb3_dtqn.envs.usable import prepared
 from sb3_dtqn.learning.settings import warn_of_short_run
 from sb3_dtqn.nets.auto import AutoPolicy
 from sb3_dtqn.nets.policies import QPolicy
@@ -133,7 +133,7 @@ class Builder:
 
 def _made_usable(own_wrapper: Any, env: Any) -> Any:
     """After the entry's own wrappers, which may need or encode what would be left out."""
-    return usable_observations(own_wrapper(env) if own_wrapper else env)
+    return prepared(own_wrapper(env) if own_wrapper else env)
 
 
 def _with_classes(key: Any, value: Any) -> Any:

@@ -41,6 +41,12 @@ def register() -> None:
     HYPERPARAMS_CONVERTER["dtqn"] = HYPERPARAMS_CONVERTER["dqn"]
 
 
+def split_module(env_id: str) -> tuple[str, list[str]]:
+    """Gymnasium reads ``mine:Mine-v0`` as an id, and the module to import for it."""
+    module, _, name = env_id.rpartition(":")
+    return name, [module] if module else []
+
+
 def is_atari(env_id: str) -> bool:
     return ExperimentManager.is_atari(env_id)
 

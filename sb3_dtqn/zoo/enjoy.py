@@ -2,10 +2,13 @@
 
 import argparse
 import os
+from inspect import signature
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 from huggingface_sb3 import EnvironmentName
 from rl_zoo3 import ALGOS, create_test_env, get_saved_hyperparams
 from stable_baselines3.common.vec_env import VecEnv
@@ -56,6 +59,12 @@ def _latest_run(args: argparse.Namespace) -> RunFolder:
     return RunFolder(Path(args.folder, args.algo, f"{EnvironmentName(args.env)}_{number}" if number > 0 else ""))
 
 
+def _can_draw(env_id: str) -> bool:
+    maker: Any = gym.spec(env_id).entry_point
+    parameters = signature(load_env_creator(maker) if isinstance(maker, str) else maker).parameters.values()
+    return any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
 def enjoy(args: argparse.Namespace) -> None:
     """Plays a trained agent, given the flags of the zoo's ``enjoy``."""
     run, model_path = find_model(args)
@@ -78,6 +87,10 @@ def enjoy(args: argparse.Namespace) -> None:
             made.env = run.make_envs(args.n_envs, options["log_dir"], {**window, **args.env_kwargs})
             made.env.seed(args.seed)
         return made.env
+
+    if not args.no_render and not _can_draw(args.env.gym_id):
+        print(f"{args.env.gym_id} can't draw itself, since it takes no render_mode, so it plays with no window")
+        args.no_render = True
 
     def load(*positional: Any, **keywords: Any) -> Any:
         if isinstance(run, RunFolder):

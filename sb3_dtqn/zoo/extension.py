@@ -1,9 +1,11 @@
 """Giving a run a larger budget than it began with."""
 
 import shutil
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from zipfile import BadZipFile
 
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -34,7 +36,7 @@ def check_extension(stored: RunFolder, manifest: Manifest | None, old: RunSpec, 
             f"{stored.path} is part of a study, whose runs share one budget. Copy it elsewhere, and extend the copy"
         )
     step = manifest["step"] if manifest else 0
-    if stored.final_model.exists() and step != saved_attribute(stored.final_model, "num_timesteps"):
+    if stored.final_model.exists() and step != _final_step(stored, step):
         raise ValueError(
             f"{stored.path} has no sound checkpoint of its last step, so it can't carry on from there. "
             f"To train on from its weights in a new run, use -i {stored.final_model}"
@@ -47,6 +49,17 @@ def check_extension(stored: RunFolder, manifest: Manifest | None, old: RunSpec, 
             f"With --resume, the budget is the run's new total, and can only grow. This run was given "
             f"{describe_budget(old)} and has trained for {done}: ask for more than that"
         )
+
+
+def _final_step(stored: RunFolder, checkpoint: int) -> int:
+    """The step of the final model. If that is damaged, the newest sound checkpoint stands in for it."""
+    try:
+        return saved_attribute(stored.final_model, "num_timesteps")
+    except (BadZipFile, KeyError, ValueError, OSError) as error:
+        if not checkpoint:
+            raise ValueError(f"{stored.final_model} is damaged, and the run has no checkpoint: restore it") from error
+        warnings.warn(f"{stored.final_model} is damaged, so the run goes on from checkpoint {checkpoint}", stacklevel=2)
+        return checkpoint
 
 
 def _seconds_at(stored: RunFolder, manifest: Manifest | None, spec: RunSpec) -> float:

@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import shlex
 import shutil
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,12 @@ class RunCheckpointCallback(ResumableCheckpointCallback):
 
     def __init__(self, save_freq: int, save_path: str, settings_path: str) -> None:
         super().__init__(save_freq, save_path)
-        self.settings_path = Path(settings_path)
+        self.settings_path, self.typed_path = Path(settings_path), save_path
+
+    def _deliver_signal(self) -> None:
+        if self.signal not in (None, signal.SIGINT):  # the run itself speaks of Ctrl-C, whenever that comes
+            print(f"Stopped. To carry on: sb3-dtqn train --resume {shlex.quote(self.typed_path)}", flush=True)
+        super()._deliver_signal()
 
     def _describe_run(self) -> dict[str, Any]:
         if (normalize := self.model.get_vec_normalize_env()) is not None:

@@ -9,9 +9,11 @@ from zipfile import BadZipFile
 import gymnasium as gym
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import get_class_by_name
+from stable_baselines3.common.utils import ConstantSchedule
 
 from sb3_dtqn.compat.models import saved_attributes
 from sb3_dtqn.evaluation.published import game_name
+from sb3_dtqn.learning.dtqn import DTQN
 from sb3_dtqn.learning.migrations import own_value_range
 from sb3_dtqn.zoo import agent_format
 from sb3_dtqn.zoo.agent_format import NETWORK, Record, Tensors, is_agent_file, restore_statistics, shapes, under
@@ -158,9 +160,21 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -
     model.q_net.load_state_dict({name: kept[name] for name in body(kept)} if reason else kept, strict=False)
     model.q_net_target.load_state_dict(model.q_net.state_dict())
     if not reason:
+        if isinstance(model, DTQN) and game_name(spec.env) == game_name(record.env):
+            _play_on(model, spec)
         return "All of its weights are kept."
     others = f" These are new too: {', '.join(unfit)}." if unfit else ""
     return f"Its body is kept under a new head, since {reason}.{others}"
+
+
+def _play_on(model: DTQN, spec: RunSpec) -> None:
+    """In its own game it is the same agent from the first step, with its habits and without a spell of random play."""
+    model.knows_the_game = True
+    if model.habits:
+        model.habits.inherited = model.q_net.get_buffer("habit").numpy(force=True).copy()
+    if "exploration_initial_eps" not in spec.settings:
+        model.exploration_rate = model.exploration_initial_eps = model.exploration_final_eps
+        model.exploration_schedule = ConstantSchedule(model.exploration_final_eps)
 
 
 def _span(settings: Any) -> Any:

@@ -90,7 +90,7 @@ class RunFolder:
 def with_usable_observations(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings with the last wrapper of every training environment, which no config needs to name."""
     own = settings.get("env_wrapper") or []
-    return {**settings, "env_wrapper": [*(own if isinstance(own, list) else [own]), "sb3_dtqn.usable_observations"]}
+    return {**settings, "env_wrapper": [*(own if isinstance(own, list) else [own]), "sb3_dtqn.envs.usable.prepared"]}
 
 
 def q_network(model: BaseAlgorithm) -> Any:

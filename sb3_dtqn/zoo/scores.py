@@ -11,7 +11,8 @@ from rich.text import Text
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.evaluation.baselines import action_names, play_baselines
 from sb3_dtqn.evaluation.control import CONTROL, drops_clearly, filmed, has_screen, play_control
-from sb3_dtqn.evaluation.play import Games, greedy, play, uses_masks
+from sb3_dtqn.evaluation.play import Games, as_scored, play, uses_masks
+from sb3_dtqn.evaluation.starts import OPENING, is_atari
 from sb3_dtqn.evaluation.statistics import number
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.zoo.agent_file import AgentFile
@@ -38,7 +39,7 @@ def score_run(
     model, env = folder.load_model(model_path, device), folder.make_env()
     print(f"Model: {model_path}, after {model.num_timesteps:,} steps\nNetwork: {describe(model)}", flush=True)
     names = action_names(env)
-    player, film = filmed(greedy(model))
+    player, film = filmed(as_scored(model, env))
     agent = play(env, player, n_games, epsilon, max_steps, seed)
     players = {"agent": agent}
     if held_games:
@@ -46,7 +47,8 @@ def score_run(
             players.update(play_baselines(env, n_games, held_games, max_steps, seed, uses_masks(model)))
     if (held_games or control) and has_screen(env.observation_space):
         with Console(stderr=True).status("Playing with unrelated screens"):
-            players[CONTROL] = play_control(env, greedy(model), film, n_games, epsilon, max_steps, seed)
+            players[CONTROL] = play_control(env, as_scored(model, env), film, n_games, epsilon, max_steps, seed)
+    opening = OPENING if is_atari(env) else 0
     env.close()
 
     print(f"{folder.args['env']}: raw scores of whole games, with the agent at epsilon {epsilon:g}")
@@ -60,7 +62,8 @@ def score_run(
         record = dict(
             format=FORMAT, env=folder.args["env"], steps=model.num_timesteps, epsilon=epsilon, max_steps=max_steps
         )
-        record.update(seed=seed, actions=names, players={name: asdict(games) for name, games in players.items()})
+        record.update(opening=opening, seed=seed, actions=names)
+        record.update(players={name: asdict(games) for name, games in players.items()})
         with atomic_write(json_path) as file:
             file.write(json.dumps(record).encode() + b"\n")
 

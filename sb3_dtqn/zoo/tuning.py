@@ -24,6 +24,9 @@ def open_storage(storage: str) -> str | optuna.storages.BaseStorage:
     Path(storage).parent.mkdir(parents=True, exist_ok=True)
     # Optuna's own locks are files that a killed worker leaves behind. The system frees this one.
     lock: Any = FileLock(f"{storage}.flock")
+    with lock, open(storage, "ab+") as journal:  # a kill may have torn the last line, which would spoil the next too
+        journal.seek(0)
+        journal.truncate(journal.read().rfind(b"\n") + 1)
     return optuna.storages.JournalStorage(JournalFileBackend(storage, lock))
 
 

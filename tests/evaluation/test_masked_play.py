@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_dtqn import DTQN, EpisodeEvalCallback
 from sb3_dtqn.evaluation.baselines import hold_action, play_baselines
-from sb3_dtqn.evaluation.play import greedy, play
+from sb3_dtqn.evaluation.play import own_play, play
 from tests.helpers import SPACES, Toy, cli, small
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*collapsed onto")
@@ -41,7 +41,7 @@ class Strict(Toy):
 @pytest.mark.parametrize("epsilon", [0, 0.5, 1])
 def test_an_agent_and_its_random_actions_stay_legal(epsilon):
     env = make_vec_env(Strict, 2)
-    games = play(env, greedy(small(DTQN, Strict(), action_masking=True)), 5, epsilon)
+    games = play(env, own_play(small(DTQN, Strict(), action_masking=True)), 5, epsilon)
     assert games.lengths == [6] * 5 and (epsilon < 1 or env.get_attr("taken")[0] == {1, 2, 3, 4})
 
 

@@ -64,10 +64,10 @@ def test_a_game_with_more_seeds_counts_no_more():
     assert balanced_iqm([[0, 2], [10, 10, 10, 12, 12, 12]]) == pytest.approx((2 + 10) / 2)
 
 
-def test_the_lead_of_three_seeds_is_students():
+def test_the_lead_of_three_seeds_is_welchs():
     first, second = [10, 14, 21], [3, 4, 8]
     assert iqm_lead([first], [second]) == pytest.approx(
-        (10, *stats.ttest_ind(first, second).confidence_interval()), abs=0.3
+        (10, *stats.ttest_ind(first, second, equal_var=False).confidence_interval()), abs=0.3
     )
     assert iqm_lead([first], [second[:2]]) is None
 

@@ -54,7 +54,10 @@ def test_scores_flags_and_statistics():
     assert [row["probability"] for row in table("improvement")] == ["1.0", "", ""]
     page = Path("logs/report.html").read_text()
     assert page.count("data:image/svg+xml") == 6 and "http" not in page  # two for each game, the IQM and the profiles
-    assert "dqn/good wins across 2 games, and the seeds can tell" in page and "same settings: dqn/lonely" in page
+    assert (
+        "dqn/good leads across 2 games, and the 95% interval of its lead is above zero" in page
+        and "same settings: dqn/lonely" in page
+    )
     linked = {Path("logs", name) for name in re.findall(r'href="([^#].*?)"', page)}
     assert linked == set(Path("logs").glob("report_*"))
     assert Counter(path.suffix for path in linked) == {".pdf": 6, ".csv": 6, ".tex": 6}

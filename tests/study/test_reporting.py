@@ -40,8 +40,18 @@ def verdicts(records):
 @pytest.mark.parametrize(
     ("first", "second", "headline", "reason"),
     [
-        ([10, 11, 12], [1, 2, 3], "a wins on Toy-v0, and the seeds can tell", "11.0, which is 9.00 above b at 2.00"),
-        ([1, 2, 3], [9, 11, 11, 12], "b wins on Toy-v0, and the seeds can tell", "wholly above zero"),
+        (
+            [10, 11, 12],
+            [1, 2, 3],
+            "a leads on Toy-v0, and the 95% interval of its lead is above zero",
+            "11.0, which is 9.00 above b at 2.00",
+        ),
+        (
+            [1, 2, 3],
+            [9, 11, 11, 12],
+            "b leads on Toy-v0, and the 95% interval of its lead is above zero",
+            "wholly above zero",
+        ),
         ([4, 5, 12], [1, 2, 3], "a leads on Toy-v0, but the seeds can't tell that it is best", "may be luck"),
         ([100, 101], [1, 2, 3], "a leads on Toy-v0, but the seeds can't tell that it is best", "at least 3"),
         ([5, 5, 5], [5], "a and b are level on Toy-v0", "is 5.00"),

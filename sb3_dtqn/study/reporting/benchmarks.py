@@ -4,7 +4,7 @@ from sb3_dtqn.evaluation.benchmarks import BENCHMARKS, Benchmark
 from sb3_dtqn.evaluation.published import game_name, human_normalised
 from sb3_dtqn.evaluation.statistics import bootstrap
 from sb3_dtqn.study.records import Record
-from sb3_dtqn.study.reporting.cells import EMPTY, Cell, Cells, poolable
+from sb3_dtqn.study.reporting.cells import EMPTY, Cell, Cells, poolable, sources_of
 from sb3_dtqn.study.reporting.formats import span
 from sb3_dtqn.study.reporting.tables import INTERVALS, Row, Table, mark_best, sprite_note
 
@@ -59,7 +59,7 @@ def _blank(benchmark: Benchmark) -> Row:
 
 def _score_row(benchmark: Benchmark, config: str, envs: list[str], cells: list[Cell]) -> Row:
     scores = [[human_normalised(env, mean) for mean in cell.means] for env, cell in zip(envs, cells, strict=True)]
-    sources = sorted({cell.source for cell in cells if cell.means})
+    sources = sorted(sources_of(cell for cell in cells if cell.means))
     row = {**_blank(benchmark), "player": config, "seeds": min(map(len, scores)), "source": ", ".join(sources)}
     if not all(scores):
         return {**row, "note": f"no finished run on {scores.count([])} of the games"}

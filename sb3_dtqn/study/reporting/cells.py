@@ -1,11 +1,12 @@
 """Which runs, and which of their scores, speak for a config on a game."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from statistics import fmean
 from typing import NamedTuple
 
 from sb3_dtqn.evaluation.play import Games
-from sb3_dtqn.study.records import SOURCES, Record
+from sb3_dtqn.study.records import FINAL, SOURCES, Record
 
 
 class Cell(NamedTuple):
@@ -18,6 +19,12 @@ class Cell(NamedTuple):
     @property
     def means(self) -> list[float]:
         return [fmean(run.scores[self.source]) for run in self.scored if run.status == "finished"]
+
+    @property
+    def kinds(self) -> set[str]:
+        """How its scores were measured. Only scores of one kind are ranked together."""
+        how = [f" {run.scoring}" if self.source == FINAL and run.scoring else "" for run in self.scored]
+        return {self.source + each for each in how}
 
     @property
     def blind_players(self) -> dict[str, Games]:
@@ -36,6 +43,13 @@ def group(records: list[Record]) -> Cells:
     for record in records:
         grouped[record.env][record.config].append(record)
     return {env: {config: _cell(runs) for config, runs in configs.items()} for env, configs in grouped.items()}
+
+
+def sources_of(cells: Iterable[Cell]) -> set[str]:
+    """Their sources, each with the way in which it was measured if there are several."""
+    cells = list(cells)
+    sources, kinds = {cell.source for cell in cells if cell.source}, {kind for cell in cells for kind in cell.kinds}
+    return kinds if len(kinds) > len(sources) else sources
 
 
 def poolable(games: Cells) -> dict[str, bool]:

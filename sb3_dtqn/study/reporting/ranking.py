@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sb3_dtqn.evaluation.published import human_normalised, published
 from sb3_dtqn.evaluation.statistics import Scores, balanced_iqm
-from sb3_dtqn.study.reporting.cells import EMPTY, Cells, poolable
+from sb3_dtqn.study.reporting.cells import EMPTY, Cells, poolable, sources_of
 
 RAW, HUMAN, RELATIVE = "score", "human-normalised score", "relative score"
 SCALES = {
@@ -23,7 +23,7 @@ class Ranking(NamedTuple):
 
     @property
     def sources(self) -> set[str]:
-        return {cell.source for cells in self.games.values() for cell in cells.values()}
+        return sources_of(cell for cells in self.games.values() for cell in cells.values())
 
     @property
     def subject(self) -> str:

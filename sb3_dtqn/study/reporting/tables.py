@@ -16,7 +16,7 @@ from sb3_dtqn.evaluation.statistics import (
     standard_error,
 )
 from sb3_dtqn.study.records import FINAL, TRAINING, Record
-from sb3_dtqn.study.reporting.cells import EMPTY, Cell, Cells, best_source, group, poolable
+from sb3_dtqn.study.reporting.cells import EMPTY, Cell, Cells, best_source, group, poolable, sources_of
 
 Row = dict[str, Any]
 ALL_GAMES = "all, human-normalised"
@@ -110,6 +110,11 @@ def _spread(scores: list[list[float]]) -> Row:
     return {"lowest": min(map(min, scores)), "highest": max(map(max, scores)), "mean": fmean(map(fmean, scores))}
 
 
+def _source(cell: Cell, rivals: dict[str, Cell]) -> str:
+    """With the way in which it was measured, where that differs among the rivals."""
+    return cell.source if cell.source in sources_of(rivals.values()) else ", ".join(sorted(cell.kinds))
+
+
 def _capped(games: int) -> dict[str, int]:
     return {f"capped game{'s' * (games != 1)}": games}
 
@@ -140,7 +145,7 @@ def _score_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
                 "parameters": next((run.parameters for run in runs if run.parameters), None),
                 "steps": min((run.steps for run in scored), default=None),
                 "steps_per_second": fmean(speeds) if speeds else None,
-                "source": source,
+                "source": _source(cells[config], cells),
             }
         )
         for name in dict.fromkeys(name for run in scored for name in run.controls if source == FINAL):
@@ -177,7 +182,7 @@ def _reference_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
 
 
 def _interval(name: str, estimate: Estimate | None, cells: list[Cell]) -> Row:
-    sources = {cell.source for cell in cells if cell.source}
+    sources = sources_of(cells)
     note = "too few seeds" if estimate is None else "scores of different kinds" if len(sources) > 1 else ""
     values = (None, None, None) if note or estimate is None else estimate
     return {**dict(zip((name, "low", "high"), values, strict=True)), "source": ", ".join(sorted(sources)), "note": note}
@@ -241,7 +246,7 @@ def _mean_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
             "seeds": len(cell.means),
             "mean": fmean(cell.means),
             "standard_error": standard_error(cell.means),
-            "source": cell.source,
+            "source": _source(cell, cells),
             "collapsed": sum(run.collapsed for run in cell.scored),
         }
         for config, cell in cells.items()

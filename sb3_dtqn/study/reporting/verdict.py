@@ -26,7 +26,7 @@ def judge(ranking: Ranking, games: Cells) -> Verdict:
     where = f"{'on' if len(ranking.games) == 1 else 'across'} {ranking.subject}"
     if len(ranking.sources) > 1:
         reason = f"Their scores are of different kinds: {_listed(sorted(ranking.sources))}."
-        remedy = "To score a run's final model, use: sb3-dtqn eval RUN --json RUN/scores.json"
+        remedy = "To score each run's final model in the same way, use: sb3-dtqn eval RUN --json RUN/scores.json"
         return Verdict(f"The runs {where} can't be ranked", [reason, remedy], [])
 
     iqm = {config: float(balanced_iqm(scores)) for config, scores in ranking.scores.items()}
@@ -48,7 +48,9 @@ def judge(ranking: Ranking, games: Cells) -> Verdict:
         luck = "wholly above zero" if second in beaten else "so it may be luck"
         certainty = f"The 95% interval of that lead is {number(lead.low)} to {number(lead.high)}, {luck}."
     if beaten == others:
-        return Verdict(f"{first} wins {where}, and the seeds can tell", [margin, certainty], cautions)
+        return Verdict(
+            f"{first} leads {where}, and the 95% interval of its lead is above zero", [margin, certainty], cautions
+        )
     if beaten:
         rest = [config for config in others if config not in beaten]
         certainty += f" The seeds put it ahead of {_listed(beaten)}, but can't tell it from {_listed(rest, 'or')}."

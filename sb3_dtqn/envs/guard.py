@@ -1,0 +1,91 @@
+"""Takes environments as people write them, and names what can't be taken."""
+
+import warnings
+from copy import deepcopy
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from ale_py import AtariEnv
+from gymnasium import spaces
+from stable_baselines3.common.monitor import Monitor
+
+_CHECKED_STEPS = 200
+
+
+class Guard(gym.Wrapper):
+    """Hands out copies, since SB3 keeps observations and writes into infos. It checks the first steps in full."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._unchecked, self._warned = _CHECKED_STEPS, False
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        result = self.env.reset(**kwargs)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise ValueError(f"The environment's reset must return (observation, info), not {result!r}")
+        return self._observe(result[0], "reset"), dict(result[1])
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        result = self.env.step(action)
+        if not (isinstance(result, tuple | list) and len(result) == 5 and isinstance(result[4], dict)):
+            raise ValueError(
+                f"The environment's step must return (observation, reward, terminated, truncated, info), not {result!r}"
+            )
+        observation, reward, terminated, truncated, info = result
+        if self._unchecked:
+            self._unchecked -= 1
+            for name, value in dict(reward=reward, terminated=terminated, truncated=truncated).items():
+                if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
+                    raise ValueError(f"The {name} that the environment's step returns must be one value, not {value!r}")
+        info = dict(info)
+        if not isinstance(info.get("episode", {}), dict):  # SB3 takes that key for a finished episode's statistics
+            info["env_episode"] = info.pop("episode")
+        return self._observe(observation, "step"), np.asarray(reward).item(), bool(terminated), bool(truncated), info
+
+    def _observe(self, observation: Any, method: str) -> Any:
+        if self._unchecked:
+            self._check(self.observation_space, observation, f"The observation from the environment's {method}")
+        return deepcopy(observation)
+
+    def _check(self, space: spaces.Space, value: Any, what: str) -> None:
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+                try:
+                    inner = value[key]
+                except (LookupError, TypeError):
+                    raise ValueError(f"{what} lacks {key!r}, which its observation_space has") from None
+                self._check(part, inner, f"{what}, at {key!r},")
+        elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            self._check_numbers(space, np.asarray(value), what)
+
+    def _check_numbers(self, space: Any, values: np.ndarray, what: str) -> None:
+        if values.dtype.kind not in "biuf" or values.squeeze().shape != tuple(n for n in space.shape if n != 1):
+            raise ValueError(f"{what} must be numbers of shape {space.shape}, as its space says, not {values!r}")
+        with np.errstate(invalid="ignore"):
+            stored = values.astype(space.dtype).reshape(space.shape)
+        if space.dtype.kind != "f" and (lost := stored != values.reshape(space.shape)).any():
+            raise ValueError(
+                f"{what} holds {values.reshape(space.shape)[lost].flat[0]}, which the space's dtype {space.dtype} "
+                "would change. Declare a Box with dtype=np.float32, or return whole numbers that fit"
+            )
+        if space.contains(stored) or np.isnan(stored).any():  # training has its own error for NaN
+            return
+        if not isinstance(space, spaces.Box):
+            raise ValueError(f"{what} is {values!r}, which lies outside {space}: widen the space")
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"{what} is {values!r}, which lies outside {space}: widen the bounds", stacklevel=2)
+
+
+def guarded(env: gym.Env) -> gym.Env:
+    """With a ``Guard`` beneath its ``Monitor``, which is the first to write into an info, or else around it."""
+    monitor, inner = None, env
+    while isinstance(inner, gym.Wrapper) and not isinstance(inner, Guard):
+        monitor, inner = inner if isinstance(inner, Monitor) else monitor, inner.env
+    if isinstance(inner, Guard | AtariEnv):  # the emulator needs none, and is faster with nothing around it
+        return env
+    if monitor is None:
+        return Guard(env)
+    monitor.env = Guard(monitor.env)
+    return env
