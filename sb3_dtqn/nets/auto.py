@@ -1,7 +1,7 @@
 """``"AutoPolicy"``: a network that suits the observations."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from gymnasium import spaces
@@ -9,11 +9,12 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor
 from sb3_dtqn.nets.policies import QPolicy
-from sb3_dtqn.nets.readings import image_stem, read, read_keys, setting_names
+from sb3_dtqn.nets.readings import Reading, VectorReading, image_stem, read, read_keys, setting_names
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.nets.structured import DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, VectorExtractor
-from sb3_dtqn.spaces import is_numeric, is_sprites, kind_of, window_length
+from sb3_dtqn.spaces import is_numeric, is_sb3_image, is_sprites, kind_of, n_codes, window_length
 
+_FEW_CODES = 32  # so few are quickly learned one by one, even if they are counts
 _EXTRACTORS = {"image": ConvDTQNExtractor, "grid": GridDTQNExtractor, "rows": RowDTQNExtractor}
 
 
@@ -28,7 +29,8 @@ class AutoPolicy(QPolicy):
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Discrete, lr_schedule: Schedule, **kwargs: Any
     ) -> None:
-        super().__init__(observation_space, action_space, lr_schedule, **self.choose(observation_space, kwargs))
+        # Only stock DQN leaves the choice to this call, and makes it again at each load, so it must stay the same.
+        super().__init__(observation_space, action_space, lr_schedule, **_with_choice(observation_space, kwargs, False))
 
     @staticmethod
     def choose(space: spaces.Space, policy_kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -36,25 +38,33 @@ class AutoPolicy(QPolicy):
 
         ``DTQN`` keeps the result as its own ``policy_kwargs``, so a saved model is never guessed at again.
         """
-        kwargs = dict(policy_kwargs or {})
-        if kwargs.get("features_extractor_class") is not None:
-            return kwargs
-        if window_length(space):
-            raise ValueError('Under HistoryWrapper, use "HistoryPolicy", not "AutoPolicy"')
-        extractor, settings, what = _choose(space, dict(kwargs.get("features_extractor_kwargs") or {}))
-        if not kwargs.get("normalize_images", True) and extractor in (GridDTQNExtractor, DictDTQNExtractor):
-            settings["normalize_images"] = False
-        print(
-            f"AutoPolicy chose {extractor.__name__} for {what}. To overrule it, give policy_kwargs a "
-            "features_extractor_class or features_extractor_kwargs."
-        )
-        return {**kwargs, "features_extractor_class": extractor, "features_extractor_kwargs": settings}
+        return _with_choice(space, policy_kwargs, stored=True)
 
 
-def _choose(space: spaces.Space, given: dict[str, Any]) -> tuple[type, dict[str, Any], str]:
+def _with_choice(space: spaces.Space, policy_kwargs: Mapping[str, Any] | None, stored: bool) -> dict[str, Any]:
+    kwargs = dict(policy_kwargs or {})
+    if kwargs.get("features_extractor_class") is not None:
+        return kwargs
+    if window_length(space):
+        raise ValueError('Under HistoryWrapper, use "HistoryPolicy", not "AutoPolicy"')
+    extractor, settings, what = _choose(space, dict(kwargs.get("features_extractor_kwargs") or {}), stored)
+    if not kwargs.get("normalize_images", True) and extractor in (GridDTQNExtractor, DictDTQNExtractor):
+        settings["normalize_images"] = False
+    print(
+        f"AutoPolicy chose {extractor.__name__} for {what}. To overrule it, give policy_kwargs a "
+        "features_extractor_class or features_extractor_kwargs."
+    )
+    return {**kwargs, "features_extractor_class": extractor, "features_extractor_kwargs": settings}
+
+
+def _choose(space: spaces.Space, given: dict[str, Any], stored: bool) -> tuple[type, dict[str, Any], str]:
     """The extractor, its settings, and the observation in words."""
     if isinstance(space, spaces.Dict):
-        readings = read_keys(space, given.get("keys", {}))
+        stated = given.get("keys", {})
+        readings = {
+            key: _distrusting(reading, space[key], stated.get(key, {})) if stored else reading
+            for key, reading in read_keys(space, stated).items()
+        }
         keys = {key: {"kind": reading.kind, **asdict(reading)} for key, reading in readings.items()}
         what = ", ".join(f"{key!r} as {reading.describe(space[key])}" for key, reading in readings.items())
         return DictDTQNExtractor, {**given, "keys": keys}, what
@@ -64,5 +74,17 @@ def _choose(space: spaces.Space, given: dict[str, Any]) -> tuple[type, dict[str,
         return SpriteDTQNExtractor, given, "a list of sprites"
     kind = kind_of(space)
     reading = read(space, {"kind": kind, **{name: given[name] for name in setting_names(kind) if name in given}})
+    reading = _distrusting(reading, space, given) if stored else reading
     fitted = {"stem": image_stem(space)} if kind == "image" and given.get("size", "small") == "small" else {}
     return _EXTRACTORS.get(kind, VectorExtractor), {**fitted, **given, **asdict(reading)}, reading.describe(space)
+
+
+def _distrusting(reading: Reading, space: spaces.Space, stated: Mapping[str, Any]) -> Reading:
+    """Bounds can't tell how large fractions really are, nor whether many whole numbers are codes or counts."""
+    if "standardise" in stated or not (isinstance(reading, VectorReading) and isinstance(space, spaces.Box)):
+        return reading
+    if getattr(reading, "codes", False):
+        doubtful = "codes" not in stated and n_codes(space) > _FEW_CODES and not is_sb3_image(space)
+    else:
+        doubtful = space.dtype.kind == "f"
+    return replace(reading, standardise=doubtful)

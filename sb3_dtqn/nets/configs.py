@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from sb3_dtqn.checks import check_choice, check_count, check_fraction, check_limit, check_number
 from sb3_dtqn.nets.block import GATES
 from sb3_dtqn.nets.limits import MAX_DEPTH, WEIGHT_BYTES, check_weights
-from sb3_dtqn.nets.readings import GridReading, RowReading
+from sb3_dtqn.nets.readings import GridReading, RowReading, VectorReading
 from sb3_dtqn.nets.readouts import READOUTS
 from sb3_dtqn.nets.tokenizers import ConvSpec
 
@@ -184,7 +184,7 @@ class DictConfig(PartsConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VectorConfig(NetConfig):
+class VectorConfig(NetConfig, VectorReading):
     dense: Sequence[int] = (128, 128)
     depth: int = 0  # so that depth=0 means "without attention" for every network that AutoPolicy may choose
 

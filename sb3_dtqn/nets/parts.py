@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_dtqn.nets.frames import Frames
 from sb3_dtqn.nets.limits import check_weights, dense_weights
-from sb3_dtqn.nets.readings import GridReading, ImageReading, Reading, RowReading, image_stem
+from sb3_dtqn.nets.readings import GridReading, ImageReading, Reading, RowReading, VectorReading, image_stem
 from sb3_dtqn.nets.scaling import Standardised, needs_standardising
 from sb3_dtqn.nets.tokenizers import PatchTokenizer, make_conv
 from sb3_dtqn.spaces import as_box, is_sb3_image, n_codes
@@ -61,15 +61,18 @@ class GridPart(Part):
         self.shape, self.axis, self.board = space.shape, reading.channel_axis, reading.board(space)
         self.was_divided = normalize_images and is_sb3_image(space)
         self.low, self.high, channels = float(space.low.min()), float(space.high.max()), self.board[2]
-        self.codes = None
+        self.codes, self.as_numbers = None, reading.standardise
         if reading.codes:
             check_weights(f"codes=True on {channels} channels", n_codes(space) * channels * _CODE_WIDTH)
             # Each channel has its own vector for each code. In this order, a code out of bounds is out of the table.
             self.codes = nn.Embedding(n_codes(space) * channels, _CODE_WIDTH)
             self.register_buffer("offsets", th.arange(channels) - round(self.low) * channels, persistent=False)
             chosen = np.zeros(channels * _CODE_WIDTH, bool)
+            if reading.standardise:  # they may be counts, whose order random vectors would hide
+                nn.init.zeros_(self.codes.weight)
+                chosen = np.r_[chosen, np.ones(channels, bool)]
         else:
-            cells = self._cells(th.from_numpy(needs_standardising(space.low, space.high))[None])
+            cells = self._cells(th.from_numpy(needs_standardising(space, reading.standardise))[None])
             chosen = cells.flatten(0, 2).any(dim=0).numpy()
         patches = _CellPatches((*self.board[:2], len(chosen)), (width, reading.patch_size, reading.stride))
         self.embed, self.layout = Standardised(patches, chosen), patches.layout
@@ -86,13 +89,14 @@ class GridPart(Part):
         cells = self._cells(grids * 255 if self.was_divided else grids.float())
         if self.codes is not None:
             try:
-                cells = self.codes(cells.round().long() * self.board[2] + self.offsets).flatten(-2)
+                vectors = self.codes(cells.round().long() * self.board[2] + self.offsets).flatten(-2)
             except IndexError:
                 raise ValueError(
                     f"This grid's codes run from {self.low:g} to {self.high:g}, but it got {cells.min():g} to "
                     f"{cells.max():g}: widen the Box. "
                     "If the policy has normalize_images=False, give the extractor that too."
                 ) from None
+            cells = th.cat([vectors, cells], dim=-1) if self.as_numbers else vectors
         return self.embed(cells), None
 
 
@@ -110,7 +114,7 @@ class RowPart(Part):
         super().__init__()
         self.shape, self.layout = space.shape, space.shape[:1]
         self.ordered, self.padding = bool(reading.ordered), reading.padding
-        self.embed = _row_embedding(needs_standardising(space.low, space.high).max(axis=0), width)
+        self.embed = _row_embedding(needs_standardising(space, reading.standardise).max(axis=0), width)
 
     def forward(self, rows: th.Tensor) -> Tokens:
         _check_batch(rows, self.shape)
@@ -120,10 +124,10 @@ class RowPart(Part):
         return self.embed(th.where(valid[..., None], rows.float(), 0), valid), valid
 
 
-def vector_inputs(space: spaces.Space) -> np.ndarray:
+def vector_inputs(space: spaces.Space, always: bool) -> np.ndarray:
     """For each number that SB3 makes of the space, whether to standardise it. Discrete values arrive one-hot."""
     if isinstance(space, spaces.Box) and not is_sb3_image(space):
-        return needs_standardising(space.low, space.high).ravel()
+        return needs_standardising(space, always).ravel()
     return np.zeros(spaces.flatdim(space), bool)
 
 
@@ -132,9 +136,9 @@ class VectorPart(Part):
 
     layout = (1,)
 
-    def __init__(self, space: spaces.Space, width: int) -> None:
+    def __init__(self, space: spaces.Space, reading: VectorReading, width: int) -> None:
         super().__init__()
-        self.embed = _row_embedding(vector_inputs(space), width)
+        self.embed = _row_embedding(vector_inputs(space, reading.standardise), width)
 
     def forward(self, vectors: th.Tensor) -> Tokens:
         return self.embed(vectors.reshape(vectors.shape[0], 1, -1).float()), None
@@ -162,4 +166,5 @@ def make_part(space: spaces.Space, reading: Reading, width: int, normalize_image
         return RowPart(as_box(space), reading, width)
     if isinstance(reading, ImageReading):
         return ImagePart(as_box(space), width, normalize_images)
-    return VectorPart(space, width)
+    assert isinstance(reading, VectorReading)
+    return VectorPart(space, reading, width)

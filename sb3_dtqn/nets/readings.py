@@ -34,12 +34,24 @@ _IMAGE_CELLS = 15  # along the longer side, after the stem. Patches of three cel
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """The base reads a vector: all its numbers, with discrete values one-hot, make one token."""
-
-    kind: ClassVar[str] = "vector"
+    kind: ClassVar[str]
 
     def settled(self, space: spaces.Space) -> "Reading":
         """The same, checked against the space and with nothing left to guess."""
+        raise NotImplementedError
+
+    def describe(self, space: spaces.Space) -> str:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class VectorReading(Reading):
+    """All its numbers, with discrete values one-hot, make one token."""
+
+    kind: ClassVar[str] = "vector"
+    standardise: bool = False  # also the numbers whose bounds say that they needn't be
+
+    def settled(self, space: spaces.Space) -> Reading:
         if not is_numeric(space):
             raise ValueError(f"A vector is a Box, Discrete, MultiDiscrete or MultiBinary space, not {space}")
         return self
@@ -69,7 +81,7 @@ def image_stem(space: spaces.Space) -> list[list[int]]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowReading(Reading):
+class RowReading(VectorReading):
     kind: ClassVar = "rows"
     ordered: bool = True
     padding: float | None = 0.0
@@ -88,7 +100,7 @@ class RowReading(Reading):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GridReading(Reading):
+class GridReading(VectorReading):
     kind: ClassVar = "grid"
     channel_axis: int | None = None  # of the last three axes
     codes: bool | None = None
@@ -154,11 +166,11 @@ class GridReading(Reading):
     def describe(self, space: spaces.Space) -> str:
         height, width, channels = self.board(space)
         axis = "" if self.channel_axis is None else f" on axis {self.channel_axis} of {space.shape}"
-        content = "category codes" if self.codes else "numbers"
+        content = ("codes or counts" if self.standardise else "category codes") if self.codes else "numbers"
         return f"a {height}x{width} grid with {channels} channel{'s' * (channels > 1)} of {content}{axis}"
 
 
-READINGS = {reading.kind: reading for reading in (ImageReading, GridReading, RowReading, Reading)}
+READINGS = {reading.kind: reading for reading in (ImageReading, GridReading, RowReading, VectorReading)}
 
 
 def setting_names(kind: str) -> list[str]:
@@ -172,6 +184,7 @@ def read(space: spaces.Space, settings: Mapping[str, Any]) -> Reading:
     known = ["kind", *setting_names(kind)]
     if unknown := sorted(set(settings) - set(known)):
         raise ValueError(f"The kind {kind!r} has no setting {', '.join(unknown)}. It takes: {', '.join(known)}")
+    check_flag("standardise", settings.get("standardise"))
     return READINGS[kind](**{name: value for name, value in settings.items() if name != "kind"}).settled(space)
 
 

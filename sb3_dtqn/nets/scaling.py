@@ -2,15 +2,16 @@
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from torch import nn
 
 _LINEAR_RANGE = 4  # standard deviations; beyond it a number grows like a logarithm
 
 
-def needs_standardising(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """All but the numbers whose bounds are about -1..1 or 0..1 already. Wider bounds say little about the spread."""
-    low, high = low.astype(np.float64), high.astype(np.float64)
-    return (low < -1) | (high > 1) | (high < low + 1)
+def needs_standardising(space: spaces.Box, always: bool) -> np.ndarray:
+    """All, or all but the numbers whose bounds are about -1..1 or 0..1. Wider bounds say little about the spread."""
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    return (low < -1) | (high > 1) | (high < low + 1) | always
 
 
 class Standardised(nn.Module):

@@ -142,7 +142,7 @@ class VectorExtractor(BaseFeaturesExtractor):
         config = resolve(self.presets, size, overrides)
         read(observation_space, {"kind": "vector"})
         super().__init__(observation_space, features_dim=config.dense[-1])
-        self.size, chosen = size, vector_inputs(observation_space)
+        self.size, chosen = size, vector_inputs(observation_space, config.standardise)
         self.dense = Standardised(make_dense(len(chosen), config.dense, config.layer_norm), chosen)
         self.dropout = nn.Dropout(config.dropout)
         save_as_uncompiled(self)

@@ -54,3 +54,35 @@ def test_one_freak_reward_does_not_ruin_a_run(freak):
     model = make_agent(lambda: Largest(freak, clock), seed=1, device="cpu").learn(8_000)
     numbers = np.random.default_rng(0).random((1_000, 5), np.float32)
     assert (model.predict(numbers, deterministic=True)[0] == numbers.argmax(axis=1)).mean() >= 0.9
+
+
+class Table(gym.Env):
+    """Pays 1 for pointing at the row of ``draw`` whose first number is the largest."""
+
+    action_space = gym.spaces.Discrete(5)
+
+    def __init__(self, space, draw):
+        self.observation_space, self.draw = space, draw
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.rows = self.draw(self.np_random).astype(self.observation_space.dtype)
+        return self.rows, {}
+
+    def step(self, action):
+        first = self.rows.reshape(5, -1)[:, 0]
+        return self.rows, float(first[action] == first.max()), True, False, {}
+
+
+@pytest.mark.parametrize(
+    ("space", "draw"),
+    [
+        (gym.spaces.Box(0, 200, (5, 2), np.int64), lambda random: random.integers(201, size=(5, 2))),
+        (gym.spaces.Box(0, 1, (5,)), lambda random: random.random(5) / 1000),
+    ],
+    ids=["counts", "far below their bound"],
+)
+def test_numbers_are_compared_whatever_their_space_suggests(space, draw):
+    model, env = make_agent(lambda: Table(space, draw), seed=1, device="cpu").learn(8_000), Table(space, draw)
+    right = [env.step(model.predict(env.reset(seed=seed)[0], deterministic=True)[0])[1] for seed in range(500)]
+    assert np.mean(right) >= 0.9
