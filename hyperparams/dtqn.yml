@@ -15,10 +15,12 @@ atari:
   exploration_fraction: 0.05
   exploration_final_eps: 0.01
   gamma: 0.99
-  n_steps: 7
+  n_steps: 3
+  gap_weight: 0.8
+  online_gap: true
   dueling: true
   action_parts: joystick
-  lost_life_value: -3  # a lost life costs as much as three average rewards
+  lost_life_value: -2  # a lost life costs as much as two average rewards
   loss: hl_gauss
   value_range: auto
   n_bins: 51

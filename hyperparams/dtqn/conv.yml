@@ -21,6 +21,8 @@ atari:
   exploration_final_eps: 0.01
   gamma: 0.99
   n_steps: 10
+  gap_weight: 0
+  online_gap: false
   prioritized_replay: true
   dueling: true
   action_parts: joystick

@@ -71,6 +71,7 @@ class DTQN(Actor):
         It is how far each episode's leaning varies at first, in units of the Q-values' usual spread.
     :param gap_weight: lowers each target by this share of how far its action trails the best one, which widens the
         gaps between Q-values by ``1 / (1 - gap_weight)``
+    :param online_gap: take that gap from the online network, which saves a pass through the target network
     :param warm_up_rewards: the warm-up goes on until so many rewards weren't zero, but for at most half of the run
     :param action_masking: choose only among the actions that ``env.action_masks()`` allows; by default, if the
         environment has that method
@@ -133,6 +134,7 @@ class DTQN(Actor):
         action_parts: Any = None,
         habit_noise: float = 0.0,
         gap_weight: float = 0.0,
+        online_gap: bool = False,
         warm_up_rewards: int = 0,
         action_masking: bool | None = None,
         bf16: bool | str = False,
@@ -156,7 +158,7 @@ class DTQN(Actor):
             action_masking = self._has_own_buffer and self.env is not None and has_masks(self.env)
         self.lost_life_value, self.action_masking = lost_life_value, bool(action_masking)
         self.action_parts, self.habit_noise = action_parts, habit_noise
-        self.gap_weight, self.warm_up_rewards = gap_weight, warm_up_rewards
+        self.gap_weight, self.online_gap, self.warm_up_rewards = gap_weight, online_gap, warm_up_rewards
         self.bf16, self.compile = bf16, compile
         if _init_setup_model:
             self._setup_model()

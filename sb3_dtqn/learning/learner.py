@@ -17,7 +17,7 @@ from sb3_dtqn.learning.feed import make_batch, sample_transitions
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
 from sb3_dtqn.learning.reward_scale import RewardScale
-from sb3_dtqn.learning.td import action_gaps, taken_outputs, td_targets
+from sb3_dtqn.learning.td import action_gaps, step_outputs, step_values, taken, td_targets
 from sb3_dtqn.learning.vitals import Vitals
 from sb3_dtqn.replay.trajectories import Trajectories, n_step_returns
 
@@ -51,7 +51,7 @@ class Learner(DQN, WholeSteps):
     loss_switches: tuple[dict[str, Any], ...] = ()  # the step, new loss and reason of each switch so far
     double_q, terminal_value, priority_alpha, compile = False, 0.0, 0.5, False
     lost_life_value: float | None = None
-    gap_weight = 0.0
+    gap_weight, online_gap = 0.0, False
     scale: RewardScale | None = None  # if the objective scales rewards
     _uses_bf16, _has_history = False, False
     _image_shift: int | None = None
@@ -85,9 +85,14 @@ class Learner(DQN, WholeSteps):
             th.compiler.cudagraph_mark_step_begin()
         with self._precision():
             targets = self._fast(td_targets)(self.policy, batch, self.double_q, *endings)  # (batch, steps)
-            if self.gap_weight:
-                targets = targets - self.gap_weight * self._fast(action_gaps)(self.q_net_target, batch)
-            outputs = self._fast(taken_outputs)(self.q_net, batch, objective.n_outputs)  # (batch, steps, n_outputs)
+            if self.gap_weight and not self.online_gap:
+                gaps = action_gaps(self._fast(step_values)(self.q_net_target, batch), self.q_net, batch)
+            every_output = self._fast(step_outputs)(self.q_net, batch, objective.n_outputs)
+        if self.gap_weight:
+            if self.online_gap:
+                gaps = action_gaps(objective.values(every_output.detach()), self.q_net, batch)
+            targets = targets - self.gap_weight * gaps
+        outputs = taken(every_output, self.q_net, batch)  # (batch, steps, n_outputs)
         losses = batch.mean_over_steps(objective.losses(outputs, targets))  # (batch,)
         loss = (losses if batch.weights is None else batch.weights * losses).mean()
         grad_norm = clipped_step(self.policy.optimizer, loss, self.max_grad_norm)

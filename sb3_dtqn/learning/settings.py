@@ -39,7 +39,7 @@ def _bf16(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be True, False or 'auto', not {value!r}")
 
 
-_FLAGS = "double_q dueling prioritized_replay compile optimize_memory_usage action_masking"
+_FLAGS = "double_q dueling prioritized_replay compile optimize_memory_usage action_masking online_gap"
 _FRACTIONS = "gamma tau priority_alpha priority_beta exploration_initial_eps exploration_final_eps"
 _RULES: dict[str, Callable[[str, Any], None]] = {
     **dict.fromkeys(_FLAGS.split(), check_flag),

@@ -30,12 +30,15 @@ def td_targets(
 
 
 @th.no_grad()
-def action_gaps(network: Any, batch: Batch) -> th.Tensor:
-    """How far the value of each step's action lies below that of the best legal one, (batch, steps)."""
+def step_values(network: Any, batch: Batch) -> th.Tensor:
+    """The Q-values at each step, (batch, steps, actions)."""
     if batch.valid is None:
-        values = q_values(network, batch.observations)[:, None]
-    else:
-        values = network.values(network.outputs(batch.observations))
+        return q_values(network, batch.observations)[:, None]
+    return network.values(network.outputs(batch.observations))
+
+
+def action_gaps(values: th.Tensor, network: Any, batch: Batch) -> th.Tensor:
+    """How far the value of each step's action lies below that of the best legal one, (batch, steps)."""
     gaps = values - values.take_along_dim(_columns(network, batch), dim=-1)
     return (gaps if batch.choices is None else gaps.masked_fill(~batch.choices, 0)).amax(dim=-1)
 
@@ -55,14 +58,17 @@ def _next_q(network: Any, batch: Batch) -> th.Tensor:
     return end_to_end.take_along_dim(batch.next_positions[..., None], dim=1)
 
 
-def taken_outputs(network: Any, batch: Batch, n_outputs: int) -> th.Tensor:
-    """The network's outputs for the action taken at each step, (batch, steps, n_outputs)."""
+def step_outputs(network: Any, batch: Batch, n_outputs: int) -> th.Tensor:
+    """The network's outputs at each step, (batch, steps, actions, n_outputs)."""
     if batch.valid is not None:
-        outputs = network.outputs(batch.observations)
-    elif n_outputs > 1:
-        outputs = network.outputs(batch.observations)[:, None]
-    else:  # any Q-network will do, SB3's included
-        outputs = q_values(network, batch.observations)[:, None, :, None]
+        return network.outputs(batch.observations)
+    if n_outputs > 1:
+        return network.outputs(batch.observations)[:, None]
+    return q_values(network, batch.observations)[:, None, :, None]  # any Q-network will do, SB3's included
+
+
+def taken(outputs: th.Tensor, network: Any, batch: Batch) -> th.Tensor:
+    """Those of the action taken at each step, (batch, steps, n_outputs)."""
     return outputs.take_along_dim(_columns(network, batch)[..., None], dim=-2).squeeze(-2)
 
 

@@ -49,6 +49,12 @@ def test_an_action_that_trails_the_best_has_a_lower_target(action, target):
     assert update(constant([0.0, 0.0], [5.0, 3.0], 1, action=action, gap_weight=0.5))["td_error"] == target
 
 
+@pytest.mark.parametrize(("action", "error"), [(0, 1 + 5 - 0.5 * (2 - 1) - 1), (1, 1 + 5 - 2)])
+def test_the_gap_may_be_the_online_networks(action, error):
+    model = constant([1.0, 2.0], [5.0, 3.0], 1, action=action, gap_weight=0.5, online_gap=True)
+    assert update(model)["td_error"] == error
+
+
 def test_the_warm_up_waits_for_rewards_but_only_half_of_the_run():
     settings = dict(warm_up_rewards=10, learning_starts=0, train_freq=1)
     assert small(DTQN, Toy(), **settings).learn(40)._n_updates == 40 - 9
