@@ -36,7 +36,7 @@ class Guard(gym.Wrapper):
         if self._unchecked:
             self._unchecked -= 1
             for name, value in dict(reward=reward, terminated=terminated, truncated=truncated).items():
-                if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
+                if np.asarray(value).size != 1 or np.asarray(value).dtype.kind not in "biuf":
                     raise ValueError(f"The {name} that the environment's step returns must be one value, not {value!r}")
         info = dict(info)
         if not isinstance(info.get("episode", {}), dict):  # SB3 takes that key for a finished episode's statistics

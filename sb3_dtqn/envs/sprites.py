@@ -25,16 +25,17 @@ class _FindSprites(MaxAndSkipEnv):
         from sb3_dtqn.envs import tracking  # numba takes a second to import, which other users needn't wait for
 
         super().__init__(env, skip)
-        self.game: Any = env.unwrapped
+        game: Any = env.unwrapped
+        self.ale = game.ale
         self.find, self.no_tracks = tracking.find_sprites, tracking.no_tracks()
-        self.player, self.switches = FramePlayer(env), switches(self.game.get_action_meanings())
-        self.frames = np.zeros((skip, *self.game.ale.getScreenDims()), np.uint8)
+        self.player, self.switches = FramePlayer(env), switches(game.get_action_meanings())
+        self.frames = np.zeros((skip, *self.ale.getScreenDims()), np.uint8)
         self.observation_space: Any = sprite_space(max_sprites)
         self.tracks, self.pressed = self.no_tracks, np.zeros(N_PRESSED, np.int16)
 
     def reset(self, **kwargs: Any) -> AtariResetReturn:
         _, info = self.env.reset(**kwargs)
-        self.frames[:], self.tracks, self.pressed[:] = self.game.ale.getScreen(), self.no_tracks, 0
+        self.frames[:], self.tracks, self.pressed[:] = self.ale.getScreen(), self.no_tracks, 0
         return self._observe(), info
 
     def step(self, action: int) -> AtariStepReturn:

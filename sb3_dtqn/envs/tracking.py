@@ -53,9 +53,12 @@ def _match(pieces: np.ndarray, tracks: np.ndarray) -> np.ndarray:
                 matches[i], free[j] = j, False
                 break
     candidates = np.flatnonzero(free)
-    for i in np.flatnonzero(matches < 0):
+    for i in range(len(pieces)):
+        if matches[i] >= 0:
+            continue
         least = 2 * FARTHEST + 1  # in half pixels
-        for j in candidates:
+        for k in range(len(candidates)):
+            j = candidates[k]
             wider, taller = pieces[i, WIDTH] - tracks[j, WIDTH], pieces[i, HEIGHT] - tracks[j, HEIGHT]
             across, down = pieces[i, LEFT] - tracks[j, LEFT], pieces[i, TOP] - tracks[j, TOP]
             cost = abs(2 * across + wider) + abs(2 * down + taller) + 2 * (abs(wider) + abs(taller))

@@ -92,5 +92,6 @@ class SpriteDTQNExtractor(Transformer):
         sprites, pressed = self.tokenizer.ranked(observations), observations[:, -1, -N_PRESSED:]
         if not (self.config.attention and self.blocks):  # so nothing looks at the others
             sprites = sprites[:, : self.config.attending]
-        pooled = self._relate(*self.tokenizer(sprites, pressed), self.config.attending)
+        tokens, present, centres = self.tokenizer(sprites, pressed)
+        pooled = self._relate(tokens, present, centres, self.config.attending)
         return self.dense(th.cat([pooled, pressed], dim=1))

@@ -50,7 +50,7 @@ class SpriteAttention:
             colour = _SEEN if share is None else GLOW.tolist() if share >= _NOTABLE else _ATTENDING
             thickness = 1 + round(4 * (share or 0))
             cv2.rectangle(picture, (corners[i] - 2).tolist(), (corners[i] + sizes[i] + 1).tolist(), colour, thickness)
-        for i in np.flatnonzero(self.shares >= _NOTABLE):
+        for i in np.flatnonzero(self.shares >= _NOTABLE).tolist():
             for j in np.flatnonzero((gaze := self.gazes[i].mean(axis=0)) >= _NOTABLE):
                 cv2.line(picture, centres[i], centres[j], _LINK, 1 + round(3 * gaze[j]))
         return picture
