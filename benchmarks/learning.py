@@ -59,7 +59,7 @@ def main() -> None:
 
     (run,) = logs.glob("*/*")
     scoring = ["--eval-episodes", str(args.games), "--held-episodes", args.held_episodes]
-    scoring += ["--seed", str(EVALUATION_SEED), "--json", str(run / "scores.json")]
+    scoring += ["--control", "--seed", str(EVALUATION_SEED), "--json", str(run / "scores.json")]
     score = run_module("sb3_dtqn", "eval", str(run), *scoring)
 
     games = load_results(str(run))

@@ -134,7 +134,7 @@ def test_a_run_resumes_exports_scores_and_is_filmed(capsys):
     tables = np.concatenate([env.reset(), np.zeros((1, *env.observation_space.shape), np.int16)])
     exported = onnxruntime.InferenceSession("agent.onnx").run(None, {"observations": tables})[0]
     np.testing.assert_allclose(exported, model.q_net(th.from_numpy(tables)).detach(), atol=1e-4)
-    cli("eval", "agent.safetensors", "--eval-episodes", 2, "--held-episodes", 1, "--max-steps", 10)
+    cli("eval", "agent.safetensors", "--eval-episodes", 2, "--held-episodes", 0, "--control", "--max-steps", 10)
     assert "agent, unrelated screens" in capsys.readouterr().out
     cli("enjoy", "agent.safetensors", "-n", 3, "--video", "out.gif", "--attention")
     with Image.open("out.gif") as video:
