@@ -31,7 +31,7 @@ def test_one_decay_a_game_after_the_warm_up_down_to_the_floor(algorithm):
 def test_games_that_end_together_all_count_once(env):
     callbacks = [EpisodeEpsilonCallback(**HALVING), StopTrainingOnGames(7)]
     model = small(env=env(), learning_starts=0).learn(1000, callbacks)
-    assert (model.num_timesteps, model.game_count.games, callbacks[0].schedule(0)) == pytest.approx((45, 9, 0.5**9))
+    assert (model.num_timesteps, model.game_count.games, callbacks[0].pending[0]) == pytest.approx((45, 9, 0.5**9))
     assert model.exploration_schedule(0) == model.exploration_final_eps  # its own again, for a later learn()
     with pytest.raises(ValueError, match="played 9 games already"):
         model.learn(1000, callbacks)

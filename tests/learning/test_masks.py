@@ -145,11 +145,12 @@ def test_a_final_mask_that_was_lost_gives_a_warning():
         assert successor_masks(before, now, [{"TimeLimit.truncated": True}]).tolist() == [[True, False]]
 
 
-def test_masks_that_would_go_unused_are_pointed_out():
+def test_masks_are_used_unasked_and_pointed_out_if_refused():
     env = Toy()
     env.action_masks = lambda: [True, False]
-    with pytest.warns(UserWarning, match="action_masking=True"):
-        small(DTQN, env).learn(1)
+    assert not small(DTQN, env).learn(40).replay_buffer.actions.any()
+    with pytest.warns(UserWarning, match="action_masking=False"):
+        small(DTQN, env, action_masking=False).learn(1)
 
 
 def test_a_vector_environment_that_refuses_get_attr_still_trains():

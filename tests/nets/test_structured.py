@@ -268,7 +268,8 @@ def test_statistics_are_those_of_all_the_real_rows_learned_from():
 
 def test_only_numbers_of_about_unit_range_keep_their_units():
     low, high = np.float32([[-1, 1], [0, 1], [-0.07, 0.07], [-28, 28], [0, np.inf], [-3e38, 3e38]]).T
-    assert needs_standardising(low, high).tolist() == [False, False, True, True, True, True]
+    assert needs_standardising(spaces.Box(low, high), always=False).tolist() == [False, False, True, True, True, True]
+    assert needs_standardising(spaces.Box(low, high), always=True).all()
 
 
 def test_units_change_nothing_once_learned_and_the_target_network_follows():

@@ -5,6 +5,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch as th
 
@@ -71,9 +72,13 @@ def test_a_study_reports_and_takes_a_third_seed():
 
 
 def test_an_atari_study_reports_the_same_figures():
-    tables = {path: path.read_text() for path in Path("atari_study").glob("report_[irs]*.csv")}
+    theirs = {path: pd.read_csv(path) for path in Path("atari_study").glob("report_[irs]*.csv")}
     cli("report", "atari_study")
-    assert len(tables) == 3 and tables == {path: path.read_text() for path in tables}
+    assert len(theirs) == 3
+    for path, table in theirs.items():
+        if "parameters" in table:  # it counted the habit's four numbers
+            table["parameters"] -= 4
+        pd.testing.assert_frame_equal(pd.read_csv(path), table)
 
 
 def test_a_tuning_study_takes_another_trial(capsys):
