@@ -113,6 +113,7 @@ def _eval_flags(score: Parser) -> None:
     _add_model_flags(score)
     _add_scoring_flags(score, with_defaults=True)
     score.add_argument("--control", action="store_true", help="play on unrelated screens even with --held-episodes 0")
+    score.add_argument("--no-opening", action="store_true", help="start Atari games with no-ops alone, as papers do")
     score.add_argument("--seed", type=int, default=0, help="seeds the games (0)")
     score.add_argument("--num-threads", type=int, default=1, help="PyTorch threads (1)")
     score.add_argument("--json", metavar="FILE", help="also write every game's score to this file")
@@ -242,6 +243,7 @@ def _eval(args: argparse.Namespace) -> None:
         device=args.device,
         json_path=args.json,
         control=args.control,
+        opening=not args.no_opening,
     )
 
 

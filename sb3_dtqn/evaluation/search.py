@@ -16,7 +16,7 @@ from sb3_dtqn.evaluation.cache import cached
 from sb3_dtqn.evaluation.play import N_SEEDS, Games, Masks, Strategy, draw_actions, list_actions, play
 from sb3_dtqn.evaluation.starts import is_atari, start_games
 
-METHOD = 2  # part of the cache's key: raise it with any change that could choose other players
+METHOD = 1  # part of the cache's key: raise it with any change that could choose other players
 MAX_HELD = 64  # of more actions, a sample is tried
 MAX_PAIRED = 18  # cycles are made of the actions that do best when held: on Atari, all of them
 MAX_ORDERED = 12  # with so few actions, it is also worth trying which of the two comes first

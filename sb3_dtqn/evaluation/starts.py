@@ -1,18 +1,20 @@
 """Starting scored games so that no two are alike."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 from ale_py import AtariEnv
 from gymnasium.spaces import flatdim
-from stable_baselines3.common.vec_env import VecEnv
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_dtqn.compat.wrappers import abandon_games
 from sb3_dtqn.envs.atari import FRAME_SKIP
+from sb3_dtqn.envs.repeat_penalty import monitored
 from sb3_dtqn.envs.threaded import ThreadedAtari
 
-OPENING = 8  # random steps, which is half a second of play
+_OPENING = 8  # random steps, which is half a second of play
 _LONGEST_INTRO = 200  # steps
 
 
@@ -21,18 +23,40 @@ def is_atari(env: VecEnv) -> bool:
 
 
 def start_games(env: VecEnv, seed: int) -> VecEnvObs:
-    """A true reset. An Atari game then opens with random actions, which depend only on the seed.
+    abandon_games(env)
+    env.seed(seed)
+    return env.reset()
+
+
+class RandomOpening(VecEnvWrapper):
+    """Follows each reset with random actions, which depend only on the seed.
 
     The emulator has no chance of its own, and the usual no-ops give 30 starts at most: in many games, just one.
     """
-    abandon_games(env)
-    env.seed(seed)
-    observations = env.reset()
+
+    def __init__(self, venv: VecEnv, steps: int) -> None:
+        super().__init__(venv)
+        self.steps, self.random = steps, np.random.default_rng(0)
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        self.random = np.random.default_rng(seed)
+        return self.venv.seed(seed)
+
+    def reset(self) -> VecEnvObs:
+        observations = self.venv.reset()
+        for actions in self.random.integers(flatdim(self.action_space), size=(self.steps, self.num_envs)):
+            observations = self.venv.step(actions)[0]
+        return observations
+
+    def step_wait(self) -> VecEnvStepReturn:
+        return self.venv.step_wait()
+
+
+def with_opening(env: VecEnv) -> VecEnv:
+    """An Atari game under ``RandomOpening``, and any other environment as it is."""
     if is_atari(env) and (spec := env.get_attr("game_spec" if env.has_attr("game_spec") else "spec", 0)[0]):
-        steps = intro_steps(spec.kwargs["game"]) + OPENING
-        for actions in np.random.default_rng(seed).integers(flatdim(env.action_space), size=(steps, env.num_envs)):
-            observations = env.step(actions)[0]
-    return observations
+        return RandomOpening(monitored(env), intro_steps(spec.kwargs["game"]) + _OPENING)
+    return env
 
 
 @cache

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_dtqn.evaluation.baselines import play_baselines
+from sb3_dtqn.evaluation.starts import with_opening
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.study.grid import Grid, Job
 from sb3_dtqn.zoo.budget import spent_budget
@@ -81,7 +82,7 @@ def _score(grid: Grid, job: Job, device: str) -> None:
     if grid.held_episodes:
         with suppress(Timeout), FileLock(path.with_suffix(".lock"), blocking=False):  # or another job is at it
             if not path.exists():
-                env = trained.make_env()
+                env = with_opening(trained.make_env())
                 players = play_baselines(env, grid.eval_episodes, grid.held_episodes, grid.max_steps, EVALUATION_SEED)
                 record = {"format": FORMAT, "players": {name: asdict(games) for name, games in players.items()}}
                 with atomic_write(path) as file:

@@ -12,7 +12,7 @@ from sb3_dtqn.checks import check_count
 from sb3_dtqn.evaluation.baselines import action_names, play_baselines
 from sb3_dtqn.evaluation.control import CONTROL, drops_clearly, filmed, has_screen, play_control
 from sb3_dtqn.evaluation.play import Games, as_scored, play, uses_masks
-from sb3_dtqn.evaluation.starts import OPENING, is_atari
+from sb3_dtqn.evaluation.starts import RandomOpening, with_opening
 from sb3_dtqn.evaluation.statistics import number
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.zoo.agent_file import AgentFile
@@ -33,11 +33,13 @@ def score_run(
     device: str,
     json_path: str | None,
     control: bool = False,
+    opening: bool = True,
 ) -> None:
     """:param control: score an agent that sees a screen on unrelated ones too, even if ``held_games`` is 0"""
     check_count("--held-episodes", held_games, minimum=0)
     model, env = folder.load_model(model_path, device), folder.make_env()
     print(f"Model: {model_path}, after {model.num_timesteps:,} steps\nNetwork: {describe(model)}", flush=True)
+    env = with_opening(env) if opening else env
     names = action_names(env)
     player, film = filmed(as_scored(model, env))
     agent = play(env, player, n_games, epsilon, max_steps, seed)
@@ -48,7 +50,6 @@ def score_run(
     if (held_games or control) and has_screen(env.observation_space):
         with Console(stderr=True).status("Playing with unrelated screens"):
             players[CONTROL] = play_control(env, as_scored(model, env), film, n_games, epsilon, max_steps, seed)
-    opening = OPENING if is_atari(env) else 0
     env.close()
 
     print(f"{folder.args['env']}: raw scores of whole games, with the agent at epsilon {epsilon:g}")
@@ -62,7 +63,7 @@ def score_run(
         record = dict(
             format=FORMAT, env=folder.args["env"], steps=model.num_timesteps, epsilon=epsilon, max_steps=max_steps
         )
-        record.update(opening=opening, seed=seed, actions=names)
+        record.update(opening=isinstance(env, RandomOpening), seed=seed, actions=names)
         record.update(players={name: asdict(games) for name, games in players.items()})
         with atomic_write(json_path) as file:
             file.write(json.dumps(record).encode() + b"\n")

@@ -12,7 +12,7 @@ from sb3_dtqn.evaluation.cache import cached
 from sb3_dtqn.evaluation.control import drops_clearly, filmed, has_screen, play_control
 from sb3_dtqn.evaluation.play import Games, Strategy, play
 from sb3_dtqn.evaluation.search import bare_trial, search, wrapped_trial
-from sb3_dtqn.evaluation.starts import start_games
+from sb3_dtqn.evaluation.starts import start_games, with_opening
 from sb3_dtqn.zoo.scores import _table, _verdict
 from tests.helpers import BREAKOUT, SPACES, Toy
 
@@ -143,7 +143,7 @@ def test_a_control_that_never_ends_a_game_is_cut_short(monkeypatch):
 
 @pytest.mark.parametrize("game", ["Breakout", "SpaceInvaders", "Asteroids"])
 def test_scored_games_start_in_many_more_ways_than_no_ops_give(game):
-    env = make_atari(f"{game}NoFrameskip-v4")
+    env = with_opening(make_atari(f"{game}NoFrameskip-v4"))
     starts = [start_games(env, seed).tobytes() for seed in [*range(36), 0]]
     assert len(set(starts)) >= 34 and starts[0] == starts[-1]
 

@@ -29,7 +29,7 @@ def test_a_class_gets_env_kwargs():
 
 @pytest.mark.parametrize(
     ("env", "message"),
-    [(Toy(), "neither an id"), (lambda: 1, "of type int"), (lambda one=Toy(): one, "twice")],  # noqa: B008
+    [(3, "is no id"), (lambda: 1, "of type int"), (lambda one=Toy(): one, "twice")],  # noqa: B008
 )
 def test_what_makes_no_new_environment_is_named(env, message):
     with pytest.raises(ValueError, match=message):

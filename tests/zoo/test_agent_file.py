@@ -88,7 +88,7 @@ def test_every_command_takes_an_atari_agent(breakout, capsys):
     cli("enjoy", file, "--no-render", "-n", 3, "--n-envs", 2)
     cli("enjoy", "-f", file, "-n", 3, "--video", "out.gif", "--attention")
     with Image.open("out.gif") as video:
-        assert video.size == (160, 210)
+        assert video.size == (640, 630)
     assert f"trained with --env {BREAKOUT}" in refused(capsys, "enjoy", file, "--env", "CartPole-v1")
     assert "holds one model" in refused(capsys, "eval", file, "--load-best")
     assert "already" in refused(capsys, "export", file, "-o", "copy.safetensors")
@@ -115,7 +115,7 @@ def test_fine_tuning_keeps_the_body_and_if_it_can_the_head(game, said, breakout,
     cli("train", "--env", game, "-i", file, "-n", 4, *QUIET, "-params", "n_envs:1")
     assert capsys.readouterr().out.count(said) == 1
     model = DTQN.load(next(Path("logs/dtqn").glob("*_1/*.zip")), device="cpu")
-    head = ["habit"] * game.startswith("Pong") + ["q_net.0.weight", "q_net.0.bias"]  # an untrained habit is all zeros
+    head = ["q_net.0.weight", "q_net.0.bias"]
     for network in (model.q_net, model.q_net_target):
         assert differing(network.state_dict(), final_weights(run)) == ([] if "Breakout" in game else head)
 
@@ -205,7 +205,7 @@ DAMAGE = {
     "a changed setting": (lambda data: data.replace(b": 100", b": 900"), "checksum"),
     "a web page": (lambda _: b"<!DOCTYPE html><html>Not found</html>", "no safetensors file"),
     "another program's": (lambda _: safetensors.torch.save({"weight": th.ones(2)}), "but no agent"),
-    "newer": (lambda data: data.replace(b'format\\": 1', b'format\\": 2'), "has format 2"),
+    "newer": (lambda data: data.replace(b'format\\": 2', b'format\\": 3'), "has format 3"),
 }
 
 
@@ -261,13 +261,12 @@ class MaskedRows(Toy):
 gym.register("MaskedRows-v0", MaskedRows)
 
 
-def test_training_on_keeps_masking_or_says_that_it_is_off():
+def test_training_on_keeps_masking():
     first = train(env="MaskedRows-v0", action_masking=True)
     second = train("-i", RunFolder(first).final_model, env="MaskedRows-v0", folder="zip")
     assert RunFolder(second).config["action_masking"] is True
     cli("export", first, "-o", FILE)
-    with pytest.warns(UserWarning, match="will try illegal actions"):
-        train("-i", FILE, env="MaskedRows-v0", folder="file")
+    assert DTQN.load(RunFolder(train("-i", FILE, env="MaskedRows-v0", folder="file")).final_model).action_masking
 
 
 def test_attention_is_recorded_in_an_environment_that_cannot_draw():

@@ -57,11 +57,11 @@ def train_cartpole(*flags, cut_at=None):
         cli(*arguments)
 
 
-@pytest.mark.parametrize("vec_env", ["dummy", "ale"])
-def test_train_enjoy_and_eval_with_the_defaults(vec_env, capsys):
-    flags = ["--eval-freq", 48, "--eval-episodes", 1, "--vec-env", vec_env, "--save-replay-buffer"]
+@pytest.mark.parametrize(("flags", "kind"), [([], "Sprite"), (["--vec-env", "ale", "-conf", "dtqn/conv"], "Conv")])
+def test_train_enjoy_and_eval_with_the_defaults(flags, kind, capsys):
+    flags = [*flags, "--eval-freq", 48, "--eval-episodes", 1, "--save-replay-buffer"]
     cli("train", "--env", BREAKOUT, "-n", 48, *flags, "-params", "learning_starts:16", "n_envs:2")
-    network, output = "Network: DTQN with ConvDTQNExtractor (small)", capsys.readouterr().out
+    network, output = f"Network: DTQN with {kind}DTQNExtractor (small)", capsys.readouterr().out
     assert network in output and "parameters, on c" in output and "48/48" in output
     run = Path(f"logs/dtqn/{BREAKOUT}_1")
     assert {"best_model.zip", "evaluations.npz", "replay_buffer.pkl", "rl_model_48_steps.zip"} < set(os.listdir(run))
@@ -75,7 +75,9 @@ def test_train_enjoy_and_eval_with_the_defaults(vec_env, capsys):
     (cycle,) = (name for name in players if name.startswith("cycle "))
     held = {"hold NOOP", "hold FIRE", "hold LEFT", "hold RIGHT"}
     assert set(players) == {"agent", "random", *held, cycle, "agent, unrelated screens"}
-    assert players["random"]["capped"] == [True, True]
+    assert players["random"]["capped"] == [True, True] and json.loads(Path("scores.json").read_text())["opening"]
+    cli("eval", run, "--eval-episodes", 1, "--held-episodes", 0, "--max-steps", 1, "--no-opening", "--json", "s.json")
+    assert not json.loads(Path("s.json").read_text())["opening"]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +153,21 @@ def test_any_folder_name_works(capsys):
 
 def test_num_threads_limits_the_emulators_too():
     with patch("sb3_dtqn.envs.threaded.AtariVectorEnv", wraps=AtariVectorEnv) as made:
-        cli("train", "--env", BREAKOUT, "-n", 1, "--vec-env", "ale", "--num-threads", 1, "--eval-freq", -1)
+        cli(
+            "train",
+            "--env",
+            BREAKOUT,
+            "-n",
+            1,
+            "-conf",
+            "dtqn/conv",
+            "--vec-env",
+            "ale",
+            "--num-threads",
+            1,
+            "--eval-freq",
+            -1,
+        )
     assert made.call_args.kwargs["num_threads"] == 1
 
 
@@ -184,7 +200,21 @@ def test_a_run_begun_from_a_model_resumes_without_it(capsys):
 
 
 def test_resume_with_threaded_emulators():
-    flags = ["--env", BREAKOUT, "-n", 1600, "--vec-env", "ale", "--save-freq", 800, "--eval-freq", -1, "-params"]
+    flags = [
+        "--env",
+        BREAKOUT,
+        "-conf",
+        "dtqn/conv",
+        "-n",
+        1600,
+        "--vec-env",
+        "ale",
+        "--save-freq",
+        800,
+        "--eval-freq",
+        -1,
+        "-params",
+    ]
     with patch.dict(os.environ, POWER_CUT="1500"), pytest.raises(SystemExit):
         cli("train", *flags, "n_envs:2", "callback:'tests.zoo.test_launch.PowerCut'")
     cli("train", "--resume", f"logs/dtqn/{BREAKOUT}_1")
