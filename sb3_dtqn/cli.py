@@ -75,6 +75,7 @@ def _add_scoring_flags(parser: Parser, with_defaults: bool) -> None:
     add("--held-episodes", type=int, default=3, help="games that choose the held action (3); 0 skips all baselines")
     add("--epsilon", type=float, default=epsilon, help=f"the agent's chance of a random action ({EPSILON})")
     add("--max-steps", type=int, default=MAX_STEPS, help="stop and flag a game that lasts this long (%(default)s)")
+    add("--opening", action=argparse.BooleanOptionalAction, help="open Atari games with random actions; papers don't")
     add("--device", default="auto", help="PyTorch device (auto)")
 
 
@@ -113,7 +114,6 @@ def _eval_flags(score: Parser) -> None:
     _add_model_flags(score)
     _add_scoring_flags(score, with_defaults=True)
     score.add_argument("--control", action="store_true", help="play on unrelated screens even with --held-episodes 0")
-    score.add_argument("--no-opening", action="store_true", help="start Atari games with no-ops alone, as papers do")
     score.add_argument("--seed", type=int, default=0, help="seeds the games (0)")
     score.add_argument("--num-threads", type=int, default=1, help="PyTorch threads (1)")
     score.add_argument("--json", metavar="FILE", help="also write every game's score to this file")
@@ -243,7 +243,7 @@ def _eval(args: argparse.Namespace) -> None:
         device=args.device,
         json_path=args.json,
         control=args.control,
-        opening=not args.no_opening,
+        opening=args.opening is not False,
     )
 
 

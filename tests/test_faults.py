@@ -140,6 +140,7 @@ def test_any_key_may_name_an_onnx_input_and_the_file_holds_no_path():
 def test_a_model_with_a_compiled_extractor_loads(algorithm):
     model = small(algorithm, Toy(SPACES["box"]), policy_kwargs=dict(features_extractor_class=RowDTQNExtractor))
     model.q_net.features_extractor = th.compile(model.q_net.features_extractor, backend="eager")
+    model.set_parameters(model.get_parameters())
     model.save("model")
     assert th.equal(weights(algorithm.load("model", device="cpu")), weights(model))
 

@@ -23,7 +23,8 @@ STORED_NAMES = {
     "nets.sprites": "SpriteDTQNExtractor",
     "nets.history": "HistoryExtractor",
     "nets.policies": "QPolicy HistoryPolicy MultiInputPolicy ViTPolicy ProjectionPolicy ConvPolicy DCQNPolicy "
-    "SpritePolicy PaperViTPolicy PaperProjectionPolicy PaperConvPolicy PaperDCQNPolicy",
+    "SpritePolicy StandardisedProjectionPolicy "
+    "PaperViTPolicy PaperProjectionPolicy PaperConvPolicy PaperDCQNPolicy",
     "replay.buffer": "SequentialReplayBuffer _unpickle_chunk",
     "replay.priorities": "Priorities",
     "learning.loss_switch": "LossSwitch",

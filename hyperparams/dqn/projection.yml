@@ -1,9 +1,6 @@
 # --algo dqn: the small projection transformer on stock DQN, for any Atari game.
 atari:
-  policy: sb3_dtqn.nets.policies.ProjectionPolicy
-  policy_kwargs:  # without this, the still background drowns all that moves
-    features_extractor_kwargs:
-      standardise: true
+  policy: sb3_dtqn.nets.policies.StandardisedProjectionPolicy  # or the still background drowns what moves
   env_wrapper:
     - sb3_dtqn.AtariPreprocessing:
         move_on_reset: false

@@ -2,7 +2,4 @@
 extends: conv.yml
 
 atari:
-  policy: sb3_dtqn.nets.policies.ProjectionPolicy
-  policy_kwargs:
-    features_extractor_kwargs:
-      standardise: true
+  policy: sb3_dtqn.nets.policies.StandardisedProjectionPolicy

@@ -20,7 +20,6 @@ from sb3_dtqn.compat.models import saved_attribute, wrap_as_in_training
 from sb3_dtqn.compat.wrappers import copy_normalization
 from sb3_dtqn.envs.make import make_twin
 from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, as_scored, list_actions, mask_reader, play, uses_masks
-from sb3_dtqn.evaluation.starts import with_opening
 from sb3_dtqn.files import atomic_write
 
 
@@ -120,7 +119,7 @@ class EpisodeEvalCallback(GameCallback):
     def _evaluate(self) -> None:
         copy_normalization(self.training_env, self.env)
         games = play(
-            with_opening(self.env),
+            self.env,
             as_scored(self.model, self.env),
             self.n_eval_episodes,
             self.epsilon,

@@ -12,15 +12,15 @@ def has_native_bf16(device: th.device) -> bool:
     return device.type == "cpu" and th.backends.mkldnn.is_available() and th.cpu._is_avx512_bf16_supported()
 
 
-def save_as_uncompiled(module: th.nn.Module) -> None:
-    """``torch.compile`` puts ``_orig_mod`` into the names of weights, and a fresh network would refuse those."""
-    module.register_state_dict_post_hook(_without_compiled_names)
+def accept_compiled_names(module: th.nn.Module) -> None:
+    """``torch.compile`` puts ``_orig_mod`` into the names of saved weights, and a fresh network would refuse those."""
+    module.register_load_state_dict_pre_hook(_rename_compiled)
 
 
-def _without_compiled_names(module: th.nn.Module, state: dict[str, th.Tensor], *_: object) -> None:
-    if any("_orig_mod." in name for name in state):
-        for name in list(state):
-            state[name.replace("_orig_mod.", "")] = state.pop(name)
+def _rename_compiled(module: th.nn.Module, state: dict[str, th.Tensor], prefix: str, *_: object) -> None:
+    if compiled := {name for name in state if "_orig_mod." in name.removeprefix(prefix)}:
+        for name in compiled - module.state_dict(prefix=prefix).keys():
+            state[prefix + name.removeprefix(prefix).replace("_orig_mod.", "")] = state.pop(name)
 
 
 def clipped_step(optimizer: th.optim.Optimizer, loss: th.Tensor, max_grad_norm: float | None) -> th.Tensor:

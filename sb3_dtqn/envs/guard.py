@@ -10,10 +10,12 @@ from ale_py import AtariEnv
 from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 
+from sb3_dtqn.envs.unseen import UnseenWrapper
+
 _CHECKED_STEPS = 200
 
 
-class Guard(gym.Wrapper):
+class Guard(UnseenWrapper):
     """Hands out copies, since SB3 keeps observations and writes into infos. It checks the first steps in full."""
 
     def __init__(self, env: gym.Env) -> None:

@@ -3,14 +3,15 @@
 import warnings
 from typing import Any, SupportsFloat
 
-import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+from sb3_dtqn.envs.unseen import UnseenWrapper
 
 _METHOD, _FINAL = "action_masks", "final_action_masks"
 
 
-class FinalMasks(gym.Wrapper):
+class FinalMasks(UnseenWrapper):
     """Keeps the legal actions of the state where a time limit cuts an episode, before a ``VecEnv`` resets it."""
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:

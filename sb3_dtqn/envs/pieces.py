@@ -1,5 +1,8 @@
 """Cutting a screen of palette indices into pieces of one colour. It is compiled by numba, and slow to import."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import numpy as np
 from numba import njit
 
@@ -9,11 +12,20 @@ REACH = 2  # pixels of one colour belong together if they are at most this far a
 # The console gives a sprite one colour on each line, so one of several colours is a pile of stripes.
 STRIPE_HEIGHT, NARROWEST, WIDEST = 4, 3, 16
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _EACH_BYTE = np.uint64(0x0101010101010101)  # screens are read eight pixels at a time, as most of them are plain
 _ROW, _START, _END, _COLOUR = range(4)  # of a run, which is a stretch of one colour within a row
 
 
-@njit(cache=True)
+def compiled(function: Function) -> Function:
+    try:
+        return njit(cache=True)(function)
+    except RuntimeError:  # nowhere to write the cache, as in some containers, so each process compiles it
+        return njit(function)
+
+
+@compiled
 def overlay(frames: np.ndarray) -> tuple[np.ndarray, int]:
     """One screen of a step's frames (frames, height, width), oldest first, and its commonest colour.
 
@@ -41,7 +53,7 @@ def overlay(frames: np.ndarray) -> tuple[np.ndarray, int]:
     return screen, int(counts.argmax())
 
 
-@njit(cache=True)
+@compiled
 def _find_runs(screen: np.ndarray, background: int) -> np.ndarray:
     runs, n, width = np.empty((screen.size, 4), np.int16), 0, screen.shape[1]
     words = screen.reshape(-1).view(np.uint64).reshape(len(screen), -1)
@@ -59,7 +71,7 @@ def _find_runs(screen: np.ndarray, background: int) -> np.ndarray:
     return runs[:n]
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _root(parents: np.ndarray, i: int) -> int:
     while parents[i] != i:
         parents[i] = parents[parents[i]]
@@ -67,13 +79,13 @@ def _root(parents: np.ndarray, i: int) -> int:
     return i
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _join(parents: np.ndarray, i: int, j: int) -> None:
     i, j = _root(parents, i), _root(parents, j)
     parents[max(i, j)] = min(i, j)
 
 
-@njit(cache=True)
+@compiled
 def _number(parents: np.ndarray) -> tuple[np.ndarray, int]:
     """Each member's group, numbered in the order of their first members, and how many there are."""
     groups, n = np.empty(len(parents), np.int32), 0
@@ -83,7 +95,7 @@ def _number(parents: np.ndarray) -> tuple[np.ndarray, int]:
     return groups, n
 
 
-@njit(cache=True)
+@compiled
 def _join_runs(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The forest in which near runs of one colour are joined, and the pairs where one lies on another colour."""
     parents, stacked, n = np.arange(len(runs)), np.empty((2 * len(runs), 2), np.int32), 0
@@ -104,7 +116,7 @@ def _join_runs(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return parents, stacked[:n]
 
 
-@njit(cache=True)
+@compiled
 def _measure(runs: np.ndarray, groups: np.ndarray, n: int) -> np.ndarray:
     """The columns up to ``AREA``. A piece has the colour of its first run."""
     pieces = np.zeros((n, AREA + 1), np.int32)
@@ -120,7 +132,7 @@ def _measure(runs: np.ndarray, groups: np.ndarray, n: int) -> np.ndarray:
     return pieces
 
 
-@njit(cache=True)
+@compiled
 def _places_of_largest(areas: np.ndarray) -> np.ndarray:
     """Each piece's row among the ``MAX_PIECES`` that are kept, or -1."""
     smallest = 1
@@ -133,7 +145,7 @@ def _places_of_largest(areas: np.ndarray) -> np.ndarray:
     return places
 
 
-@njit(cache=True)
+@compiled
 def find_pieces(screen: np.ndarray, background: int) -> np.ndarray:
     """A sprite's row for each piece, in reading order, with the columns that need no earlier step."""
     runs = _find_runs(screen, background)
@@ -158,7 +170,7 @@ def find_pieces(screen: np.ndarray, background: int) -> np.ndarray:
     return pieces
 
 
-@njit(cache=True)
+@compiled
 def _draw_pictures(pieces: np.ndarray, runs: np.ndarray, owners: np.ndarray) -> None:
     """The percentage of each cell that a piece covers, in a grid over its box.
 

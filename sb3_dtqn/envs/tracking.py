@@ -1,9 +1,8 @@
 """Following pieces from step to step, and choosing those that an agent sees. It is compiled by numba."""
 
 import numpy as np
-from numba import njit
 
-from sb3_dtqn.envs.pieces import find_pieces, overlay
+from sb3_dtqn.envs.pieces import compiled, find_pieces, overlay
 from sb3_dtqn.spaces import (
     AGE,
     AREA,
@@ -35,13 +34,13 @@ def no_tracks() -> np.ndarray:
     return np.zeros((0, N_COLUMNS + 1), np.int32)
 
 
-@njit(cache=True)
+@compiled
 def _looks(rows: np.ndarray) -> np.ndarray:
     """One number for each row's colour and size."""
     return (rows[:, COLOUR].astype(np.int64) * 256 + rows[:, WIDTH]) * 256 + rows[:, HEIGHT]
 
 
-@njit(cache=True)
+@compiled
 def _match(pieces: np.ndarray, tracks: np.ndarray) -> np.ndarray:
     """Each piece's track, or -1. One that hasn't moved keeps its track, and the others take the nearest of the rest."""
     matches, free = np.full(len(pieces), -1), np.ones(len(tracks), np.bool_)
@@ -68,7 +67,7 @@ def _match(pieces: np.ndarray, tracks: np.ndarray) -> np.ndarray:
     return matches
 
 
-@njit(cache=True)
+@compiled
 def _follow(pieces: np.ndarray, tracks: np.ndarray) -> np.ndarray:
     """The new tracks: these pieces with their motion, and then the tracks that are hidden."""
     matches, n = _match(pieces, tracks), len(pieces)
@@ -97,7 +96,7 @@ def _follow(pieces: np.ndarray, tracks: np.ndarray) -> np.ndarray:
     return new[:n]
 
 
-@njit(cache=True)
+@compiled
 def _dullness(sprites: np.ndarray) -> np.ndarray:
     """Scenery and crowds are dull: this grows with the look-alikes that a sprite has, and with its time at rest."""
     looks, dullness = _looks(sprites), np.zeros(len(sprites))
@@ -109,7 +108,7 @@ def _dullness(sprites: np.ndarray) -> np.ndarray:
     return dullness
 
 
-@njit(cache=True)
+@compiled
 def _ranks(keys: np.ndarray) -> np.ndarray:
     """Each key's place in a stable sort. For a few hundred, counting is as quick as sorting and compiles sooner."""
     places = np.zeros(len(keys), np.int64)
@@ -121,7 +120,7 @@ def _ranks(keys: np.ndarray) -> np.ndarray:
     return places
 
 
-@njit(cache=True)
+@compiled
 def find_sprites(frames: np.ndarray, tracks: np.ndarray, sprites: np.ndarray) -> np.ndarray:
     """Fills ``sprites`` from a step's frames, liveliest first, and returns the tracks to pass at the next step."""
     screen, background = overlay(frames)

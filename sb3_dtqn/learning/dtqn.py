@@ -21,6 +21,7 @@ from sb3_dtqn.compat.models import check_first_action
 from sb3_dtqn.compat.torch import has_native_bf16
 from sb3_dtqn.envs.joystick import switches
 from sb3_dtqn.envs.masks import has_masks, prepare_masks
+from sb3_dtqn.envs.sprites import check_not_normalised
 from sb3_dtqn.envs.usable import prepared
 from sb3_dtqn.learning.actor import Actor
 from sb3_dtqn.learning.habits import Habits
@@ -296,6 +297,7 @@ class DTQN(Actor):
 
     def _check_options(self) -> None:
         self._check_buffer(self.n_steps)
+        check_not_normalised(self.env)
         space: Any = self.observation_space
         check_memory(f"batch_size={self.batch_size}", 4 * self.batch_size * flatdim(space))
         self._takes_images = is_sb3_image(space) and frame_layout(space).shape[0] <= MAX_CHANNELS

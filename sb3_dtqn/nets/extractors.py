@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_dtqn.compat.torch import save_as_uncompiled
+from sb3_dtqn.compat.torch import accept_compiled_names
 from sb3_dtqn.nets.configs import DCQNConfig, PatchConfig, ProjectionConfig, TransformerConfig, resolve, warn_if_idle
 from sb3_dtqn.nets.frames import Frames
 from sb3_dtqn.nets.readouts import make_dense, make_readout
@@ -158,7 +158,7 @@ class DCQNExtractor(BaseFeaturesExtractor):
 
         self.size, self.config = size, config
         self.frames, self.stem = frames, stem
-        save_as_uncompiled(self)
+        accept_compiled_names(self)
         self.dropout = nn.Dropout(config.dropout)
         self.dense = make_dense(prod(shape), config.dense, config.layer_norm)
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from sb3_dtqn.checks import check_count, check_flag
 from sb3_dtqn.compat.models import network_arguments
-from sb3_dtqn.compat.torch import save_as_uncompiled
+from sb3_dtqn.compat.torch import accept_compiled_names
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
 from sb3_dtqn.nets.heads import Head
 from sb3_dtqn.nets.history import HistoryExtractor
@@ -82,7 +82,7 @@ class QPolicy(DQNPolicy):
             optimizer_kwargs=optimizer_kwargs,
             **kwargs,
         )
-        save_as_uncompiled(self)
+        accept_compiled_names(self)
 
     def make_q_net(self) -> QNetwork:
         arguments = network_arguments(self)
@@ -146,6 +146,10 @@ class ViTPolicy(QPolicy):
 
 class ProjectionPolicy(QPolicy):
     extractor = ProjectionDTQNExtractor
+
+
+class StandardisedProjectionPolicy(ProjectionPolicy):
+    extractor_kwargs: ClassVar = {"standardise": True}
 
 
 class ConvPolicy(QPolicy):

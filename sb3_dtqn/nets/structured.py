@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_dtqn.compat.torch import save_as_uncompiled
+from sb3_dtqn.compat.torch import accept_compiled_names
 from sb3_dtqn.nets.configs import DictConfig, GridConfig, PartsConfig, RowConfig, VectorConfig, resolve
 from sb3_dtqn.nets.parts import Part, make_part, vector_inputs
 from sb3_dtqn.nets.readings import GridReading, Reading, read, read_keys, setting_names
@@ -145,7 +145,7 @@ class VectorExtractor(BaseFeaturesExtractor):
         self.size, chosen = size, vector_inputs(observation_space, config.standardise)
         self.dense = Standardised(make_dense(len(chosen), config.dense, config.layer_norm), chosen)
         self.dropout = nn.Dropout(config.dropout)
-        save_as_uncompiled(self)
+        accept_compiled_names(self)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self.dropout(self.dense(observations.reshape(observations.shape[0], -1).float()))

@@ -6,7 +6,7 @@ import torch as th
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_dtqn.compat.torch import save_as_uncompiled
+from sb3_dtqn.compat.torch import accept_compiled_names
 from sb3_dtqn.nets.block import GatedBlock, SelfAttention
 from sb3_dtqn.nets.configs import BlockConfig
 from sb3_dtqn.nets.readouts import hiding, make_dense
@@ -36,7 +36,7 @@ class Transformer(BaseFeaturesExtractor):
             *(GatedBlock(*shape, config.gate, config.dropout, attention) for _ in range(config.depth))
         )
         self.readout = readout
-        save_as_uncompiled(self)
+        accept_compiled_names(self)
         self.dense = make_dense(pooled, config.dense, config.layer_norm)
 
     def _features(

@@ -16,6 +16,7 @@ from sb3_dtqn.zoo.configs import (
     apply_flags,
     choose_config,
     find_config,
+    in_effect,
     is_atari,
     keeps_stored,
     plain,
@@ -47,6 +48,7 @@ class Grid:
     minutes: float | None = None  # for each run, in place of its entry's n_timesteps
     clock: str = "wall"
     preset: str | None = None
+    opening: bool = False  # whether scored Atari games open with random actions
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> "Grid":
@@ -60,7 +62,8 @@ class Grid:
 
         flags = {"minutes": None, "clock": None, "preset": None, "dry_run": False, **flags}
         check_budget(flags["n_timesteps"], flags["minutes"], flags["clock"], flags["vec_env"])
-        flags["clock"] = flags["clock"] or "wall"
+        flags["clock"], asked_opening = flags["clock"] or "wall", flags.get("opening")
+        flags["opening"] = not (flags["preset"] or flags.get("paper")) if asked_opening is None else asked_opening
 
         names, places, packaged = [], {}, {}
         configs: dict[str, Any] = {}
@@ -89,7 +92,8 @@ class Grid:
         stored = cls.read(root) if (root / SETTINGS_FILE).exists() else None
         begun = stored.begun(root) if stored else []
         if stored and begun:
-            grid = replace(grid, preset=grid.preset or stored.preset)
+            opening = stored.opening if asked_opening is None else asked_opening
+            grid = replace(grid, preset=grid.preset or stored.preset, opening=opening)
             for name in packaged.keys() & stored.configs.keys():
                 grid.configs[name]["entries"] = _as_begun(name, packaged[name], stored, grid, flags)
             grid.check_folder(root)  # which is quicker than what follows
@@ -227,7 +231,7 @@ def _shared(grid: Grid, begun: list[Job], new: Grid, begun_with: list[str]) -> d
         if job.config in new.configs and job.env in new.envs:
             config = grid.configs[job.config]
             own = settings["configs"].setdefault(job.config, {"algo": config["algo"]})
-            own[job.env] = apply_flags(config["entries"][job.env], {})
+            own[job.env] = in_effect(config["entries"][job.env], config["algo"])
     return settings
 
 

@@ -82,7 +82,7 @@ def _score(grid: Grid, job: Job, device: str) -> None:
     if grid.held_episodes:
         with suppress(Timeout), FileLock(path.with_suffix(".lock"), blocking=False):  # or another job is at it
             if not path.exists():
-                env = with_opening(trained.make_env())
+                env = with_opening(trained.make_env()) if grid.opening else trained.make_env()
                 players = play_baselines(env, grid.eval_episodes, grid.held_episodes, grid.max_steps, EVALUATION_SEED)
                 record = {"format": FORMAT, "players": {name: asdict(games) for name, games in players.items()}}
                 with atomic_write(path) as file:
@@ -97,5 +97,6 @@ def _score(grid: Grid, job: Job, device: str) -> None:
         seed=EVALUATION_SEED,
         device=device,
         json_path=str(job.scores),
+        opening=grid.opening,
         control=grid.held_episodes > 0,
     )

@@ -77,6 +77,8 @@ def describe_protocol(grid: Grid) -> str:
         notes.append(f"Runs last {ours} steps, and the published ones {preset.steps:,}.")
     if any("AtariSprites" in str(entry.get("env_wrapper")) for _, entry in entries):
         notes.append("Some configs see sprites, and can't be compared with published agents, which learn from pixels.")
+    if grid.opening:
+        notes.append("Scored games open with random actions, and the published ones with no-ops alone.")
     if missing := [env for env in preset.envs if env not in grid.envs]:
         notes.append(f"{len(missing)} of its {len(preset.envs)} environments are left out or replaced by --env.")
     for name, published in preset.defaults.items():

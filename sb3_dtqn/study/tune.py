@@ -21,7 +21,7 @@ from sb3_dtqn.compat.zoo import make_pruner, make_sampler
 from sb3_dtqn.evaluation.play import Games
 from sb3_dtqn.zoo.build import Builder
 from sb3_dtqn.zoo.checking import checked
-from sb3_dtqn.zoo.configs import apply_flags, choose_config, keeps_stored, plain, short_name, write_config
+from sb3_dtqn.zoo.configs import apply_flags, choose_config, in_effect, keeps_stored, plain, short_name, write_config
 from sb3_dtqn.zoo.launch import spec_of
 from sb3_dtqn.zoo.run import run
 from sb3_dtqn.zoo.search_space import SearchSpace
@@ -102,7 +102,7 @@ class Tuner:
         asked = self.variant.apply(begun, self.flags)
         if packaged and begun != self.entry and keeps_stored(packaged, begun, self.entry, asked):
             self._set_entry(apply_flags(begun, {}))
-        stored, settings = {**stored, **apply_flags(begun, {})}, self._settings()
+        stored, settings = (in_effect(each, self.algo) for each in (stored, self._settings()))
         if changed := sorted(name for name in {*stored, *settings} if stored.get(name) != settings.get(name)):
             raise ValueError(
                 f"The study {self.name} was started with other settings for {', '.join(changed)}, so its trials "

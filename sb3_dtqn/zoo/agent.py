@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.compat.callbacks import attach_callbacks
 
@@ -33,16 +34,20 @@ def make_agent(
     options: dict[str, Any] = {"verbose": 0, **{name: overrides.pop(name) for name in _OPTIONS if name in overrides}}
     if isinstance(env_id, str):
         env_id, options["gym_packages"] = split_module(env_id)
-    elif isinstance(env_id, gym.Env):
-        if overrides.setdefault("n_envs", 1) != 1:
-            raise ValueError("One environment can't be n_envs of them: give make_agent a function that makes each")
-        env_id = partial(_Borrowed, env_id)
-    with nullcontext(env_id) if isinstance(env_id, str) else _registered(env_id) as name:
+    elif isinstance(env_id, gym.Env) and overrides.setdefault("n_envs", 1) != 1:
+        raise ValueError("One environment can't be n_envs of them: give make_agent a function that makes each")
+    with _named(env_id) as name:
         builder = Builder(make_spec(name, config, hyperparams=overrides, seed=-1 if seed is None else seed, **options))
-        builder.give_evaluation_env(builder.callbacks)
+        evaluation: Any = builder.give_evaluation_env(builder.callbacks)
+        if isinstance(env_id, gym.Env) and evaluation and _is_borrowed(evaluation.eval_env):
+            raise ValueError("Evaluating in the one environment would spoil its episodes: give make_agent a function")
         model = builder.make_model(builder.make_env())
     attach_callbacks(model, builder.callbacks)
     return model
+
+
+def _is_borrowed(env: Any) -> bool:
+    return isinstance(env, VecEnv) and any(env.env_is_wrapped(_Borrowed))
 
 
 class _Borrowed(gym.Wrapper):
@@ -50,6 +55,22 @@ class _Borrowed(gym.Wrapper):
 
     def close(self) -> None:
         pass
+
+
+@contextmanager
+def _named(env: str | gym.Env | Callable[..., gym.Env]) -> Iterator[str]:
+    if isinstance(env, str):
+        yield env
+    elif isinstance(env, gym.Env):
+        own = env.unwrapped.spec
+        try:
+            with _registered(partial(_Borrowed, env)) as name:
+                yield name
+        finally:
+            env.unwrapped.spec = own
+    else:
+        with _registered(env) as name:
+            yield name
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
 from sb3_dtqn.checks import check_choice, check_count, check_limit, check_memory, check_number
 from sb3_dtqn.compat.rollouts import is_reshaped
 from sb3_dtqn.envs.make import MAX_ENVS, VEC_ENVS
+from sb3_dtqn.envs.sprites import check_not_normalised
 from sb3_dtqn.learning.settings import check_settings
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
@@ -96,6 +97,7 @@ def checked(spec: RunSpec, places: Mapping[str, str] | None = None) -> RunSpec:
         with closing(builder.make_env(n_envs=None if spec.algo == "ppo" else 1)) as env:
             _check_actions(spec, env)
             _check_frame_skip(spec, env)
+            check_not_normalised(env)
             _check_sizes(builder, env)
             try:
                 with redirect_stdout(None):  # the real model will say what it chose

@@ -134,7 +134,7 @@ def read_located_entry(config: Path, env_id: str) -> tuple[dict[str, Any], dict[
         _check_top_level(path, entries, names)
         name = next((name for name in names if name in entries), None)
         if name is None:
-            if found and entries.keys() - {"extends"}:
+            if found and entries.keys() - {"extends"} and (path == config or not short_name(path)):
                 warnings.warn(
                     f"{path} changes nothing for {env_id}: it has no entry {' or '.join(names)}", stacklevel=2
                 )
@@ -216,6 +216,16 @@ def keeps_stored(name: str, stored: dict[str, Any], today: dict[str, Any], asked
     if changed := sorted(key for key in {*stored, *today} if stored.get(key) != today.get(key)):
         warnings.warn(f"{name} carries on with the {', '.join(changed)} that the study began with", stacklevel=2)
     return True
+
+
+def in_effect(entry: Mapping[str, Any], algo: str) -> dict[str, Any]:
+    """The entry in a form that is equal for two ways of writing the same settings."""
+    register()
+    defaults = {name: each.default for name, each in signature(ALGOS[algo]).parameters.items()}
+    entry = {key: value for key, value in apply_flags(entry, {}).items() if value != defaults.get(key, ...)}
+    if policy := ALGOS[algo].policy_aliases.get(str(entry.get("policy"))):
+        entry["policy"] = f"{policy.__module__}.{policy.__qualname__}"
+    return entry
 
 
 def plain(settings: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_dtqn import DTQN, make_agent
 from tests.helpers import SPACES, Toy, cli, small
@@ -105,6 +106,21 @@ def test_make_agent_trains_in_one_given_environment():
     assert (model.n_envs, env.steps) == (1, 2)
     with pytest.raises(ValueError, match="n_envs"):
         make_agent(env, n_envs=2)
+
+
+def test_one_given_environment_keeps_its_id_and_is_not_evaluated_in():
+    env = gym.make("CartPole-v1")
+    with pytest.raises(ValueError, match="spoil its episodes"):
+        make_agent(env, callback="sb3_dtqn.EpisodeEvalCallback")
+    assert env.unwrapped.spec.id == "CartPole-v1"
+
+
+def test_a_vector_environment_still_reaches_the_users_attributes():
+    env = Toy()
+    env.action_masks = lambda: [True, True]
+    model = small(DTQN, DummyVecEnv([lambda: env]))
+    model.env.set_attr("length", 9)
+    assert env.length == model.env.envs[0].length == 9
 
 
 def test_an_id_may_name_its_module_and_an_environment_need_not_draw(monkeypatch, capsys):

@@ -7,7 +7,7 @@ import torch as th
 from PIL import Image
 from stable_baselines3 import DQN, PPO
 
-from sb3_dtqn import DTQN, SpriteDTQNExtractor, load_agent, load_checkpoint, make_atari
+from sb3_dtqn import DTQN, SpriteDTQNExtractor, load_agent, load_checkpoint, make_agent, make_atari
 from sb3_dtqn.evaluation.control import play_control
 from sb3_dtqn.evaluation.play import Strategy
 from sb3_dtqn.nets.relative import RelativeAttention, leading_bias
@@ -80,6 +80,8 @@ def test_only_attention_reaches_the_sprites_that_are_not_read_out():
 def test_other_observations_are_refused():
     with pytest.raises(ValueError, match='observation="sprites"'):
         SpriteDTQNExtractor(images(4, 84, 84))
+    with pytest.raises(ValueError, match="leave normalize out"):
+        make_agent(BREAKOUT, normalize=True)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,14 @@ def test_an_atari_study_reports_the_same_figures():
         pd.testing.assert_frame_equal(pd.read_csv(path), table)
 
 
+def test_an_atari_study_takes_a_second_seed_once_its_config_names_the_pixel_recipe(capsys):
+    Path("tiny.yml").write_text(write.CONFIG.replace("extends: dtqn", "extends: dtqn/conv"))
+    with in_process() as started:
+        cli(*write.ATARI_COMPARE.split(), "--seeds", 1, 2)
+        assert started == [("tiny", BREAKOUT, 2)]
+    assert "tiny is the only config to rank" in capsys.readouterr().out
+
+
 def test_a_tuning_study_takes_another_trial(capsys):
     cli(*write.TUNE.split(), "--n-trials", 1)
     assert "the best of 3" in capsys.readouterr().out

@@ -92,6 +92,5 @@ def _caption(benchmark: Benchmark, protocol: list[Row]) -> str:
             else "Like the published runs, these have none. "
         )
         + f"The published settings are {benchmark.protocol_source}; the other methods vary in details. "
-        "Also, our standard preprocessing presses FIRE for the agent at the start of each life, and scored games "
-        "open with a few random actions."
+        "Also, our standard preprocessing presses FIRE for the agent at the start of each life."
     )
