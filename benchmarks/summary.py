@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from sb3_dtqn.evaluation.control import CONTROL
-from sb3_dtqn.evaluation.published import game_name, published
+from sb3_dtqn.evaluation.published import game_name
 
 PICTURE = RESULTS.parents[1] / "docs/images/learning.png"
-SMOOTHING = 50  # training games
+SMOOTHING = 30  # training games
 
 Run = dict[str, Any]
 
@@ -38,9 +38,7 @@ def draw(axes: Axes, env_id: str, runs: list[Run]) -> None:
         steps = pd.Series(run["curve"]["steps"])  # the monitor's count includes the frames of resets
         steps = steps * min(run["final"]["steps"] / steps.max(), 1)
         smooth = pd.Series(run["curve"]["scores"]).rolling(SMOOTHING, min_periods=10).mean()
-        axes.plot(steps, smooth, color="C0", linewidth=1, label="DTQN" if run is runs[0] else None)
-    if paper := [score for column, score in published(env_id).items() if column.startswith("paper")]:
-        axes.axhline(max(paper), color="C1", label="the paper's best")
+        axes.plot(steps, smooth, color="C0", linewidth=1, label="DTQN on sprites" if run is runs[0] else None)
     blind = [games for name, games in runs[0]["final"]["players"].items() if not name.startswith("agent")]
     scored = [fmean(games["scores"]) for games in blind if len(games["scores"]) == len(blind[0]["scores"])]
     axes.axhline(max(scored), color="grey", linestyle="--", label="best blind player")
@@ -50,14 +48,14 @@ def draw(axes: Axes, env_id: str, runs: list[Run]) -> None:
 
 
 def main() -> None:
-    for folder in ("final", "stock"):
-        table = pd.DataFrame(map(describe, sorted(RESULTS.glob(f"{folder}/*.json"))))
+    for folder in ("final", "short", "pixels", "stock"):
+        table = pd.DataFrame(map(describe, sorted(RESULTS.glob(f"{folder}/*.json")))).astype({CONTROL: float})
         print(table.dropna(axis="columns", how="all").round(1).to_string(index=False), end="\n\n")
         seeds = table.groupby(table["run"].str.rpartition("-")[0].rename("over the seeds"))
         print(seeds[["score", CONTROL]].agg(["count", "mean", "sem"]).round(1).to_string(), end="\n\n")
 
     games = defaultdict(list)
-    for path in sorted(RESULTS.glob("final/*.json"), reverse=True):
+    for path in [*sorted(RESULTS.glob("final/*.json")), *sorted(RESULTS.glob("short/breakout-sprites-*.json"))]:
         run = json.loads(path.read_text())
         games[run["final"]["env"]].append(run)
     figure = Figure(figsize=(9, 5.6), layout="constrained")

@@ -53,6 +53,8 @@ def run_unseen(monitor: Any, game: Any, action: int, frames: int) -> float:
 class FramePlayer:
     """Plays an action for some frames, and keeps each as palette indices. Where it can, it draws none in colour."""
 
+    before_last: np.ndarray | None = None  # if it is given one, this receives the last frame but one in colour
+
     def __init__(self, env: gym.Env) -> None:
         inner = env.env if isinstance(env, NoopResetEnv) else env
         self.env, self.game, self.monitor = env, env.unwrapped, inner if can_run_unseen(inner) else None
@@ -62,6 +64,8 @@ class FramePlayer:
         game: Any = self.game
         total, terminated, truncated, info = 0.0, False, False, None
         for frame in frames:
+            if self.before_last is not None:
+                game.ale.getScreenRGB(self.before_last)
             if not (terminated or truncated):
                 if self.monitor is not None:
                     total += run_unseen(self.monitor, game, action, 1)

@@ -36,6 +36,7 @@ class _FindSprites(MaxAndSkipEnv):
 
     def reset(self, **kwargs: Any) -> AtariResetReturn:
         _, info = self.env.reset(**kwargs)
+        self.player.before_last = None
         self.frames[:], self.tracks, self.pressed[:] = self.ale.getScreen(), self.no_tracks, 0
         return self._observe(), info
 
@@ -43,6 +44,15 @@ class _FindSprites(MaxAndSkipEnv):
         outcome = self.player.play(action, self.frames)
         self.pressed = np.concatenate([self.switches[action], self.pressed[:-N_SWITCHES]])
         return self._observe(), *outcome
+
+    def render(self) -> Any:
+        """The brighter of the last two frames. One alone would lack the sprites that are drawn in turns."""
+        screen = self.env.render()
+        if not isinstance(screen, np.ndarray) or screen.shape[:2] != self.frames.shape[1:]:
+            return screen
+        if self.player.before_last is None:
+            self.player.before_last = screen.copy()
+        return np.maximum(screen, self.player.before_last)
 
     def _observe(self) -> np.ndarray:
         observation = np.zeros(self.observation_space.shape, np.int16)

@@ -153,6 +153,15 @@ def test_it_is_the_same_game_as_on_pixels(game, inner):
     assert sprites[-1][-1][1] > 400  # a whole game's frames
 
 
+def test_its_picture_shows_the_sprites_that_are_drawn_in_turns():
+    env = AtariSprites(gym.make("AsteroidsNoFrameskip-v4", render_mode="rgb_array"))
+    env.reset(seed=0)
+    for _ in range(20):
+        table, picture = env.step(0)[0], env.render()
+    boxes = table[table[:, WIDTH] > 0][:, BOX]
+    assert len(boxes) > 5 and all(picture[y : y + h, x : x + w].any() for x, y, w, h in boxes)
+
+
 def test_the_last_row_holds_the_last_actions():
     env = make_atari(BREAKOUT, seed=0, observation="sprites", max_sprites=20)
     env.reset()
