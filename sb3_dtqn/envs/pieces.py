@@ -1,7 +1,7 @@
 """Cutting a screen of palette indices into pieces of one colour. It is compiled by numba, and slow to import."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -12,13 +12,11 @@ REACH = 2  # pixels of one colour belong together if they are at most this far a
 # The console gives a sprite one colour on each line, so one of several colours is a pile of stripes.
 STRIPE_HEIGHT, NARROWEST, WIDEST = 4, 3, 16
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 _EACH_BYTE = np.uint64(0x0101010101010101)  # screens are read eight pixels at a time, as most of them are plain
 _ROW, _START, _END, _COLOUR = range(4)  # of a run, which is a stretch of one colour within a row
 
 
-def compiled(function: Function) -> Function:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     try:
         return njit(cache=True)(function)
     except RuntimeError:  # nowhere to write the cache, as in some containers, so each process compiles it
