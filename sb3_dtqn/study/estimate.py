@@ -50,7 +50,7 @@ def _measure(spec: RunSpec, model: Any) -> _Cost:
         seconds = 60 * spec.minutes
         warm_up = min(warm_up, seconds * warm_up_rate)
         steps = round(warm_up + (seconds - warm_up / warm_up_rate) * rate)
-    return _Cost(steps, seconds * wall_elapsed / elapsed, _disk(model, steps))
+    return _Cost(steps, seconds if spec.clock == "wall" else seconds * wall_elapsed / elapsed, _disk(model, steps))
 
 
 def _disk(model: Any, steps: int) -> float:
