@@ -16,14 +16,16 @@ from sb3_dtqn import (
     ResumableCheckpointCallback,
     SequentialReplayBuffer,
     load_checkpoint,
+    make_atari,
 )
 from sb3_dtqn.learning.learner import GPU_READ_INTERVAL
-from tests.helpers import Toy, images, small, weights
+from sb3_dtqn.nets.policies import SpritePolicy
+from tests.helpers import BREAKOUT, Toy, images, small, weights
 
 pytestmark = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
 
 EXTRACTORS = dict(vit=DTQNExtractor, projection=ProjectionDTQNExtractor, conv=ConvDTQNExtractor, dcqn=DCQNExtractor)
-NETWORKS = [*EXTRACTORS, "history"]
+NETWORKS = [*EXTRACTORS, "history", "sprites"]
 OPTIONS = dict(double_q=True, prioritized_replay=True, loss="hl_gauss", value_range=(-10, 10), terminal_value=-3)
 FAST = pytest.mark.parametrize("fast", [{}, dict(bf16=True, compile=True)], ids=["plain", "fast"])
 
@@ -37,6 +39,8 @@ def agent(network, device="cuda", **kwargs):
     kwargs = {**OPTIONS, "device": device, **kwargs}
     if network == "history":
         return small(DTQN, HistoryWrapper(Toy(), 5), "HistoryPolicy", **kwargs)
+    if network == "sprites":
+        return small(DTQN, make_atari(BREAKOUT, observation="sprites"), SpritePolicy, **kwargs)
     policy_kwargs = dict(features_extractor_class=EXTRACTORS[network])
     return small(DTQN, Toy(images(4, 36, 36)), "CnnPolicy", policy_kwargs=policy_kwargs, random_shift=2, **kwargs)
 
