@@ -82,10 +82,10 @@ class SpriteDTQNExtractor(Transformer):
                 f"SpriteDTQNExtractor reads the lists of AtariSprites, not shape {observation_space.shape}: use "
                 'make_atari(ID, observation="sprites"), or that wrapper with no frame stack and no normalisation'
             )
-        readout = SetPool(config.width)
+        tokenizer, readout = SpriteTokenizer(config.width), SetPool(config.width)
         pooled = readout.n_features + N_PRESSED
         super().__init__(observation_space, features_dim=[pooled, *config.dense][-1])
-        self.size, self.config, self.tokenizer = size, config, SpriteTokenizer(config.width)
+        self.size, self.config, self.tokenizer = size, config, tokenizer
         self._add_layers(config, 0, readout, pooled, RelativeAttention if config.attention else None)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
