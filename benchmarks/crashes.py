@@ -165,7 +165,7 @@ def stop_and_resume(folder: Path, numbers: range, vec_env: str) -> list[dict[str
 
     model = load_checkpoint(run, DTQN, make_atari(GAME, N_ENVS), device="cpu")
     assert model.num_timesteps == budget and (run / f"{GAME}.zip").exists()
-    assert model.replay_buffer.store.end * N_ENVS == budget, "The buffer lost a step"  # type: ignore[attr-defined]
+    assert model.replay_buffer.store.end * N_ENVS == budget, "The buffer lost a step"
     assert model._n_updates == (budget - WARM_UP) // (N_ENVS * TRAIN_FREQ), "A warm-up was repeated, or updates were"
     assert model.replay_buffer.sample(BUFFER_SIZE).observations.flatten(1).any(dim=1).all()
     assert load_results(str(run))["l"].sum() <= 5 * budget, "The logs hold games that were played twice"

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 from sb3_dtqn.files import atomic_write
-from sb3_dtqn.study.records import read_records
+from sb3_dtqn.report.records import read_records
 
 KEPT = ("study.json", "baselines/*.json", "scores.json", "error.txt", "time.json", "*.yml", "*.monitor.csv")
 

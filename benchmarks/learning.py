@@ -15,7 +15,7 @@ from pathlib import Path
 from machine import RESULTS, describe_commit, describe_machine
 from stable_baselines3.common.monitor import load_results
 
-from sb3_dtqn.zoo.runs import RunFolder
+from sb3_dtqn.runs.folder import RunFolder
 
 FRAMES_PER_STEP = 4
 EVALUATION_SEED = 1000

@@ -21,8 +21,9 @@ from rl_zoo3.train import train as zoo_train
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_dtqn.cli import main as sb3_dtqn
-from sb3_dtqn.zoo.configs import find_config, read_entry
-from sb3_dtqn.zoo.runs import RunFolder
+from sb3_dtqn.config.lookup import read_entry
+from sb3_dtqn.config.packaged import find_config
+from sb3_dtqn.runs.folder import RunFolder
 
 TASKS = ("CartPoleNoVel-v1", "popgym-RepeatPreviousEasy-v0", "popgym-RepeatPreviousMedium-v0")
 AGENTS = ("DTQN", "DQN", "DQN, frame stack", "RecurrentPPO")
@@ -42,7 +43,7 @@ def stock_settings(agent: str, task: str, ours: dict[str, Any]) -> tuple[str, di
 
 
 def run(task: str, agent: str, seed: int, folder: Path) -> dict[str, Any]:
-    ours = read_entry(find_config("dtqn"), task)
+    ours = read_entry(find_config("dtqn"), task)[0]
     flags = ["--env", task, "--seed", str(seed), "-f", str(folder), "--gym-packages", "popgym", "--verbose", "0"]
     flags += ["--num-threads", "1", "--eval-freq", "-1", "--save-freq", "-1", "--device", "cpu"]
     start = time.perf_counter()

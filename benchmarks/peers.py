@@ -9,9 +9,9 @@ import torch as th
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_dtqn.compat.zoo import CONFIGS
-from sb3_dtqn.zoo.config_file import read_config
-from sb3_dtqn.zoo.configs import find_config
+from sb3_dtqn.config.file import read_config
+from sb3_dtqn.config.packaged import find_config
+from sb3_dtqn.sb3.zoo import CONFIGS
 
 Settings = dict[str, Any]
 Agent = tuple[str, Settings]  # the zoo's name of the algorithm, and a config entry

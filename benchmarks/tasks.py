@@ -17,10 +17,10 @@ from peers import TASKS, Settings, Task
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_dtqn import StopTrainingOnMinutes
-from sb3_dtqn.compat.wrappers import copy_normalization
-from sb3_dtqn.zoo.build import Builder
-from sb3_dtqn.zoo.configs import apply_flags
-from sb3_dtqn.zoo.spec import RunSpec
+from sb3_dtqn.agents.build import Builder
+from sb3_dtqn.config.entry import Entry, apply_flags
+from sb3_dtqn.config.spec import RunSpec
+from sb3_dtqn.sb3.wrappers import copy_normalization
 
 EVALUATION_SEED, EVALUATION_ENVS = 1000, 10
 
@@ -30,7 +30,7 @@ def run(task: Task, algo: str, settings: Settings, seed: int) -> dict[str, Any]:
     task.register()
     settings = apply_flags(settings, {"env_kwargs": task.env_kwargs})
     builder = Builder(
-        RunSpec(env=task.env, algo=algo, settings=settings, seed=seed, device="cpu", num_threads=1, verbose=0)
+        RunSpec(env=task.env, algo=algo, entry=Entry.stored(settings), seed=seed, device="cpu", num_threads=1, verbose=0)
     )
     model = builder.make_model(builder.make_env())
     model.learn(10**12, [StopTrainingOnMinutes(task.minutes, "cpu"), *builder.callbacks])

@@ -1,16 +1,12 @@
-"""Transformer Q-networks for Stable-Baselines3."""
+"""Transformer Q-networks for Stable-Baselines3. ``__init__.pyi`` lists the public names."""
 
-import sys
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import ale_py  # noqa: F401  # registers the Atari games
+import lazy_loader
+
+from sb3_dtqn.migrations.names import follow_renames
 
 __version__ = "0.1.0"
 
-# Importing loads PyTorch and registers the Atari games, which takes seconds. A bare --help needn't wait for that.
-if TYPE_CHECKING or sys.argv[1:] not in (["--help"], ["-h"], ["--version"]):
-    from sb3_dtqn.api import *  # noqa: F403
-    from sb3_dtqn.api import __all__ as __all__
-else:
-
-    def __getattr__(name: str) -> Any:
-        return getattr(import_module("sb3_dtqn.api"), name)
+# Each name is imported at its first use, since PyTorch and the zoo take seconds that `--help` needn't wait for.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+follow_renames()

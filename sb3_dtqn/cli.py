@@ -34,7 +34,7 @@ _NOT_FOR_TUNE = (
 
 def _add_zoo_flags(parser: Parser, command: str, without: str = "") -> None:
     """The flags of the zoo's command, but for those named. Adding one of them again replaces it."""
-    from sb3_dtqn.compat.zoo import add_flags
+    from sb3_dtqn.sb3.zoo import add_flags
 
     add_flags(parser, command, without.split())
     parser.add_argument("--env", default=DEFAULT_ENV, help="environment ID (default: %(default)s)")
@@ -44,8 +44,8 @@ def _add_zoo_flags(parser: Parser, command: str, without: str = "") -> None:
 
 
 def _add_training_flags(parser: Parser, **conf_file: Any) -> None:
+    from sb3_dtqn.config.packaged import ALGORITHMS, packaged
     from sb3_dtqn.envs.make import VEC_ENVS
-    from sb3_dtqn.zoo.configs import ALGORITHMS, packaged
 
     add = parser.add_argument
     add("--algo", choices=ALGORITHMS, help="default: a packaged config's own, or dtqn")
@@ -98,7 +98,7 @@ def _train_flags(train: Parser) -> None:
 
 
 def _enjoy_flags(enjoy: Parser) -> None:
-    from sb3_dtqn.zoo.configs import ALGORITHMS
+    from sb3_dtqn.config.packaged import ALGORITHMS
 
     _add_zoo_flags(enjoy, "enjoy")
     add = enjoy.add_argument
@@ -196,8 +196,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             "A setting is name:value, as in gamma:0.9. Values are Python, "
             f"so text needs inner quotes, as in policy:\"'CnnPolicy'\" ({error})"
         ) from error
-    from sb3_dtqn.zoo.checking import check_device
-    from sb3_dtqn.zoo.configs import register, split_module
+    from sb3_dtqn.config.lookup import split_module
+    from sb3_dtqn.config.packaged import register
+    from sb3_dtqn.config.spec import check_device
 
     register()
     if given := getattr(args, "env", None):
@@ -226,8 +227,8 @@ def _resume_flags(argv: list[str]) -> dict[str, Any]:
 def _eval(args: argparse.Namespace) -> None:
     import torch as th
 
-    from sb3_dtqn.zoo.agent_file import open_trained
-    from sb3_dtqn.zoo.scores import score_run
+    from sb3_dtqn.runs.folder import open_trained
+    from sb3_dtqn.runs.scores import score_run
 
     if args.num_threads > 0:
         th.set_num_threads(args.num_threads)
@@ -252,11 +253,11 @@ def _dispatch(argv: list[str]) -> None:
     flags = vars(args)
     match flags.pop("command"):
         case "train" if flags.pop("resume") is None:
-            from sb3_dtqn.zoo.launch import train
+            from sb3_dtqn.runs.launch import train
 
             train(**flags)
         case "train":
-            from sb3_dtqn.zoo.run import resume
+            from sb3_dtqn.runs.run import resume
 
             resume(**_resume_flags(argv[1:]))
         case "enjoy" if args.video:
@@ -264,7 +265,7 @@ def _dispatch(argv: list[str]) -> None:
 
             record(args)
         case "enjoy":
-            from sb3_dtqn.zoo.enjoy import enjoy
+            from sb3_dtqn.viewing.enjoy import enjoy
 
             if args.attention:
                 raise ValueError("--attention is drawn on a recording: add --video out.mp4")
@@ -272,9 +273,10 @@ def _dispatch(argv: list[str]) -> None:
         case "eval":
             _eval(args)
         case "export":
+            from sb3_dtqn.agents.layout import is_agent_file
+            from sb3_dtqn.runs.folder import open_trained
+            from sb3_dtqn.runs.publish import write_agent
             from sb3_dtqn.viewing.export import export_run
-            from sb3_dtqn.zoo.agent_file import open_trained, write_agent
-            from sb3_dtqn.zoo.agent_format import is_agent_file
 
             folder = open_trained(args.folder, args.gym_packages)
             model_path = folder.model_path(args.load_best, args.load_checkpoint)
@@ -295,7 +297,7 @@ def _dispatch(argv: list[str]) -> None:
             defaults = PAPER_GRID if args.paper else {**COMPARE_DEFAULTS, "epsilon": EPSILON}
             compare({**flags, **{name: value for name, value in defaults.items() if flags[name] is None}})
         case "report":
-            from sb3_dtqn.study.report import write_report
+            from sb3_dtqn.report.write import write_report
 
             write_report(Path(args.folder), Path(args.out or args.folder), args.single_seeds)
 

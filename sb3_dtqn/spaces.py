@@ -41,6 +41,11 @@ def is_sb3_image(space: spaces.Space) -> bool:
     return is_image_space(space)
 
 
+def is_shiftable(space: spaces.Space) -> bool:
+    """Whether it is an image that OpenCV can move, and lay out as convolutions like it."""
+    return is_sb3_image(space) and frame_layout(as_box(space)).shape[0] <= MAX_CHANNELS
+
+
 def has_frames(space: spaces.Space) -> bool:
     """Whether it can be read as images, for a user who asks for that."""
     return isinstance(space, spaces.Box) and 2 <= len(space.shape) <= 4
@@ -138,19 +143,10 @@ def as_box(space: spaces.Space) -> spaces.Box:
     return space if isinstance(space, spaces.Box) else spaces.Box(0, 1, space.shape, np.int8)
 
 
-def kind_of(space: spaces.Space) -> str:
-    """A guess: ``"image"``, ``"grid"``, ``"rows"`` or ``"vector"``. Saved models rely on it, so it can't change."""
-    if not isinstance(space, spaces.Box | spaces.MultiBinary):
-        return "vector"
-    box = as_box(space)
-    if len(box.shape) > 4 or sum(side > 1 for side in box.shape) < 2:
-        return "vector"
-    whole = box.dtype.kind != "f"
-    if is_picture(box) and box.low.min() == 0 and not (whole and box.high.max() == 1):
-        return "image"
-    # A board's cells are all alike, where a table's columns have their own bounds, or none.
-    alike = box.is_bounded() and box.low.min() == box.low.max() and box.high.min() == box.high.max()
-    return "grid" if len(box.shape) > 2 or (alike and (whole or box.shape[0] == box.shape[1])) else "rows"
+def has_axes(space: spaces.Space) -> bool:
+    """Whether it is an array with more structure than a vector."""
+    is_array = isinstance(space, spaces.Box | spaces.MultiBinary)
+    return is_array and len(shape := as_box(space).shape) <= 4 and sum(side > 1 for side in shape) >= 2
 
 
 def n_codes(space: spaces.Box) -> int:

@@ -95,7 +95,7 @@ def with_another_packaged_config(monkeypatch, text):
     """As if a later release had this in dtqn.yml."""
     Path("later").mkdir()
     Path("later/dtqn.yml").write_text(text)
-    monkeypatch.setattr("sb3_dtqn.zoo.configs.PACKAGED", Path("later").resolve())
+    monkeypatch.setattr("sb3_dtqn.config.packaged.PACKAGED", Path("later").resolve())
 
 
 def cli(*arguments):
@@ -106,3 +106,7 @@ def refused(capsys, *arguments):
     """The error that the command ends with."""
     assert main(list(map(str, arguments))) == 1
     return capsys.readouterr().err
+
+
+def switch_of(model):
+    return model.update.switch if hasattr(model, "update") else model.loss_switch

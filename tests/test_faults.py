@@ -21,12 +21,12 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_dtqn import DTQN, EpisodeEpsilonCallback, RowDTQNExtractor, load_agent, make_agent, make_atari
+from sb3_dtqn.agents import layout
 from sb3_dtqn.evaluation.baselines import play_baselines
 from sb3_dtqn.evaluation.play import as_scored, play
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.runs.tuning import open_storage
 from sb3_dtqn.viewing.export import export_onnx
-from sb3_dtqn.zoo import agent_format
-from sb3_dtqn.zoo.tuning import open_storage
 from tests.callbacks.test_checkpoint import At
 from tests.helpers import BREAKOUT, ROOT, SPACES, Toy, cli, images, small, weights
 
@@ -75,8 +75,8 @@ def test_fine_tuning_starts_as_the_same_agent():
     subprocess.run(["tar", "-xf", agent, f"./{BREAKOUT}.safetensors"], check=True)
     old = load_agent(f"{BREAKOUT}.safetensors", device="cpu")
     old.q_net.habit.copy_(th.tensor([0, 0, 9, 0]))
-    record, tensors = agent_format.read(f"{BREAKOUT}.safetensors")
-    Path("right.safetensors").write_bytes(agent_format.encode(record, {**tensors, "q_net.habit": old.q_net.habit}))
+    record, tensors = layout.read(f"{BREAKOUT}.safetensors")
+    Path("right.safetensors").write_bytes(layout.encode(record, {**tensors, "q_net.habit": old.q_net.habit}))
     settings = ["n_envs:2", "n_bins:21", "learning_starts:60", "learning_rate:1e-12"]
     flags = ["-n", 100, "--eval-freq", -1, "--save-replay-buffer", "-params", *settings]
     cli("train", "--env", BREAKOUT, "-i", "right.safetensors", *flags)

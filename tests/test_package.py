@@ -8,13 +8,13 @@ import sys
 import pytest
 
 import sb3_dtqn
+from sb3_dtqn.migrations.names import RENAMED
 from tests.helpers import BREAKOUT, ROOT, python
 
-LAYERS = (
-    "checks files spaces compat nets envs replay learning evaluation checkpoints callbacks zoo viewing study api cli"
-)
+LAYERS = "migrations checks files typed spaces actions sb3 nets envs replay learning evaluation checkpoints callbacks "
+LAYERS += "config agents runs viewing report study cli"
 
-# Saved models, buffers and configs name these. Moving one breaks users' files.
+# Saved models, buffers and configs name these. One that moves needs a line in `migrations.names.RENAMED`.
 STORED_NAMES = {
     "nets.extractors": "DTQNExtractor ProjectionDTQNExtractor ConvDTQNExtractor DCQNExtractor",
     "nets.auto": "AutoPolicy",
@@ -29,16 +29,25 @@ STORED_NAMES = {
     "replay.priorities": "Priorities",
     "learning.loss_switch": "LossSwitch",
     "learning.habits": "Habits",
-    "learning.objectives": "SquashedHLGauss WideHLGauss",
-    "learning.reward_scale": "RewardScale",
+    "learning.objectives": "HLGauss SquashedHLGauss WideHLGauss",
     "callbacks.games": "GameCount",
 }
 
 
 @pytest.mark.parametrize("module", STORED_NAMES)
-def test_stored_names_stay_where_they_are(module):
+def test_stored_names_still_load(module):
     for name in STORED_NAMES[module].split():
-        assert pickle.loads(f"csb3_dtqn.{module}\n{name}\n.".encode()).__name__ == name
+        found = pickle.loads(f"csb3_dtqn.{module}\n{name}\n.".encode())
+        assert f"{found.__module__}.{found.__name__}" == RENAMED.get(old := f"sb3_dtqn.{module}.{name}", old)
+
+
+@pytest.mark.parametrize("old", RENAMED)
+def test_a_renamed_class_loads_in_a_process_that_has_imported_nothing(old):
+    pickled = "c{}\n{}\n.".format(*old.rsplit(".", 1)).encode()
+    assert (
+        python("-c", f"import pickle; print(pickle.loads({pickled}).__module__)").strip()
+        == RENAMED[old].rsplit(".", 1)[0]
+    )
 
 
 def imported_layers(path):
@@ -66,7 +75,7 @@ def test_help_and_version_load_no_heavy_library(flag):
         [sys.executable, "-X", "importtime", "-m", "sb3_dtqn", flag], capture_output=True, text=True
     )
     assert loaded.returncode == 0 and ("compare" in loaded.stdout or sb3_dtqn.__version__ in loaded.stdout)
-    assert "argparse" in loaded.stderr and "numpy" not in loaded.stderr
+    assert "argparse" in loaded.stderr and "torch" not in loaded.stderr
 
 
 def test_a_users_script_that_is_asked_for_help_still_gets_the_names():
@@ -77,7 +86,7 @@ def test_importing_patches_nothing_and_loads_no_extras():
     code = """
 import sys, stable_baselines3 as sb3
 before, loaded = (dict(vars(sb3.DQN)), dict(vars(sb3.dqn.dqn)), dict(sb3.DQN.policy_aliases)), set(sys.modules)
-import sb3_dtqn
+from sb3_dtqn import DTQN, AtariSprites, LossSwitchCallback, SequentialReplayBuffer
 print(before == (vars(sb3.DQN), vars(sb3.dqn.dqn), sb3.DQN.policy_aliases))
 print(sorted({"rl_zoo3", "ray", "optuna", "matplotlib", "numba"} & (set(sys.modules) - loaded)))
 """

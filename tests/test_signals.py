@@ -12,7 +12,7 @@ import pytest
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_dtqn import DTQN, ResumableCheckpointCallback, load_checkpoint
-from sb3_dtqn.compat.subproc import DetachedVecEnv
+from sb3_dtqn.sb3.subproc import DetachedVecEnv
 from sb3_dtqn.study.workers import end_with_study
 from tests.callbacks.test_checkpoint import At
 from tests.helpers import Toy, small

@@ -12,9 +12,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.checkpoints.state import last_saved, save_checkpoint
 from sb3_dtqn.checks import check_count, check_number
-from sb3_dtqn.compat.rollouts import finish_step, running_learn
 from sb3_dtqn.files import drop_dead_output
-from sb3_dtqn.learning.learner import Learner
+from sb3_dtqn.sb3.rollouts import finish_step, running_learn
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -109,8 +108,8 @@ class ResumableCheckpointCallback(BaseCallback):
     def _save(self) -> None:
         # After a resume from an earlier checkpoint, a run may pass the step of a model that it once finished with.
         if self.model.num_timesteps > self.saved_step and not self.folder.is_kept(self.model.num_timesteps):
-            if isinstance(self.model, Learner):
-                self.model.catch_up()
+            if update := getattr(self.model, "update", None):
+                update.catch_up(self.model)
             save_checkpoint(self.model, self.folder, self.keep, self._describe_run())
             self.saved_step = self.model.num_timesteps
             if self.verbose:

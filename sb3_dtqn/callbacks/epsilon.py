@@ -6,8 +6,8 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_dtqn.callbacks.games import GameCallback, check_verbose
 from sb3_dtqn.checks import check_count, check_fraction
-from sb3_dtqn.compat.models import check_first_action
 from sb3_dtqn.evaluation.play import EPSILON
+from sb3_dtqn.sb3.models import check_first_action
 
 
 def _check_epsilon_greedy(callback: BaseCallback, model: BaseAlgorithm) -> None:

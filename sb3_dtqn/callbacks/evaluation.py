@@ -16,11 +16,11 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_dtqn.callbacks.games import GameCallback
 from sb3_dtqn.checks import check_count, check_fraction
-from sb3_dtqn.compat.models import saved_attribute, wrap_as_in_training
-from sb3_dtqn.compat.wrappers import copy_normalization
 from sb3_dtqn.envs.make import make_twin
 from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, as_scored, list_actions, mask_reader, play, uses_masks
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.sb3.models import saved_attribute, wrap_as_in_training
+from sb3_dtqn.sb3.wrappers import copy_normalization
 
 
 class EpisodeEvalCallback(GameCallback):

@@ -6,9 +6,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_dtqn.checks import check_count
-from sb3_dtqn.compat.models import check_first_action
-from sb3_dtqn.compat.rollouts import finish_step
 from sb3_dtqn.envs.repeat_penalty import monitored
+from sb3_dtqn.sb3.models import check_first_action
+from sb3_dtqn.sb3.rollouts import finish_step
 
 
 def check_verbose(verbose: object) -> None:

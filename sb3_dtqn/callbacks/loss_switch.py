@@ -1,6 +1,7 @@
 """Callbacks that change the loss of an unmodified DQN."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,13 +10,30 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback
 from sb3_dtqn.checks import check_number
-from sb3_dtqn.compat.models import check_first_action, count_updates
-from sb3_dtqn.compat.rollouts import lend_class
-from sb3_dtqn.learning.learner import Learner
+from sb3_dtqn.learning.dtqn import DTQN
+from sb3_dtqn.learning.feed import sample_transitions
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import SWITCHABLE
+from sb3_dtqn.learning.settings import DTQNSettings
+from sb3_dtqn.learning.update import Update
+from sb3_dtqn.sb3.models import check_first_action, count_updates
+from sb3_dtqn.sb3.rollouts import WholeSteps, lend_class
 
-_own_classes: WeakKeyDictionary[DQN, type[Any]] = WeakKeyDictionary()  # of the models that have Learner on loan
+_own_classes: WeakKeyDictionary[DQN, type[Any]] = WeakKeyDictionary()  # of the models that have borrowed
+
+
+class _Borrower(DQN, WholeSteps):
+    """The class that a stock DQN has while it trains with ``DTQN``'s update."""
+
+    update: Update
+    replay_buffer: Any
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        draw = partial(sample_transitions, self.replay_buffer, batch_size, self.get_vec_normalize_env(), self.gamma)
+        self.update.train(self, draw, gradient_steps)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "update"]
 
 
 class LossSwitchCallback(BaseCallback):
@@ -30,7 +48,7 @@ class LossSwitchCallback(BaseCallback):
     :param spike_ratio: MSE is volatile when a block's mean exceeds the median block by this factor; ``inf`` for never
     """
 
-    model: Learner
+    model: DQN
 
     def __init__(
         self,
@@ -52,43 +70,51 @@ class LossSwitchCallback(BaseCallback):
                 "use DQN or DTQN, or leave this callback out"
             )
         check_first_action(self.model)
-        # After an exception, the model still has the class that it was lent then.
-        self.own_class = _own_classes.setdefault(self.model, type(self.model))
-        lend_class(self.model, Learner)
-        if self.model.objective not in SWITCHABLE.values():
+        model: Any = self.model
+        self.borrows = not isinstance(model, DTQN)
+        self.update = update = self._lend_update() if self.borrows else model.update
+        if update.objective not in SWITCHABLE.values():
             raise ValueError(
-                f"LossSwitchCallback chooses between Huber and MSE: leave it out with loss={self.model.loss!r}"
+                f"LossSwitchCallback chooses between Huber and MSE: leave it out with loss={update.settings.loss!r}"
             )
-        if self.model.loss == "mse" != self.rule.loss:
+        if update.settings.loss == "mse" != self.rule.loss:
             raise ValueError(
                 "The model has loss='mse', but this callback would start on Huber: pass initial_loss='mse'"
             )
 
-        rule, saved = replace(self.rule), self.model.loss_switch
-        if saved is not None and (saved.updates or self.model.loss_switches):
+        rule, saved = replace(self.rule), update.switch
+        if saved is not None and (saved.updates or update.switches):
             rule.loss, rule.updates = saved.loss, saved.updates
             rule.blocks, rule.open_block = saved.blocks, saved.open_block
-        self.model.loss_switch = rule
-        vars(self.model).setdefault("loss_switches", ())  # so that it outlasts the borrowed class
-        self.updates_at_start = count_updates(self.model)
-        vars(self.model).pop("_progress", None)
+        update.switch = rule
+        if self.borrows:  # these outlast the loan, and are saved with the model
+            vars(model).update(update.get_state())
+        self.counts_at_start = count_updates(model), update.vitals.updates
+
+    def _lend_update(self) -> Update:
+        model: Any = self.model
+        _own_classes.setdefault(model, type(model))  # after an exception, it still has the class that it was lent
+        lend_class(model, _Borrower)
+        model.update = Update(DTQNSettings(max_grad_norm=model.max_grad_norm), model.policy)
+        model.update.set_state({name: vars(model).get(name, fresh) for name, fresh in model.update.get_state().items()})
+        return model.update
 
     def _on_step(self) -> bool:
-        # Only Learner.train sets this attribute.
-        if count_updates(self.model) > self.updates_at_start and "_progress" not in vars(self.model):
+        claimed, made = self.counts_at_start
+        if count_updates(self.model) > claimed and self.update.vitals.updates == made:
             raise ValueError(
-                f"{self.own_class.__name__}.train computes its own loss, which LossSwitchCallback can't change: "
+                f"{type(self.model).__name__}.train computes its own loss, which LossSwitchCallback can't change: "
                 "call super().train there, or leave this callback out"
             )
         return True
 
     def _on_training_end(self) -> None:
         try:
-            if isinstance(self.model, Learner):  # the zoo calls this twice
-                self.model.catch_up()
+            self.update.catch_up(self.model)
         finally:
-            self.model.__class__ = _own_classes.pop(self.model, self.own_class)
-            vars(self.model).pop("_progress", None)
+            if self.borrows and self.model in _own_classes:  # the zoo calls this twice
+                self.model.__class__ = _own_classes.pop(self.model)
+                del vars(self.model)["update"]
 
 
 class DTQNCallback(CallbackList):

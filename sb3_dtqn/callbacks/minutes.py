@@ -13,9 +13,9 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_dtqn.callbacks.clocks import CLOCKS
 from sb3_dtqn.checks import check_choice
-from sb3_dtqn.compat.callbacks import drive_schedules, release_schedules, surround_hooks
-from sb3_dtqn.compat.models import count_updates
-from sb3_dtqn.compat.rollouts import finish_step
+from sb3_dtqn.sb3.callbacks import drive_schedules, release_schedules, surround_hooks
+from sb3_dtqn.sb3.models import count_updates
+from sb3_dtqn.sb3.rollouts import finish_step
 
 NO_CPU_CLOCK = "The cpu clock can't count environments in subprocesses: use the wall clock, or step them in-process"
 

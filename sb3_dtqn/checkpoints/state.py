@@ -17,9 +17,9 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_dtqn.checkpoints.folder import CheckpointFolder, DamagedCheckpointError, Entry, Manifest
 from sb3_dtqn.checks import check_flag
-from sb3_dtqn.compat.episodes import attach_buffer
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.replay.store import Chunk, StepStore
+from sb3_dtqn.sb3.episodes import attach_buffer
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
 

@@ -20,9 +20,9 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepReturn
 
 from sb3_dtqn.checks import check_choice, check_flag
-from sb3_dtqn.compat.ale import can_run_unseen, run_unseen, take_frameskip
-from sb3_dtqn.compat.wrappers import LifeLossTerminal
 from sb3_dtqn.envs.joystick import ShowAction
+from sb3_dtqn.sb3.ale import can_run_unseen, run_unseen, take_frameskip
+from sb3_dtqn.sb3.wrappers import LifeLossTerminal
 
 FRAME_SKIP = 4
 NOOP_MAX = 30

@@ -11,11 +11,11 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecTransposeImage
 
 from sb3_dtqn.checks import check_choice, check_count, check_limit, check_memory
-from sb3_dtqn.compat.subproc import DetachedVecEnv
-from sb3_dtqn.compat.wrappers import stack_depth
 from sb3_dtqn.envs.atari import AtariPreprocessing, get_protocol
 from sb3_dtqn.envs.sprites import AtariSprites, sprite_settings
 from sb3_dtqn.envs.threaded import ThreadedAtari
+from sb3_dtqn.sb3.subproc import DetachedVecEnv
+from sb3_dtqn.sb3.wrappers import stack_depth
 
 VEC_ENVS = ("dummy", "subproc", "ale")
 MAX_ENVS = 4_096

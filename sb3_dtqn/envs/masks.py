@@ -6,6 +6,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.envs.unseen import UnseenWrapper
 
 _METHOD, _FINAL = "action_masks", "final_action_masks"
@@ -41,17 +42,17 @@ def prepare_masks(env: VecEnv) -> None:
         inner.envs = [each if isinstance(each, FinalMasks) else FinalMasks(each) for each in inner.envs]
 
 
-def as_masks(masks: Any, n_envs: int, n_actions: int) -> np.ndarray:
-    """Checked booleans, (n_envs, n_actions)."""
-    rows = np.asarray(masks)
-    shapes = [(n_envs, n_actions), *([(n_actions,)] if n_envs == 1 else [])]
+def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
+    """Checked booleans, (n_envs, columns)."""
+    rows, n_columns = np.asarray(masks), choices.n_columns
+    shapes = [(n_envs, n_columns), *([(n_columns,)] if n_envs == 1 else [])]
     if rows.shape not in shapes or (rows.dtype != bool and not np.isin(rows, (0, 1)).all()):
         raise ValueError(
-            f"Action masks must hold True or False for each of the {n_actions} actions of each of the {n_envs} "
+            f"Action masks must hold True or False for each of the {n_columns} actions of each of the {n_envs} "
             f"environments, not {masks!r}"
         )
-    rows = rows.astype(bool).reshape(n_envs, n_actions)
-    if not (playable := rows.any(axis=1)).all():
+    rows = rows.astype(bool).reshape(n_envs, n_columns)
+    if not (playable := rows[:, choices.options].any(axis=-1).all(axis=-1)).all():
         raise ValueError(
             f"No action is legal in environment {playable.argmin()}, though its episode hasn't ended. "
             "Return terminated=True in such a state, or allow an action that passes"
@@ -60,8 +61,19 @@ def as_masks(masks: Any, n_envs: int, n_actions: int) -> np.ndarray:
 
 
 def read_masks(env: VecEnv) -> np.ndarray:
-    """The actions that are legal now, as booleans (n_envs, n_actions)."""
-    return as_masks(env.env_method(_METHOD), env.num_envs, int(env.action_space.n))  # type: ignore[attr-defined]
+    """The actions that are legal now, as booleans (n_envs, columns)."""
+    return as_masks(env.env_method(_METHOD), env.num_envs, Choices(env.action_space))
+
+
+class MaskReader:
+    """Asks the environment once for each state, since working out the legal moves can be slow."""
+
+    observation: Any = None
+
+    def at(self, observation: Any, env: Any) -> np.ndarray:
+        if observation is not self.observation:
+            self.masks, self.observation = read_masks(env), observation
+        return self.masks
 
 
 def successor_masks(before: np.ndarray, now: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
@@ -75,7 +87,7 @@ def successor_masks(before: np.ndarray, now: np.ndarray, infos: list[dict[str, A
                     "before stand in for them. Wrap each environment in sb3_dtqn.envs.masks.FinalMasks to keep them",
                     stacklevel=2,
                 )
-            masks[i] = as_masks(info.get(_FINAL, before[i]), 1, masks.shape[1])[0]
+            masks[i] = info.get(_FINAL, before[i])
     return masks
 
 

@@ -10,9 +10,9 @@ from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepRet
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_dtqn.checks import check_choice, check_count, check_limit
-from sb3_dtqn.compat.ale import FramePlayer
 from sb3_dtqn.envs.atari import AtariRules, get_protocol
 from sb3_dtqn.envs.joystick import switches
+from sb3_dtqn.sb3.ale import FramePlayer
 from sb3_dtqn.spaces import MAX_PIECES, N_COLUMNS, N_PRESSED, N_SWITCHES, is_sprites, sprite_space
 
 MAX_SPRITES = 56

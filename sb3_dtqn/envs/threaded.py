@@ -13,9 +13,9 @@ from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
 from sb3_dtqn.checks import check_count, check_flag
-from sb3_dtqn.compat.wrappers import count_chosen, take_seeds
 from sb3_dtqn.envs.atari import NOOP_MAX, PAPER_HEIGHT, SIDE, Protocol, crop_centre, frames_per_step, lost_life
 from sb3_dtqn.envs.joystick import STRIP, strips
+from sb3_dtqn.sb3.wrappers import count_chosen, take_seeds
 
 
 class ThreadedAtari(VecEnv):

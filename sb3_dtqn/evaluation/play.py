@@ -15,13 +15,12 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
 from sb3_dtqn.checks import check_count, check_fraction
-from sb3_dtqn.compat.wrappers import running_score
 from sb3_dtqn.envs.masks import draw_legal, has_masks, read_masks
 from sb3_dtqn.envs.repeat_penalty import monitored
 from sb3_dtqn.envs.threaded import ThreadedAtari
 from sb3_dtqn.evaluation.starts import is_atari, start_games
+from sb3_dtqn.sb3.wrappers import running_score
 
-Player = Callable[[VecEnvObs], np.ndarray]
 Masks = np.ndarray | None  # (n_envs, n_actions), or None where every action is legal
 
 EPSILON = 0.01
@@ -58,13 +57,10 @@ class Games:
 
 @dataclass(frozen=True)
 class Strategy:
-    """A player that is also told the step of the game, counted from 0, and if it is ``masked`` the legal actions."""
+    """A player. It is told the observations, the step of the game from 0, and if ``masked`` the legal actions."""
 
     choose: Callable[[VecEnvObs, int, Masks], np.ndarray]
     masked: bool = False
-
-    def __call__(self, observations: VecEnvObs) -> np.ndarray:
-        return self.choose(observations, 0, None)
 
 
 def uses_masks(model: BaseAlgorithm) -> bool:
@@ -121,7 +117,7 @@ def list_actions(env: VecEnv) -> range:
 
 def play(
     env: VecEnv,
-    player: Player,
+    player: Strategy,
     n_games: int,
     epsilon: float = EPSILON,
     max_steps: int = MAX_STEPS,
@@ -145,8 +141,7 @@ def play(
     env, choices, random = monitored(env), list_actions(env), np.random.default_rng(seed)
     atari = is_atari(env)
     games = Games([], [], [], [0] * len(choices))
-    strategy = player if isinstance(player, Strategy) else Strategy(lambda observations, *_: player(observations))
-    legal_actions = mask_reader(env, strategy.masked)
+    legal_actions = mask_reader(env, player.masked)
     while len(games.scores) < n_games and np.dot(games.lengths, games.capped) < patience:
         observations = start_games(env, first_seed + int(random.integers(N_SEEDS)))
         playing = np.arange(env.num_envs) < n_games - len(games.scores)
@@ -158,7 +153,7 @@ def play(
                     stacklevel=2,
                 )
             masks = legal_actions()
-            actions = strategy.choose(observations, step - 1, masks)
+            actions = player.choose(observations, step - 1, masks)
             for action in actions[playing]:
                 if not choices.start <= action < choices.stop:
                     raise ValueError(f"The player chose action {action}, which isn't in {env.action_space}")

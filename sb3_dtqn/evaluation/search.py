@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dtqn.compat.ale import BareGame
-from sb3_dtqn.compat.wrappers import running_score
 from sb3_dtqn.evaluation.cache import cached
 from sb3_dtqn.evaluation.play import N_SEEDS, Games, Masks, Strategy, draw_actions, list_actions, play
 from sb3_dtqn.evaluation.starts import is_atari, start_games
+from sb3_dtqn.sb3.ale import BareGame
+from sb3_dtqn.sb3.wrappers import running_score
 
 METHOD = 1  # part of the cache's key: raise it with any change that could choose other players
 MAX_HELD = 64  # of more actions, a sample is tried

@@ -9,10 +9,10 @@ from gymnasium.spaces import flatdim
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_dtqn.compat.wrappers import abandon_games
 from sb3_dtqn.envs.atari import FRAME_SKIP
 from sb3_dtqn.envs.repeat_penalty import monitored
 from sb3_dtqn.envs.threaded import ThreadedAtari
+from sb3_dtqn.sb3.wrappers import abandon_games
 
 _OPENING = 8  # random steps, which is half a second of play
 _LONGEST_INTRO = 200  # steps

@@ -27,11 +27,6 @@ def standard_error(scores: Sequence[float]) -> float | None:
     return float(stats.sem(scores)) if len(scores) > 1 else None
 
 
-def interquartile_mean(scores: Scores) -> Estimate | None:
-    """The mean of the middle half of all runs. ``None`` when a game has too few seeds."""
-    return bootstrap(scores, lambda games: stats.trim_mean(np.concatenate(games, axis=-1), 0.25, axis=-1))
-
-
 def balanced_iqm(games: Sequence[Any]) -> np.ndarray:
     """The interquartile mean, weighted so that a game with more seeds than another counts no more than it."""
     runs, seeds = np.concatenate(games, axis=-1), np.array([np.shape(game)[-1] for game in games])

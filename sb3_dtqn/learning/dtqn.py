@@ -1,83 +1,55 @@
-"""The DTQN algorithm."""
+"""The DTQN algorithm: SB3's training loop around an update, an explorer and a reward scale."""
 
 import io
-from inspect import signature
+import warnings
+from functools import partial
+from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch as th
-from gymnasium.spaces import flatdim
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dtqn.checks import check_choice, check_format, check_memory
-from sb3_dtqn.compat.buffers import owning_buffers
-from sb3_dtqn.compat.models import check_first_action
-from sb3_dtqn.compat.torch import has_native_bf16
-from sb3_dtqn.envs.joystick import switches
-from sb3_dtqn.envs.masks import has_masks, prepare_masks
-from sb3_dtqn.envs.sprites import check_not_normalised
+from sb3_dtqn.checks import check_format
+from sb3_dtqn.envs.masks import MaskReader, as_masks, has_masks, prepare_masks, successor_masks
 from sb3_dtqn.envs.usable import prepared
-from sb3_dtqn.learning.actor import Actor
-from sb3_dtqn.learning.habits import Habits
-from sb3_dtqn.learning.loss_switch import LossSwitch
-from sb3_dtqn.learning.migrations import upgrade_model
-from sb3_dtqn.learning.objectives import Objective, make_objective
+from sb3_dtqn.learning.explorer import Explorer
+from sb3_dtqn.learning.feed import sample_transitions
+from sb3_dtqn.learning.fitting import buffer_arguments, check_observations, has_own_buffer, policy_arguments
 from sb3_dtqn.learning.reward_scale import RewardScale
-from sb3_dtqn.learning.settings import check_settings, warn_of_idle_settings, warn_of_short_run
+from sb3_dtqn.learning.settings import DQNSettings, DTQNSettings, warn_of_short_run
+from sb3_dtqn.learning.td import q_values
+from sb3_dtqn.learning.update import Update
+from sb3_dtqn.migrations.models import upgrade_model
 from sb3_dtqn.nets.auto import AutoPolicy
-from sb3_dtqn.nets.heads import Histogram
 from sb3_dtqn.nets.history import HistoryExtractor, check_window
 from sb3_dtqn.nets.policies import ConvPolicy, HistoryPolicy, MultiInputPolicy, QPolicy
-from sb3_dtqn.replay.buffer import SequentialReplayBuffer, check_fit, check_same_n_steps
+from sb3_dtqn.replay.buffer import MASKS, NEXT_MASKS, SequentialReplayBuffer, check_fit
 from sb3_dtqn.replay.trajectories import Trajectories
-from sb3_dtqn.spaces import MAX_CHANNELS, frame_layout, is_sb3_image, window_length
+from sb3_dtqn.sb3.buffers import owning_buffers
+from sb3_dtqn.sb3.models import check_first_action
+from sb3_dtqn.sb3.rollouts import WholeSteps
+from sb3_dtqn.spaces import window_length
 
 FORMAT = 2
-_DQN_ARGUMENTS = [name for name in signature(DQN).parameters if name != "_init_setup_model"]
+_SETTINGS = DTQNSettings.model_fields
 _CALIBRATION_STEPS = 256
-_BF16_PARAMETERS = 250_000  # a smaller network spends more on converting to bfloat16 than it gains
-
-SelfDTQN = TypeVar("SelfDTQN", bound="DTQN")
 
 
-class DTQN(Actor):
-    """SB3's DQN with the usual improvements and a faster update. Takes all of DQN's arguments, and these:
+class DTQN(DQN, WholeSteps):
+    """SB3's DQN with the usual improvements and a faster update. Each setting is also an attribute of the model.
 
     :param policy: ``"AutoPolicy"`` (a network that suits the observations),
         ``"CnnPolicy"`` (the small conv transformer, or any ``features_extractor_class``),
         ``"HistoryPolicy"`` (memory, under ``HistoryWrapper``), ``"MlpPolicy"`` or ``"MultiInputPolicy"``
-    :param n_steps: the length of the returns. It and ``gamma`` may be assigned at any time.
-    :param double_q: let the online network choose the action that the target network values
-    :param dueling: end the network in a value and advantages
-    :param prioritized_replay: draw transitions in proportion to ``|TD error| ** priority_alpha``
-    :param priority_alpha: 0 is uniform, 1 fully proportional
-    :param priority_beta: the importance-sampling exponent at the start; it rises to 1 by the end of training
-    :param random_shift: move each training image by up to this many pixels
-    :param terminal_value: the value of a terminal state. Below 0, it makes ending an episode (losing a life) costly.
-    :param lost_life_value: takes its place where the step's info has ``lost_life``, as ``AtariPreprocessing`` gives it
-    :param loss: ``"huber"``, ``"mse"``, ``"auto"`` for the rule of ``LossSwitchCallback``,
-        ``"hl_gauss"``, which learns each Q-value as a histogram and needs ``value_range``, or your own ``Objective``
-    :param value_range: the lowest and highest Q-value that the histogram can express. ``"auto"`` suits rewards of
-        any size: it counts values in units of the mean reward, and makes the bins wider far from zero.
-    :param n_bins: the histogram's number of bins
-    :param action_parts: learn an advantage for each part of an action, not for each action. ``"joystick"`` takes
-        Atari's four directions and its button. Otherwise, give a row of 0 and 1 for each action.
-    :param habit_noise: above 0, also learn from whole episodes which actions to lean towards in every state.
-        It is how far each episode's leaning varies at first, in units of the Q-values' usual spread.
-    :param gap_weight: lowers each target by this share of how far its action trails the best one, which widens the
-        gaps between Q-values by ``1 / (1 - gap_weight)``
-    :param online_gap: take that gap from the online network, which saves a pass through the target network
-    :param warm_up_rewards: the warm-up goes on until so many rewards weren't zero, but for at most half of the run
-    :param action_masking: choose only among the actions that ``env.action_masks()`` allows; by default, if the
-        environment has that method
-    :param bf16: train in bfloat16, with float32 weights. ``"auto"`` does so where the hardware makes it faster.
-    :param compile: run the update's passes through ``torch.compile``, with CUDA graphs on a GPU
+    :param settings: all of DQN's arguments, and the others of :class:`DTQNSettings`. docs/reference.md lists them.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -87,291 +59,263 @@ class DTQN(Actor):
         "MlpPolicy": QPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
-    replay_buffer: ReplayBuffer
-    action_parts: Any = None
-    habit_noise = 0.0
-    _takes_images: bool
+    replay_buffer: Any
+    format_version: int
+    action_masking: bool | None
 
     def __init__(
         self,
         policy: str | type[DQNPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = 2.5e-4,
-        buffer_size: int = 1_000_000,
-        learning_starts: int = 2_000,
-        batch_size: int = 32,
-        tau: float = 1.0,
-        gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 4,
-        gradient_steps: int = 1,
-        replay_buffer_class: type[ReplayBuffer] | None = SequentialReplayBuffer,
-        replay_buffer_kwargs: dict[str, Any] | None = None,
-        optimize_memory_usage: bool = False,
-        n_steps: int = 5,
-        target_update_interval: int = 1_000,
-        exploration_fraction: float = 0.1,
-        exploration_initial_eps: float = 1.0,
-        exploration_final_eps: float = 0.01,
-        max_grad_norm: float | None = 10,
-        stats_window_size: int = 100,
-        tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
-        verbose: int = 0,
-        seed: int | None = None,
-        device: th.device | str = "auto",
+        *args: Any,
         _init_setup_model: bool = True,
-        *,
-        double_q: bool = False,
-        dueling: bool = True,
-        prioritized_replay: bool = False,
-        priority_alpha: float = 0.5,
-        priority_beta: float = 0.4,
-        random_shift: int = 0,
-        terminal_value: float = 0.0,
-        lost_life_value: float | None = None,
-        loss: str | Objective = "huber",
-        value_range: tuple[float, float] | str | None = None,
-        n_bins: int = 51,
-        action_parts: Any = None,
-        habit_noise: float = 0.0,
-        gap_weight: float = 0.0,
-        online_gap: bool = False,
-        warm_up_rewards: int = 0,
-        action_masking: bool | None = None,
-        bf16: bool | str = False,
-        compile: bool = False,
+        **settings: Any,
     ) -> None:
-        given = {**locals(), "replay_buffer_class": replay_buffer_class or SequentialReplayBuffer}
-        check_settings(given)
-        warn_of_idle_settings(given)
+        checked = DTQNSettings(**dict(zip(DQNSettings.model_fields, args, strict=False)), **settings)
+        checked.warn_if_idle()
         if hasattr(env, "observation_space"):  # SB3's own advice would lead away from memory in both cases
             if policy == "HistoryPolicy":
                 check_window(env.observation_space)
             elif policy in ("MlpPolicy", "CnnPolicy") and window_length(env.observation_space):
                 raise ValueError(f'Under HistoryWrapper, use "HistoryPolicy", not "{policy}"')
-        super().__init__(**{name: given[name] for name in _DQN_ARGUMENTS}, _init_setup_model=False)
-        self.format_version = FORMAT
-        self.double_q, self.dueling, self.random_shift, self.loss = double_q, dueling, random_shift, loss
-        self.terminal_value, self.prioritized_replay = terminal_value, prioritized_replay
-        self.priority_alpha, self.priority_beta = priority_alpha, priority_beta
-        self.value_range, self.n_bins = value_range, n_bins
-        if action_masking is None and _init_setup_model:  # a model that is being loaded keeps its own
-            action_masking = self._has_own_buffer and self.env is not None and has_masks(self.env)
-        self.lost_life_value, self.action_masking = lost_life_value, bool(action_masking)
-        self.action_parts, self.habit_noise = action_parts, habit_noise
-        self.gap_weight, self.online_gap, self.warm_up_rewards = gap_weight, online_gap, warm_up_rewards
-        self.bf16, self.compile = bf16, compile
+        values = {**dict(checked), "replay_buffer_class": checked.replay_buffer_class or SequentialReplayBuffer}
+        super().__init__(policy, env, **DQNSettings.among(values), _init_setup_model=False)
+        vars(self).update({**values, **vars(self)}, format_version=FORMAT)
         if _init_setup_model:
             self._setup_model()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A setting that is assigned is checked, and reaches the parts that read it."""
+        if name in _SETTINGS and "update" in vars(self):
+            if name != "train_freq":  # which SB3 keeps in a form of its own
+                DTQNSettings(**{name: value})
+            if name in ("n_steps", "gamma") and has_own_buffer(self.settings):
+                setattr(self.replay_buffer, name, value)  # so that its own samples follow the model
+            elif name == "n_steps":
+                buffer_arguments(self.settings.model_copy(update={name: value}), windows=False)
+        if name in _SETTINGS and "settings" in vars(self):
+            vars(self.settings)[name] = value
+        super().__setattr__(name, value)
+
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        return Actor._wrap_env(prepared(env), verbose, monitor_wrapper)
+        return DQN._wrap_env(prepared(env), verbose, monitor_wrapper)
 
     def _setup_model(self) -> None:
+        """Builds a new model, or one whose attributes ``load`` has just filled in."""
         check_format("This model", self.format_version, FORMAT)
         upgrade_model(vars(self))
         self.format_version = FORMAT
-        if issubclass(self.policy_class, AutoPolicy):  # the choice is saved, and so never made twice
-            self.policy_kwargs = self.policy_class.choose(self.observation_space, self.policy_kwargs)
-        self._has_history = self._calibrating = issubclass(self.policy_class, HistoryPolicy)
-        self._adopt_buffer_horizon()
-        self._check_options()
-        if self._has_history:
-            self._check_history()
-        self._configure_replay()
-        self._configure_head()
-        if self._own_objective().scales_rewards and self.scale is None:
-            self.scale = RewardScale()
-        if self.loss == "auto" and self.loss_switch is None:
-            self.loss_switch = LossSwitch()
-        n_steps, self.n_steps = self.n_steps, 1  # or SB3 would warn that a custom buffer ignores it
-        with owning_buffers(self):
-            super()._setup_model()
-        self.n_steps = n_steps
-        check_first_action(self)
-        if self.habit_noise and self.habits is None:
-            parts = self.policy_kwargs.get("action_parts") or np.eye(self.action_space.n)
-            self.habits = Habits(np.array(parts), self.habit_noise)
-        large = sum(parameter.numel() for parameter in self.q_net.parameters()) >= _BF16_PARAMETERS
-        self._bf16_pays = large and has_native_bf16(self.device)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Passes ``n_steps`` and ``gamma`` on to the buffer, so that its samples follow the model."""
-        if name in ("n_steps", "gamma") and (buffer := vars(self).get("replay_buffer")) is not None:
-            check_settings({name: value})
-            self._check_buffer(value if name == "n_steps" else 1)
-            if isinstance(buffer, SequentialReplayBuffer):
-                setattr(buffer, name, value)
-        super().__setattr__(name, value)
-
-    def _check_buffer(self, n_steps: int) -> None:
-        if not self._has_own_buffer and (self.prioritized_replay or n_steps > 1):
-            raise ValueError(
-                "prioritized_replay and n_steps need SequentialReplayBuffer: "
-                "leave replay_buffer_class out, or pass n_steps=1 and prioritized_replay=False"
-            )
-
-    def _adopt_buffer_horizon(self) -> None:
-        """``replay_buffer_kwargs`` may give them too, and would otherwise undo an assignment at the next load."""
-        if self._has_own_buffer:
-            kwargs = self.replay_buffer_kwargs = dict(self.replay_buffer_kwargs)
-            n_steps, gamma = kwargs.pop("n_steps", None), kwargs.pop("gamma", None)
-            if n_steps is not None:
-                check_same_n_steps(self.n_steps, n_steps)
-                self.n_steps = n_steps
-            if gamma is not None and self.n_steps != 1:  # a single step is discounted by the model's
-                self.gamma = gamma
-
-    def _configure_replay(self) -> None:
-        """Has the buffer keep what these options need of each step."""
+        self.settings = settings = DTQNSettings.model_construct(**DTQNSettings.among(vars(self)))
+        self._calibrating = windows = issubclass(self.policy_class, HistoryPolicy)
+        if self.action_masking is None:
+            self.action_masking = has_own_buffer(settings) and self.env is not None and has_masks(self.env)
         if self.action_masking and self.env is not None:
             prepare_masks(self.env)
-        kept = {"keep_masks": self.action_masking, "keep_lives": self.lost_life_value is not None}
-        kept = {name: True for name, wanted in kept.items() if wanted}
-        if kept and not self._has_own_buffer:
-            raise ValueError(
-                "action_masking and lost_life_value need SequentialReplayBuffer: leave replay_buffer_class out"
-            )
-        self.replay_buffer_kwargs = {**self.replay_buffer_kwargs, **kept}
+        if issubclass(self.policy_class, AutoPolicy):  # the choice is saved, and so never made twice
+            self.policy_kwargs = self.policy_class.choose(self.observation_space, self.policy_kwargs)
+        self.replay_buffer_kwargs = buffer_arguments(settings, windows)
+        check_observations(settings, self.observation_space, self.env, windows)
+        self.policy_kwargs = policy_arguments(settings, self.policy_class, self.env)
+        with owning_buffers(self), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`n_steps=")  # SB3 says that a custom buffer ignores it
+            super()._setup_model()
+        check_first_action(self)
+
+        self.update, self.scale = Update(settings, self.policy), RewardScale()
+        self.explorer = Explorer(settings, self.update.choices, self.policy_kwargs.get("action_parts"))
+        self._masks = MaskReader()
+        for part in self._parts:
+            part.set_state({name: vars(self).pop(name, fresh) for name, fresh in part.get_state().items()})
 
     @property
-    def _has_own_buffer(self) -> bool:
-        return issubclass(self.replay_buffer_class, SequentialReplayBuffer)  # type: ignore[arg-type]
+    def _parts(self) -> tuple[Update, Explorer, RewardScale]:
+        return self.update, self.explorer, self.scale
 
     @property
-    def _needs_marks(self) -> bool:
-        return self.action_masking or self.lost_life_value is not None
+    def reward_scale(self) -> float:
+        """The reward that a Q-value of 1 stands for."""
+        return self.scale.unit
 
     @property
-    def _uses_bf16(self) -> bool:  # type: ignore[override]
-        return self._bf16_pays if self.bf16 == "auto" else bool(self.bf16)
-
-    @property
-    def _image_shift(self) -> int | None:  # type: ignore[override]
-        return self.random_shift if self._takes_images else None
-
-    def _own_objective(self) -> Objective:
-        return make_objective(self.loss, self.value_range, self.n_bins)
-
-    def _configure_head(self) -> None:
-        objective = self._own_objective()
-        for name in ("terminal_value", "lost_life_value"):
-            if (value := getattr(self, name)) and not objective.bounds[0] <= value <= objective.bounds[1]:
-                raise ValueError(
-                    f"{name}={value} lies outside value_range={self.value_range}, "
-                    f"and would be clipped: widen the range, or pass {name}=0"
-                )
-        head = {"dueling": self.dueling, **objective.policy_kwargs}
-        if self.action_parts is not None and self.dueling:
-            head["action_parts"] = self._parts_of_actions()
-        if self.habit_noise:
-            head["habit"] = True
-        given = {**self.policy_kwargs, "head": head.get("head")}  # a loaded objective is a copy of its head
-        saved = self.policy_kwargs.get("head") or self.policy_kwargs.get("histogram")
-        other_bins = isinstance(saved, Histogram | list) and isinstance(self.loss, str)
-        other_bins = other_bins and saved not in objective.policy_kwargs.values()
-        if other_bins or any(given.get(name, value) != value for name, value in head.items()):
-            raise ValueError(
-                f"dueling, loss, value_range and action_parts ask for the head {head}, "
-                f"but the policy has {self.policy_kwargs}"
-            )
-        if issubclass(self.policy_class, QPolicy):
-            self.policy_kwargs = {**self.policy_kwargs, **head}
-        elif any(head.values()):
-            raise ValueError(
-                f"dueling and loss={self.loss!r} need one of DTQN's policies, not {self.policy_class}: "
-                "name the policy with a string, or pass dueling=False and loss='huber'"
-            )
-
-    def _parts_of_actions(self) -> list[list[int]]:
-        if not isinstance(self.action_parts, str):
-            return np.array(self.action_parts, dtype=object).tolist()  # as it comes back from a saved model
-        check_choice("action_parts", self.action_parts, ["joystick"])
-        if "action_parts" in self.policy_kwargs:  # a saved model's, which may be loaded without its game
-            return self.policy_kwargs["action_parts"]
-        if self.env is None or not self.env.has_attr("get_action_meanings"):
-            raise ValueError("action_parts='joystick' needs an Atari game: pass action_parts=None, or your own rows")
-        closed = switches(self.env.env_method("get_action_meanings", indices=0)[0])
-        return closed[:, closed.any(axis=0)].astype(int).tolist()
-
-    def _check_options(self) -> None:
-        self._check_buffer(self.n_steps)
-        check_not_normalised(self.env)
-        space: Any = self.observation_space
-        check_memory(f"batch_size={self.batch_size}", 4 * self.batch_size * flatdim(space))
-        self._takes_images = is_sb3_image(space) and frame_layout(space).shape[0] <= MAX_CHANNELS
-        if self.random_shift and not self._takes_images:
-            given = "HistoryPolicy's windows" if self._has_history else space
-            raise ValueError(
-                f"random_shift needs uint8 images of up to {MAX_CHANNELS} channels, not {given}: pass random_shift=0"
-            )
-
-    def _check_history(self) -> None:
-        check_window(self.observation_space)
-        if not self._has_own_buffer:
-            raise ValueError(
-                "HistoryPolicy learns from SequentialReplayBuffer's windows: leave replay_buffer_class out"
-            )
-        if self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs:
-            raise ValueError("HistoryPolicy scales its own inputs: give VecNormalize norm_obs=False")
+    def loss_switches(self) -> list[dict[str, Any]]:
+        """The step, new loss and reason of each switch so far."""
+        return self.update.switches
 
     def learn(
-        self: SelfDTQN,
+        self,
         total_timesteps: int,
         callback: MaybeCallback = None,
         log_interval: int = 4,
         tb_log_name: str = "DTQN",
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
-    ) -> SelfDTQN:
+    ) -> Self:
         if reset_num_timesteps:
             warn_of_short_run(self, total_timesteps)
         super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         if self.num_timesteps > self.learning_starts:
             self._warn_of_few_rewards()
-        self.catch_up()
+        self.update.catch_up(self)
         return self
+
+    def _setup_learn(
+        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
+    ) -> tuple[int, BaseCallback]:
+        if self.action_masking and self.env is not None:
+            prepare_masks(self.env)
+        elif self.env is not None and has_masks(self.env):
+            warnings.warn(
+                "The environment has action_masks(), but this agent has action_masking=False, and will try illegal "
+                "actions too",
+                stacklevel=2,
+            )
+        if reset_num_timesteps:
+            self.explorer.waited = 0.0
+        if self.explorer.habits and (reset_num_timesteps or self._last_obs is None):  # SB3 is about to reset
+            self.explorer.habits.start(self.n_envs)
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Epsilon-greedy actions, with a coin for each environment where DQN throws one for all.
+
+        :param action_masks: True for each legal action, with a row for each observation. Only those are chosen.
+        """
+        if action_masks is not None:
+            values, vectorized = self._values(self.q_net, observation)
+            masks = as_masks(action_masks, len(values), self.explorer.choices)
+            actions = self.explorer.choose(values, masks, 0 if deterministic else self.exploration_rate)
+            return actions if vectorized else actions.squeeze(0), state
+        if deterministic or not self.policy.is_vectorized_observation(observation):
+            return super().predict(observation, state, episode_start, deterministic)
+        n_envs = len(next(iter(observation.values())) if isinstance(observation, dict) else observation)
+        explore = np.random.rand(n_envs) < self.exploration_rate
+        space: Any = self.action_space
+        actions = np.zeros((n_envs, *space.shape), np.int64) if explore.all() else self.policy.predict(observation)[0]
+        for env in np.flatnonzero(explore):
+            actions[env] = space.sample()
+        return actions, state
+
+    @th.no_grad()
+    def _values(self, network: Any, observation: Any) -> tuple[np.ndarray, bool]:
+        """(n_envs, columns), and whether the observation was a batch."""
+        self.policy.set_training_mode(False)
+        batch, vectorized = self.policy.obs_to_tensor(observation)
+        return network(batch).float().numpy(force=True), vectorized
+
+    def _sample_action(self, learning_starts: int, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
+        explorer = self.explorer
+        at_random = explorer.is_warming_up(self.num_timesteps, self._current_progress_remaining)
+        with self.update.precision():
+            if not (self.action_masking or explorer.habits):
+                return super()._sample_action(self.num_timesteps + at_random, *args, **kwargs)
+            values = np.zeros((self.n_envs, explorer.choices.n_columns))
+            if not at_random:
+                values = self._values(partial(q_values, self.q_net), self._last_obs)[0]
+                values = explorer.habits.perturb(values) if explorer.habits else values
+        masks = self._masks.at(self._last_obs, self.env) if self.action_masking else np.ones(values.shape, bool)
+        actions = explorer.choose(values, masks, 1.0 if at_random else self.exploration_rate)
+        return actions, actions
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Any,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        if self.action_masking:
+            before = self._masks.at(self._last_obs, self.env)
+            after = successor_masks(before, self._masks.at(new_obs, self.env), infos)
+            infos = [{**info, MASKS: before[i], NEXT_MASKS: after[i]} for i, info in enumerate(infos)]
+        if self.update.objective.scales_rewards:
+            self.scale.observe(reward)
+        self.explorer.observe(reward, dones, self._current_progress_remaining)
+        if self.explorer.habits and self.explorer.habits.unit:
+            self.q_net.get_buffer("habit").copy_(th.from_numpy(self.explorer.habits.bias))
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout may overshoot, and a falling learning rate would go below zero.
         self._current_progress_remaining = max(1 - num_timesteps / total_timesteps, 0.0)
 
+    def _on_step(self) -> None:
+        left = self._current_progress_remaining
+        self._current_progress_remaining = self.explorer.decay_left(self.num_timesteps, left)
+        super()._on_step()
+        self._current_progress_remaining = left
+
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        if self._awaits_rewards:
+        if self.explorer.awaits_rewards(self._current_progress_remaining):
             return
         self._warn_of_few_rewards()
         if self._calibrating:
             self._calibrate()
-        super().train(gradient_steps, batch_size)
+        self.update.train(self, partial(self._draw, batch_size), gradient_steps, self.reward_scale)
+
+    def _warn_of_few_rewards(self) -> None:
+        """For when the wait ends without them, at half of the run or because the run was stopped."""
+        if (seen := self.explorer.rewards_seen) < self.settings.warm_up_rewards and not self._n_updates:
+            warnings.warn(
+                f"Random play found {seen} rewards in {self.num_timesteps:,} steps, and the warm-up was waiting for "
+                f"{self.settings.warm_up_rewards}. The agent has little to learn from. Train for longer, explore "
+                "for longer with exploration_fraction=0.9, or reward steps on the way to the goal",
+                stacklevel=2,
+            )
 
     def _calibrate(self) -> None:
         """Scales a fresh HistoryPolicy's inputs to the steps seen so far, for good once there are enough."""
         online, target = self.q_net.features_extractor, self.q_net_target.features_extractor
-        self._calibrating = isinstance(online, HistoryExtractor) and not online.calibrated
+        self._calibrating = isinstance(online, HistoryExtractor) and not online.tokenizers[0].calibrated
         if self._calibrating:
-            windows: Any = self.replay_buffer.sample(_CALIBRATION_STEPS).observations
-            enough = self.replay_buffer.size() * self.n_envs >= _CALIBRATION_STEPS
-            for extractor in (online, target):
-                extractor.calibrate(windows, final=enough)  # type: ignore[operator]
+            windows = self.replay_buffer.sample(_CALIBRATION_STEPS).observations
+            for extractor in cast(list[Any], [online, target]):
+                extractor.tokenizers[0].calibrate(
+                    windows, self.replay_buffer.size() * self.n_envs >= _CALIBRATION_STEPS
+                )
 
-    def _sample(self, batch_size: int) -> tuple[Trajectories, float | np.ndarray]:
-        buffer: Any = self.replay_buffer
-        needs_trajectories = self.prioritized_replay or self._has_history or self._needs_marks
+    def _draw(self, batch_size: int) -> tuple[Trajectories, float | np.ndarray]:
+        buffer, settings, normalize = self.replay_buffer, self.settings, self._vec_normalize_env
+        marked = self.action_masking or settings.lost_life_value is not None
+        needs_trajectories = marked or settings.prioritized_replay or self.update.windows
         if type(buffer).sample is not SequentialReplayBuffer.sample and not needs_trajectories:
-            return super()._sample(batch_size)  # another class, or a subclass that samples in its own way
-        beta = (
-            1 - (1 - self.priority_beta) * max(self._current_progress_remaining, 0) if self.prioritized_replay else None
+            return sample_transitions(buffer, batch_size, normalize, self.gamma)  # it samples in its own way
+        beta = 1 - (1 - settings.priority_beta) * self._current_progress_remaining
+        drawn = buffer.sample_trajectories(
+            batch_size, self.n_steps, beta if settings.prioritized_replay else None, normalize, self.update.windows
         )
-        drawn = buffer.sample_trajectories(batch_size, buffer.n_steps, beta, self._vec_normalize_env, self._has_history)
         if self.action_masking and drawn.legal is None:
             raise ValueError("This replay buffer was filled without action_masking, so it holds no masks: leave it out")
-        return drawn if self.action_masking else drawn._replace(legal=None, choices=None), buffer.gamma
+        return drawn if self.action_masking else drawn._replace(legal=None, choices=None), self.gamma
+
+    def save(self, path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> None:
+        """As SB3's, which stores attributes, so the state of each part is one for that long."""
+        state = {name: value for part in self._parts for name, value in part.get_state().items()}
+        vars(self).update(state)
+        try:
+            super().save(path, *args, **kwargs)
+        finally:
+            for name in state:
+                del vars(self)[name]
+
+    def _excluded_save_params(self) -> list[str]:
+        # bf16 and compile suit a machine, not a model: ask for them again with load(..., bf16=True).
+        parts = ["settings", "update", "explorer", "scale", "_masks", "_calibrating"]
+        return [*super()._excluded_save_params(), *parts, "bf16", "compile"]
 
     @classmethod
-    def load(cls: type[SelfDTQN], path: Any, *args: Any, **kwargs: Any) -> SelfDTQN:
+    def load(cls, path: Any, *args: Any, **kwargs: Any) -> Self:
         """As SB3's, with the settings that it is given checked like the constructor's."""
-        check_settings(kwargs)
+        DTQNSettings(**DTQNSettings.among(kwargs))
         return super().load(path, *args, **kwargs)
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
@@ -384,7 +328,9 @@ class DTQN(Actor):
             self.replay_buffer = own
             raise
 
-    def _excluded_save_params(self) -> list[str]:
-        # bf16 and compile suit a machine, not a model: ask for them again with load(..., bf16=True).
-        derived = ["_has_history", "_takes_images", "_calibrating", "_bf16_pays"]
-        return [*super()._excluded_save_params(), *derived, "bf16", "compile"]
+
+# So that `help`, notebooks and the zoo see each setting as an argument.
+vars(DTQN.__init__)["__signature__"] = Signature(
+    [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "policy", "env")]
+    + [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=field.default) for name, field in _SETTINGS.items()]
+)

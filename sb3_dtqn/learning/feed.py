@@ -8,8 +8,9 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_dtqn.compat.models import sample_on_host
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.replay.trajectories import Returns, Trajectories
+from sb3_dtqn.sb3.models import sample_on_host
 from sb3_dtqn.spaces import MASK
 
 
@@ -18,37 +19,39 @@ class Batch(NamedTuple):
 
     observations: Any
     next_observations: Any
-    actions: th.Tensor  # (batch, steps, 1), as the environment got them
-    weights: th.Tensor | None
+    valid: th.Tensor | None  # (batch, steps): which steps of a window aren't padding; None without windows
+    columns: th.Tensor  # (batch, steps, choices): of the options that were taken
+    options: th.Tensor | None  # as in ``Choices``, if there are several choices
+    weights: th.Tensor | None  # (batch,)
     lost_life: th.Tensor | None  # (batch,)
-    choices: th.Tensor | None  # (batch, steps, actions)
-    rewards: th.Tensor  # (batch, steps), like the rest
+    legal: th.Tensor | None  # (batch, steps, columns)
+    rewards: th.Tensor  # (batch, steps), like the next three
     discounts: th.Tensor
     dones: th.Tensor
     next_positions: th.Tensor
-    legal: th.Tensor | None  # (batch, steps, actions)
-    valid: th.Tensor | None  # which steps of a window aren't padding; None without windows
+    next_legal: th.Tensor | None  # (batch, steps, columns)
 
     def mean_over_steps(self, values: th.Tensor) -> th.Tensor:
-        """(..., batch, steps) -> (..., batch)"""
+        """(..., batch, steps, choices) -> (..., batch)"""
         if self.valid is None:
-            return values.squeeze(-1)
-        return th.where(self.valid, values, 0).sum(dim=-1) / self.valid.sum(dim=-1)
+            return values.mean(dim=(-2, -1))
+        return th.where(self.valid, values.mean(dim=-1), 0).sum(dim=-1) / self.valid.sum(dim=-1)
 
 
 def make_batch(
-    trajectories: Trajectories, returns: Returns, device: th.device, random_shift: int | None, windows: bool
+    drawn: Trajectories, returns: Returns, choices: Choices, device: th.device, random_shift: int | None, windows: bool
 ) -> Batch:
     """:param random_shift: for uint8 images, how far to move them; None leaves observations as they are"""
     states = [
         _to_device(values, device)
         if random_shift is None
         else _to_device(shift_images(values, _offsets(len(values), random_shift)), device).permute(0, 3, 1, 2)
-        for values in (trajectories.observations, trajectories.next_observations)
+        for values in (drawn.observations, drawn.next_observations)
     ]
-    arrays = trajectories.actions, trajectories.weights, trajectories.lost_life, trajectories.choices, *returns
-    rest = [_to_device(values, device) for values in arrays]
-    return Batch._make([*states, *rest, states[0][MASK] > 0 if windows else None])
+    columns = choices.columns(drawn.actions).clip(0, choices.n_columns - 1)  # a window's padding may be out of range
+    arrays = columns, choices.options if len(choices) > 1 else None, drawn.weights, drawn.lost_life, drawn.choices
+    valid = states[0][MASK] > 0 if windows else None
+    return Batch._make([*states, valid, *(_to_device(values, device) for values in (*arrays, *returns))])
 
 
 def _offsets(n: int, limit: int) -> np.ndarray:

@@ -8,10 +8,10 @@ import numpy as np
 import torch as th
 from torch.nn import functional as F
 
-from sb3_dtqn.checks import check_choice, check_count
+from sb3_dtqn.checks import check_count
+from sb3_dtqn.migrations.models import SQUASHED
 from sb3_dtqn.nets.heads import Head, Histogram
 
-SQUASHED = "squashed"  # the ``value_range`` of a stored model whose head is a ``SquashedHLGauss``
 _BLUR = 0.75  # bins; the standard deviation of the Gaussian around a target
 _KNEE = 3.0  # squashing leaves values below about this as they are
 _SQUASHED_LIMIT = 18.0  # a value of about 600
@@ -31,19 +31,10 @@ class Objective(Head, ABC):
         """The lowest and highest target that it can learn."""
         return -inf, inf
 
-    @property
-    def policy_kwargs(self) -> dict[str, Any]:
-        """What gives a policy this head. It is saved with the model."""
-        return {"head": self}
-
 
 class Huber(Objective):
     def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
         return F.smooth_l1_loss(self.values(outputs), targets, reduction="none")
-
-    @property
-    def policy_kwargs(self) -> dict[str, Any]:
-        return {"histogram": None}
 
 
 class MSE(Huber):
@@ -64,10 +55,6 @@ class HLGauss(Histogram, Objective):
     def bounds(self) -> tuple[float, float]:
         return self.low, self.high
 
-    @property
-    def policy_kwargs(self) -> dict[str, Any]:
-        return {"histogram": [self.low, self.high, self.n_bins]}  # a list, as it comes back from a saved model
-
 
 class _Squashing(HLGauss):
     """HL-Gauss on ``asinh`` of the value, so that a few bins serve small returns and large ones.
@@ -84,10 +71,6 @@ class _Squashing(HLGauss):
     @property
     def bounds(self) -> tuple[float, float]:
         return _KNEE * sinh(self.low / _KNEE), _KNEE * sinh(self.high / _KNEE)
-
-    @property
-    def policy_kwargs(self) -> dict[str, Any]:
-        return {"head": self}
 
 
 class WideHLGauss(_Squashing):
@@ -119,10 +102,8 @@ _AUTOMATIC = {"auto": WideHLGauss, SQUASHED: SquashedHLGauss}
 SWITCHABLE = {"huber": Huber(), "mse": MSE()}  # they share a head, so one can take over from the other
 
 
-def make_objective(loss: str | Objective, value_range: Any = None, n_bins: int = 51) -> Objective:
+def make_objective(loss: str | Objective, value_range: Any = None, n_bins: Any = 51) -> Objective:
     """The objective that ``DTQN``'s arguments of these names ask for."""
-    if not isinstance(loss, Objective):
-        check_choice("loss", loss, [*SWITCHABLE, "auto", "hl_gauss"])
     if loss != "hl_gauss":
         if value_range is not None:
             raise ValueError(f"only loss='hl_gauss' uses value_range: with loss={loss!r}, pass value_range=None")

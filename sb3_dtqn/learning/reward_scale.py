@@ -1,6 +1,7 @@
 """The unit in which values are counted under ``value_range="auto"``."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,12 @@ class RewardScale:
         sizes = np.abs(rewards[np.isfinite(rewards) & (rewards != 0)], dtype=float).tolist()
         ranked = sorted(self.largest + sizes)
         self.count, self.largest, self.rest = self.count + len(sizes), ranked[-KEPT:], self.rest + sum(ranked[:-KEPT])
+
+    def get_state(self) -> dict[str, Any]:
+        return {"reward_sizes": asdict(self)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["reward_sizes"])
 
     @property
     def unit(self) -> float:

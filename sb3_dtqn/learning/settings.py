@@ -1,90 +1,114 @@
-"""What the settings of a Q-learner may be. ``DTQN`` and every run, whatever its algorithm, are held to this."""
+"""Every setting of ``DTQN``. The constructor, the configs and the manual's tables all come from here."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Sequence
 from math import ceil, inf
-from typing import Any
+from typing import Annotated, Any, Literal
 
-import numpy as np
+from pydantic import Field, InstanceOf
 
-from sb3_dtqn.checks import check_count, check_flag, check_fraction, check_limit, check_number
+from sb3_dtqn.learning.objectives import Objective
 from sb3_dtqn.nets.limits import MAX_BINS
+from sb3_dtqn.typed import Count, Flag, Fraction, Natural, Number, Settings, Size, Whole, at_most
+
+Schedule = Annotated[Callable[[float], float], "a function of the share of the run that is left"]
+Rate = Annotated[float, Field(ge=0, le=1e6), "a number of at least 0"]
+Frequency = Annotated[Sequence[Count | Literal["step", "episode"]], "a pair such as (1, 'episode')"]
+# Each acts only where the other setting has that value.
+_NEEDS = dict(
+    n_bins=("loss", "hl_gauss"),
+    action_parts=("dueling", True),
+    priority_alpha=("prioritized_replay", True),
+    priority_beta=("prioritized_replay", True),
+)
 
 
-def _count(limit: int, bytes_each: int) -> Callable[[str, Any], None]:
-    def check(name: str, value: Any) -> None:
-        check_count(name, value)
-        check_limit(name, value, limit, value * bytes_each)
+class DQNSettings(Settings):
+    """The arguments of SB3's DQN, in its order, with ``DTQN``'s defaults. Stock algorithms are held to the bounds."""
 
-    return check
-
-
-def _or_none(check: Callable[[str, Any], None]) -> Callable[[str, Any], None]:
-    return lambda name, value: None if value is None else check(name, value)
-
-
-def _positive(name: str, value: Any) -> None:
-    check_number(name, value)
-    if value <= 0:
-        raise ValueError(f"{name} must be above 0, or None for no limit, not {value!r}")
-
-
-def _train_freq(name: str, value: Any) -> None:
-    check_count(name, value[0] if isinstance(value, tuple | list) and value else value)
-
-
-def _bf16(name: str, value: Any) -> None:
-    if value not in (True, False, None, "auto"):
-        raise ValueError(f"{name} must be True, False or 'auto', not {value!r}")
-
-
-_FLAGS = "double_q dueling prioritized_replay compile optimize_memory_usage action_masking online_gap"
-_FRACTIONS = "gamma tau priority_alpha priority_beta exploration_initial_eps exploration_final_eps"
-_RULES: dict[str, Callable[[str, Any], None]] = {
-    **dict.fromkeys(_FLAGS.split(), check_flag),
-    **dict.fromkeys(_FRACTIONS.split(), check_fraction),
-    "random_shift": partial(check_count, minimum=0),
-    "gap_weight": partial(check_number, low=0, high=0.99),
-    "warm_up_rewards": partial(check_count, minimum=0),
-    "stats_window_size": _or_none(partial(check_count, minimum=0)),
-    "batch_size": _count(1_000_000, 1_000),  # at least so many bytes, with the smallest of networks
-    "n_steps": _count(1_000_000, 1_000),
-    "n_bins": _or_none(_count(MAX_BINS, 4_000)),
-    "n_quantiles": _count(10_000, 4_000),
-    "buffer_size": partial(check_number, low=1, high=1e18),
-    "learning_starts": check_number,
-    "target_update_interval": partial(check_number, low=0),
-    "gradient_steps": partial(check_count, minimum=-1),
-    "train_freq": _train_freq,
-    "learning_rate": lambda name, value: None if callable(value) else check_number(name, value, 0, 1e6),
-    "exploration_fraction": partial(check_number, low=0),
-    "max_grad_norm": _or_none(_positive),
-    "terminal_value": partial(check_number, low=-1e38, high=1e38),
-    "lost_life_value": _or_none(partial(check_number, low=-1e38, high=1e38)),
-    "habit_noise": partial(check_number, low=0, high=100),
-    "bf16": _bf16,
-}
-_NEEDS: dict[str, tuple[Any, str, Any]] = {  # a setting's default, and the other setting's value that it acts on
-    "n_bins": (51, "loss", "hl_gauss"),
-    "action_parts": (None, "dueling", True),
-    "priority_alpha": (0.5, "prioritized_replay", True),
-    "priority_beta": (0.4, "prioritized_replay", True),
-}
+    learning_rate: Rate | Schedule = 2.5e-4
+    """The optimizer's step size."""
+    buffer_size: Annotated[int | float, Field(ge=1, le=1e18), "a number of at least 1"] = 1_000_000
+    """How many steps replay keeps, over all environments."""
+    learning_starts: Size = 2_000
+    """The steps of the warm-up, which are random and come before any update."""
+    batch_size: Annotated[Count, at_most(1_000_000, 1_000)] = 32
+    """How many stored steps an update learns from."""
+    tau: Fraction = 1.0
+    """How far the target network moves towards the online one at each refresh."""
+    gamma: Fraction = 0.99
+    """The discount. The agent looks about `1 / (1 - gamma)` steps ahead."""
+    train_freq: Count | Frequency = 4
+    """The steps of the whole vector environment between updates."""
+    gradient_steps: Annotated[Whole, Field(ge=-1), "a whole number of at least -1"] = 1
+    """How many updates are made each time. -1 makes one for each new step."""
+    replay_buffer_class: Any = None
+    replay_buffer_kwargs: Any = None
+    optimize_memory_usage: Flag = False
+    n_steps: Annotated[Count, at_most(1_000_000, 1_000)] = 5
+    """So many rewards are summed before the target network's value takes over."""
+    target_update_interval: Size = 1_000
+    """The steps between refreshes of the target network."""
+    exploration_fraction: Size = 0.1
+    """The share of the run over which epsilon falls."""
+    exploration_initial_eps: Fraction = 1.0
+    """Epsilon at the start."""
+    exploration_final_eps: Fraction = 0.01
+    """Epsilon at the end."""
+    max_grad_norm: Annotated[float, Field(gt=0), "a number above 0"] | None = 10
+    """The gradient is clipped to this size."""
+    stats_window_size: Natural | None = 100
+    tensorboard_log: Any = None
+    policy_kwargs: Any = None
+    verbose: Any = 0
+    seed: Any = None
+    device: Any = "auto"
 
 
-def check_settings(settings: Mapping[str, Any]) -> None:
-    """Checks the type and range of each one that it knows."""
-    for name in filter(_RULES.__contains__, settings):
-        if isinstance(settings[name], bool) and name in _FRACTIONS.split():
-            raise ValueError(f"{name} must be a number between 0 and 1, not {settings[name]}")
-        _RULES[name](name, settings[name])
+class DTQNSettings(DQNSettings, title="DTQN"):
+    double_q: Flag = False
+    """The online network chooses the action that the target network values."""
+    dueling: Flag = True
+    """The network ends in a value of the state, and an advantage for each action."""
+    prioritized_replay: Flag = False
+    """Steps with a large error are drawn more often."""
+    priority_alpha: Fraction = 0.5
+    """A step's priority is its error to this power."""
+    priority_beta: Fraction = 0.4
+    """The exponent of the weights that correct for priorities. It rises from this to 1."""
+    random_shift: Natural = 0
+    """Each training image is moved by up to this many pixels."""
+    terminal_value: Number = 0.0
+    """The value that targets give to the end of an episode."""
+    lost_life_value: Number | None = None
+    """It takes the place of `terminal_value` where the step's info has `lost_life`."""
+    loss: Literal["huber", "mse", "auto", "hl_gauss"] | Annotated[InstanceOf[Objective], "an Objective"] = "huber"
+    """`"auto"` switches between the first two, and `"hl_gauss"` learns each value as a histogram."""
+    value_range: Annotated[Any, "two numbers or 'auto'"] = None
+    """The lowest and highest value of a histogram. `"auto"` suits rewards of any size."""
+    n_bins: Annotated[Count, at_most(MAX_BINS, 4_000)] | None = 51
+    """The histogram's number of bins."""
+    action_parts: Annotated[Any, "'joystick', or a row of 0 and 1 for each action"] = None
+    """Advantages are learned for the parts of an action."""
+    habit_noise: Annotated[float, Field(ge=0, le=100), "a number between 0 and 100"] = 0.0
+    """Above 0, the agent also learns from whole episodes which actions to lean towards."""
+    gap_weight: Annotated[float, Field(ge=0, le=0.99), "a number between 0 and 0.99"] = 0.0
+    """Each target is lowered by this share of how far its action trails the best one."""
+    online_gap: Flag = False
+    """That gap comes from the online network, which saves a pass through the target network."""
+    warm_up_rewards: Natural = 0
+    """The warm-up goes on until so many rewards weren't zero, but for at most half of the run."""
+    action_masking: Flag | None = None
+    """The agent keeps to legal actions. By default it does so if the environment has masks."""
+    bf16: Flag | Literal["auto"] = False
+    """The networks compute in bfloat16 while training. `"auto"` does so where that is faster."""
+    compile: Flag = False
+    """The update's passes through the networks run under `torch.compile`."""
 
-
-def warn_of_idle_settings(settings: Mapping[str, Any]) -> None:
-    for name, (default, other, needed) in _NEEDS.items():
-        if not np.array_equal(np.array(settings[name], dtype=object), default) and settings[other] != needed:
-            warnings.warn(f"{name}={settings[name]} has no effect without {other}={needed!r}", stacklevel=3)
+    def warn_if_idle(self) -> None:
+        for name, (other, needed) in _NEEDS.items():
+            if getattr(self, name) != DTQNSettings.model_fields[name].default and getattr(self, other) != needed:
+                warnings.warn(f"{name}={getattr(self, name)} has no effect without {other}={needed!r}", stacklevel=3)
 
 
 def warn_of_short_run(model: Any, steps: int) -> None:

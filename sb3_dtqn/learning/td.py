@@ -19,60 +19,53 @@ def td_targets(
     :param lost_life_value: takes its place where it ended with a lost life
     """
     next_q = _next_q(policy.q_net_target, batch)
-    ranks = _next_q(policy.q_net, batch) if double_q else next_q
-    if batch.legal is not None:
-        ranks = ranks.masked_fill(~batch.legal, -th.inf)
-    next_value = next_q.gather(-1, ranks.argmax(dim=-1, keepdim=True)).squeeze(-1)
+    ranks = _by_choice(_next_q(policy.q_net, batch) if double_q else next_q, batch, batch.next_legal)
+    next_value = _by_choice(next_q, batch).gather(-1, ranks.argmax(dim=-1, keepdim=True)).mean(dim=(-2, -1))
     final_value: Any = terminal_value
     if lost_life_value is not None and batch.lost_life is not None:
         final_value = th.where(batch.lost_life[:, None], lost_life_value, terminal_value)
     return batch.rewards + batch.discounts * ((1 - batch.dones) * next_value + batch.dones * final_value)
 
 
+def with_gaps(targets: th.Tensor, values: th.Tensor, batch: Batch, gap_weight: float) -> th.Tensor:
+    """Lowers targets (batch, steps, 1) by how far the values (batch, steps, columns) of the options taken trail."""
+    gaps = (_by_choice(values, batch, batch.legal).amax(dim=-1) - values.gather(-1, batch.columns)).clamp(min=0)
+    return targets - gap_weight * gaps
+
+
+def _by_choice(values: th.Tensor, batch: Batch, legal: th.Tensor | None = None) -> th.Tensor:
+    """(..., columns) -> (..., choices, options), where an illegal option is worth less than any other."""
+    values = values if legal is None else values.masked_fill(~legal, -th.inf)
+    return values[..., None, :] if batch.options is None else values[..., batch.options]
+
+
 @th.no_grad()
 def step_values(network: Any, batch: Batch) -> th.Tensor:
-    """The Q-values at each step, (batch, steps, actions)."""
+    """The Q-values at each step, (batch, steps, columns)."""
     if batch.valid is None:
         return q_values(network, batch.observations)[:, None]
     return network.values(network.outputs(batch.observations))
 
 
-def action_gaps(values: th.Tensor, network: Any, batch: Batch) -> th.Tensor:
-    """How far the value of each step's action lies below that of the best legal one, (batch, steps)."""
-    gaps = values - values.take_along_dim(_columns(network, batch), dim=-1)
-    return (gaps if batch.choices is None else gaps.masked_fill(~batch.choices, 0)).amax(dim=-1)
-
-
 def q_values(network: Any, observations: Any) -> th.Tensor:
-    """(batch, actions), without the habit that a network may add for choosing among them."""
+    """(batch, columns), without the habit that a network may add for choosing among them."""
     values, habit = network(observations).float(), getattr(network, "habit", None)
     return values if habit is None else values - habit
 
 
 def _next_q(network: Any, batch: Batch) -> th.Tensor:
-    """The Q-values of each step's successor, (batch, steps, actions)."""
+    """The Q-values of each step's successor, (batch, steps, columns)."""
     if batch.valid is None:
         return q_values(network, batch.next_observations)[:, None]
     both = {key: th.cat([rows, batch.next_observations[key]]) for key, rows in batch.observations.items()}
-    end_to_end = th.cat(network.values(network.outputs(both)).chunk(2), dim=1)  # (batch, 2 * steps, actions)
+    end_to_end = th.cat(network.values(network.outputs(both)).chunk(2), dim=1)  # (batch, 2 * steps, columns)
     return end_to_end.take_along_dim(batch.next_positions[..., None], dim=1)
 
 
 def step_outputs(network: Any, batch: Batch, n_outputs: int) -> th.Tensor:
-    """The network's outputs at each step, (batch, steps, actions, n_outputs)."""
+    """The network's outputs at each step, (batch, steps, columns, n_outputs)."""
     if batch.valid is not None:
         return network.outputs(batch.observations)
     if n_outputs > 1:
         return network.outputs(batch.observations)[:, None]
     return q_values(network, batch.observations)[:, None, :, None]  # any Q-network will do, SB3's included
-
-
-def taken(outputs: th.Tensor, network: Any, batch: Batch) -> th.Tensor:
-    """Those of the action taken at each step, (batch, steps, n_outputs)."""
-    return outputs.take_along_dim(_columns(network, batch)[..., None], dim=-2).squeeze(-2)
-
-
-def _columns(network: Any, batch: Batch) -> th.Tensor:
-    """Where the actions that were taken stand among the Q-values, (batch, steps, 1)."""
-    columns = batch.actions.long() - getattr(network, "first_action", 0)
-    return columns if batch.valid is None else columns * batch.valid[..., None]  # the padding's may be out of range

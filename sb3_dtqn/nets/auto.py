@@ -1,21 +1,33 @@
 """``"AutoPolicy"``: a network that suits the observations."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
 from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor
+from sb3_dtqn.nets.kinds import KINDS, Reading, kind_of, read, read_keys
+from sb3_dtqn.nets.pixels import image_stem
 from sb3_dtqn.nets.policies import QPolicy
-from sb3_dtqn.nets.readings import Reading, VectorReading, image_stem, read, read_keys, setting_names
+from sb3_dtqn.nets.scaling import NumberOptions
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
-from sb3_dtqn.nets.structured import DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, VectorExtractor
-from sb3_dtqn.spaces import is_numeric, is_sb3_image, is_sprites, kind_of, n_codes, window_length
+from sb3_dtqn.nets.structured import (
+    DictDTQNExtractor,
+    GridDTQNExtractor,
+    RowDTQNExtractor,
+    TokenDTQNExtractor,
+    VectorExtractor,
+)
+from sb3_dtqn.spaces import is_numeric, is_sb3_image, is_sprites, n_codes, window_length
 
 _FEW_CODES = 32  # so few are quickly learned one by one, even if they are counts
-_EXTRACTORS = {"image": ConvDTQNExtractor, "grid": GridDTQNExtractor, "rows": RowDTQNExtractor}
+_EXTRACTORS = {
+    "image": ConvDTQNExtractor,
+    "grid": GridDTQNExtractor,
+    "rows": RowDTQNExtractor,
+    "vector": VectorExtractor,
+}
 
 
 class AutoPolicy(QPolicy):
@@ -60,31 +72,35 @@ def _with_choice(space: spaces.Space, policy_kwargs: Mapping[str, Any] | None, s
 def _choose(space: spaces.Space, given: dict[str, Any], stored: bool) -> tuple[type, dict[str, Any], str]:
     """The extractor, its settings, and the observation in words."""
     if isinstance(space, spaces.Dict):
-        stated = given.get("keys", {})
+        stated = DictDTQNExtractor.tokenizer.Options(keys=given.get("keys", {})).given["keys"]
         readings = {
-            key: _distrusting(reading, space[key], stated.get(key, {})) if stored else reading
+            key: _distrusting(reading, stated.get(key, {})) if stored else reading
             for key, reading in read_keys(space, stated).items()
         }
-        keys = {key: {"kind": reading.kind, **asdict(reading)} for key, reading in readings.items()}
-        what = ", ".join(f"{key!r} as {reading.describe(space[key])}" for key, reading in readings.items())
+        keys = {key: {"kind": reading.kind, **reading.options.model_dump()} for key, reading in readings.items()}
+        what = ", ".join(f"{key!r} as {reading.describe()}" for key, reading in readings.items())
         return DictDTQNExtractor, {**given, "keys": keys}, what
     if not is_numeric(space):
         raise ValueError(f"A network can't read {space}: wrap the environment in sb3_dtqn.usable_observations")
     if is_sprites(space):
         return SpriteDTQNExtractor, given, "a list of sprites"
     kind = kind_of(space)
-    reading = read(space, {"kind": kind, **{name: given[name] for name in setting_names(kind) if name in given}})
-    reading = _distrusting(reading, space, given) if stored else reading
-    fitted = {"stem": image_stem(space)} if kind == "image" and given.get("size", "small") == "small" else {}
-    return _EXTRACTORS.get(kind, VectorExtractor), {**fitted, **given, **asdict(reading)}, reading.describe(space)
+    reading = read(space, {"kind": kind, **KINDS[kind].Options.among(given)})
+    reading = _distrusting(reading, given) if stored else reading
+    fitted: dict[str, Any] = {} if kind in _EXTRACTORS else {"tokenizer": kind}
+    if kind == "image" and given.get("size", "small") == "small":
+        fitted["stem"] = image_stem(space)
+    settings = {**fitted, **given, **reading.options.model_dump()}
+    return _EXTRACTORS.get(kind, TokenDTQNExtractor), settings, reading.describe()
 
 
-def _distrusting(reading: Reading, space: spaces.Space, stated: Mapping[str, Any]) -> Reading:
+def _distrusting(reading: Reading, stated: Mapping[str, Any]) -> Reading:
     """Bounds can't tell how large fractions really are, nor whether many whole numbers are codes or counts."""
-    if "standardise" in stated or not (isinstance(reading, VectorReading) and isinstance(space, spaces.Box)):
+    space, _, options = reading
+    if "standardise" in stated or not (isinstance(options, NumberOptions) and isinstance(space, spaces.Box)):
         return reading
-    if getattr(reading, "codes", False):
+    if getattr(options, "codes", False):
         doubtful = "codes" not in stated and n_codes(space) > _FEW_CODES and not is_sb3_image(space)
     else:
         doubtful = space.dtype.kind == "f"
-    return replace(reading, standardise=doubtful)
+    return reading._replace(options=options.but(standardise=doubtful))

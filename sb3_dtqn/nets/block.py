@@ -1,5 +1,7 @@
 """The gated transformer block (appendix C of the paper)."""
 
+from collections.abc import Callable
+
 import torch as th
 from torch import nn
 from torch.nn import functional as F
@@ -100,7 +102,7 @@ class GatedBlock(nn.Module):
         ff_width: int,
         gate: str = "sigmoid",
         dropout: float = 0.0,
-        attention: type[nn.Module] | None = SelfAttention,
+        attention: Callable[[int, int], nn.Module] | None = SelfAttention,
     ) -> None:
         super().__init__()
         self.attends = attention is not None

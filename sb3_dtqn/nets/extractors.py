@@ -9,108 +9,70 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_dtqn.compat.torch import accept_compiled_names
-from sb3_dtqn.nets.configs import DCQNConfig, PatchConfig, ProjectionConfig, TransformerConfig, resolve, warn_if_idle
+from sb3_dtqn.nets.convolutions import make_stem
 from sb3_dtqn.nets.frames import Frames
-from sb3_dtqn.nets.readouts import make_dense, make_readout
-from sb3_dtqn.nets.tokenizers import PatchTokenizer, ProjectionTokenizer, Shape, make_stem
-from sb3_dtqn.nets.transformer import Transformer, warn_if_one_token
-from sb3_dtqn.spaces import check_tokens
+from sb3_dtqn.nets.pixels import PatchTokenizer, ProjectionTokenizer, StemOptions
+from sb3_dtqn.nets.readouts import make_dense
+from sb3_dtqn.nets.settings import Dense, resolve, warn_if_idle
+from sb3_dtqn.nets.transformer import WHOLE, Transformer
+from sb3_dtqn.sb3.torch import accept_compiled_names
+from sb3_dtqn.typed import Flag
 
-_PAPER: dict[str, Any] = dict(layer_norm=False, centre_pixels=True)
+_PAPER = dict(layer_norm=False, centre_pixels=True)
 _NATURE_STEM = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 
 
-def _make_tokenizer(shape: Shape, config: TransformerConfig) -> PatchTokenizer | ProjectionTokenizer:
-    if isinstance(config, ProjectionConfig):
-        return ProjectionTokenizer(shape, config.width, config.standardise)
-    assert isinstance(config, PatchConfig)
-    patch = (config.width, config.patch_size, config.patch_size)
-    return PatchTokenizer(shape, patch, config.stem, config.per_frame, config.motion_gain, config.pad)
+class _OnPatches(Transformer):
+    tokenizer = PatchTokenizer
 
-
-class TransformerExtractor(Transformer):
-    """The transformer on images. The architectures differ only in their presets."""
-
-    presets: ClassVar[dict[str, TransformerConfig]]
-
-    def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
-        config = resolve(self.presets, size, overrides)
-        frames = Frames(observation_space, config.centre_pixels)
-        warn_if_idle(config, overrides, frames.shape[0])
-        tokenizer = _make_tokenizer(frames.shape, config)
-        cut = f"patch_size={config.patch_size}" if isinstance(config, PatchConfig) else "one token a plane"
-        check_tokens(f"The number of tokens for {cut} on {frames.shape} images", tokenizer.n_tokens, config.heads)
-        advice = "lower patch_size" if isinstance(config, PatchConfig) else "stack frames"
-        advice += ', or use GridDTQNExtractor for a board, RowDTQNExtractor for a table, or "AutoPolicy"'
-        warn_if_one_token(tokenizer.n_tokens, config, f"{frames.shape} images", advice)
-        readout, pooled = make_readout(config.readout, tokenizer.n_tokens, config.width)
-        super().__init__(observation_space, features_dim=[pooled, *config.dense][-1])
-
-        self.size, self.config = size, config
-        self.frames, self.tokenizer = frames, tokenizer
-        self._add_layers(config, tokenizer.n_tokens, readout, pooled)
-
-    def forward(self, observations: th.Tensor) -> th.Tensor:
-        return self._features(self.tokenizer(self.frames(observations)))
+    def check(self, tokenizers: dict[str, Any], config: Any, overrides: dict[str, Any]) -> None:
+        if tokenizers[WHOLE].frames.shape[0] == 1:
+            warn_if_idle(overrides, "on a single frame", "motion_gain", "per_frame")
+        elif tokenizers[WHOLE].options.per_frame:
+            warn_if_idle(overrides, "with per_frame=True", "motion_gain")
+        super().check(tokenizers, config, overrides)
 
     @property
     def takes_bytes(self) -> bool:
-        """Whether ``forward_bytes`` can stand in for ``forward``."""
-        plain = type(self).forward is TransformerExtractor.forward and not (
-            self.frames.centre or self.frames.channels_last
-        )
-        return plain and getattr(self.tokenizer, "nested", None) is not None
-
-    def forward_bytes(self, pixels: th.Tensor) -> th.Tensor:
-        """As ``forward(pixels / 255)`` under a CPU's bfloat16 autocast, and much faster."""
-        return self._features(self.tokenizer.forward_bytes(self.frames.planes(pixels)))  # type: ignore[operator]
+        """Whether it can be given pixels that SB3 hasn't scaled, under a CPU's bfloat16 autocast."""
+        return type(self).forward is Transformer.forward and self.tokenizers[0].nested is not None
 
 
-class DTQNExtractor(TransformerExtractor):
+class DTQNExtractor(_OnPatches):
     """A vision transformer: each token is a linear map of one patch of pixels.
 
     :param observation_space: grey or colour images of any size, single or stacked
     :param size: ``"small"`` (trains on a laptop) or ``"paper"``
     :param overrides: ``width``, ``depth``, ``heads``, ``patch_size``, ``dropout``, ``gate``, ``readout``
-        and the other fields of :class:`PatchConfig`
+        and the others in docs/reference.md
     """
 
     presets: ClassVar = {
-        "small": PatchConfig(patch_size=14, motion_gain=8.0),
-        "paper": PatchConfig(
-            patch_size=16,
-            per_frame=True,
-            pad=False,
-            width=512,
-            depth=3,
-            heads=16,
-            ff_ratio=4,
-            dense=(512, 128, 256),
-            dropout=0.1,
-            **_PAPER,
-        ),
+        "small": dict(patch_size=14, motion_gain=8.0),
+        "paper": dict(_PAPER, patch_size=16, per_frame=True, pad=False, width=512, depth=3, heads=16, ff_ratio=4)
+        | dict(dense=(512, 128, 256), dropout=0.1),
     }
 
 
-class ProjectionDTQNExtractor(TransformerExtractor):
+class ProjectionDTQNExtractor(Transformer):
     """The paper's "Efficient Attention" model: each token is a linear map of one whole frame.
 
     :param observation_space: grey or colour images of any size, single or stacked
     :param size: ``"small"`` (trains on a laptop) or ``"paper"``
     :param overrides: ``width``, ``depth``, ``heads``, ``dropout``, ``gate``, ``readout``
-        and the other fields of :class:`ProjectionConfig`
+        and the others in docs/reference.md
     """
 
+    tokenizer = ProjectionTokenizer
     presets: ClassVar = {
-        "small": ProjectionConfig(width=96, depth=2, heads=4, readout="attention"),
-        "paper": ProjectionConfig(
-            width=512, depth=8, heads=4, ff_ratio=4, readout="attention", dense=(1024, 512), dropout=0.1, **_PAPER
+        "small": dict(width=96, depth=2, heads=4, readout="attention"),
+        "paper": dict(
+            _PAPER, width=512, depth=8, heads=4, ff_ratio=4, readout="attention", dense=(1024, 512), dropout=0.1
         ),
     }
 
 
-class ConvDTQNExtractor(TransformerExtractor):
+class ConvDTQNExtractor(_OnPatches):
     """A transformer behind a convolutional stem: each token is one cell of a feature map.
 
     :param observation_space: grey or colour images of any size, single or stacked
@@ -119,19 +81,15 @@ class ConvDTQNExtractor(TransformerExtractor):
     """
 
     presets: ClassVar = {
-        "small": PatchConfig(stem=((32, 6, 6),), patch_size=3, motion_gain=8.0),
-        "paper": PatchConfig(
-            stem=_NATURE_STEM,
-            patch_size=1,
-            width=1024,
-            depth=3,
-            heads=16,
-            readout="attention",
-            dense=(512,),
-            dropout=0.1,
-            **_PAPER,
-        ),
+        "small": dict(stem=((32, 6, 6),), patch_size=3, motion_gain=8.0),
+        "paper": dict(_PAPER, stem=_NATURE_STEM, patch_size=1, width=1024, depth=3, heads=16, readout="attention")
+        | dict(dense=(512,), dropout=0.1),
     }
+
+
+class DCQNSettings(StemOptions, Dense):
+    batch_norm: Flag = False
+    """Whether batch norm replaces a group norm of each sample."""
 
 
 class DCQNExtractor(BaseFeaturesExtractor):
@@ -139,18 +97,23 @@ class DCQNExtractor(BaseFeaturesExtractor):
 
     :param observation_space: grey or colour images of any size, single or stacked
     :param size: ``"small"`` (trains on a laptop) or ``"paper"``
-    :param overrides: ``stem``, ``dense``, ``features_dim``, ``dropout`` and the other fields of :class:`DCQNConfig`
+    :param overrides: ``stem``, ``dense``, ``features_dim``, ``dropout`` and the others in docs/reference.md
     """
 
-    presets: ClassVar = {
-        "small": DCQNConfig(stem=_NATURE_STEM, dense=(256, 256), motion_gain=8.0),
-        "paper": DCQNConfig(stem=((64, 8, 4), (128, 4, 2), (256, 2, 1)), dense=(2048, 1024), batch_norm=True, **_PAPER),
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "small": dict(stem=_NATURE_STEM, dense=(256, 256), motion_gain=8.0),
+        "paper": dict(_PAPER, stem=((64, 8, 4), (128, 4, 2), (256, 2, 1)), dense=(2048, 1024), batch_norm=True),
     }
 
     def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
-        config = resolve(self.presets, size, overrides)
+        (config,) = resolve(self.presets, size, overrides, DCQNSettings)
         frames = Frames(observation_space, config.centre_pixels)
-        warn_if_idle(config, overrides, frames.shape[0])
+        if not config.stem:
+            warn_if_idle(overrides, "without a stem", "motion_gain", "batch_norm")
+        elif frames.shape[0] == 1:
+            warn_if_idle(overrides, "on a single frame", "motion_gain")
+        if not config.dense:
+            warn_if_idle(overrides, "without dense layers", "layer_norm")
         # One group normalises each sample on its own, so that a batch's samples can't affect each other.
         norm = nn.BatchNorm2d if config.batch_norm else partial(nn.GroupNorm, 1)
         stem, shape = make_stem(frames.shape, config.stem, config.motion_gain, norm)

@@ -6,18 +6,18 @@ from typing import Any, ClassVar
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import preprocess_obs
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import TensorDict
 from torch import nn
 from torch.nn import functional as F
 
-from sb3_dtqn.nets.block import GatedBlock
-from sb3_dtqn.nets.configs import HistoryConfig, resolve, warn_if_idle
+from sb3_dtqn.nets.convolutions import make_stem
 from sb3_dtqn.nets.frames import Frames
 from sb3_dtqn.nets.limits import check_weights, dense_weights
-from sb3_dtqn.nets.readouts import make_dense
-from sb3_dtqn.nets.tokenizers import make_stem
+from sb3_dtqn.nets.settings import Blocks, warn_if_idle
+from sb3_dtqn.nets.tokens import Tokenizer, Tokens
+from sb3_dtqn.nets.transformer import WHOLE, Transformer
 from sb3_dtqn.spaces import ACTION, IMAGE, MASK, REWARD, VECTOR, check_tokens, one_step, window_length
+from sb3_dtqn.typed import Settings
 
 _DISTANCE_GAIN = 10  # Adam moves a weight by about the learning rate, and sharp attention needs logits of several units
 
@@ -48,46 +48,26 @@ class ImageEmbedding(nn.Module):
         return self.linear(cells.flatten(1)).unflatten(0, images.shape[:2])
 
 
-class HistoryExtractor(BaseFeaturesExtractor):
-    """Gives features for every step of the window, (batch, steps, features), each from that step and earlier ones.
+class StepTokenizer(Tokenizer):
+    """A token for each step of the window."""
 
-    :param observation_space: that of a ``HistoryWrapper``
-    :param overrides: ``width``, ``depth``, ``heads``, ``gate`` and the other fields of :class:`BlockConfig`
-    """
-
-    presets: ClassVar = {"small": HistoryConfig(width=48, depth=2, heads=4, dense=(128,))}
+    Options, learns_positions = Settings, False
     running_mean: th.Tensor  # the names that PyTorch and SB3 give statistics
     running_var: th.Tensor
     calibrated: th.Tensor
-    distances: th.Tensor
 
-    def __init__(self, observation_space: spaces.Dict, size: str = "small", **overrides: Any) -> None:
-        check_window(observation_space)
-        config = resolve(self.presets, size, overrides)
-        warn_if_idle(config, overrides)
-        check_tokens("context_length", window_length(observation_space), config.heads)
-        super().__init__(observation_space, features_dim=[config.width, *config.dense][-1])
-        self.size, self.config = size, config
-        steps = {key: one_step(space) for key, space in observation_space.items()}
-
+    def __init__(self, space: spaces.Dict, width: int, _: Any) -> None:
+        super().__init__()
+        check_window(space)
+        steps, self.layout = {key: one_step(part) for key, part in space.items()}, (window_length(space),)
         n_numbers = 1 + (2 * steps[VECTOR].shape[0] if VECTOR in steps else 0)
         self.register_buffer("running_mean", th.zeros(n_numbers))
         self.register_buffer("running_var", th.ones(n_numbers))
         self.register_buffer("calibrated", th.tensor(False))
-        self.embed = nn.Linear(n_numbers + steps[ACTION].shape[0] + 1, config.width)
+        self.embed = nn.Linear(n_numbers + steps[ACTION].shape[0] + 1, width)
         self.images = nn.ModuleDict(
-            {key: ImageEmbedding(space, config.width) for key, space in steps.items() if key.startswith(IMAGE)}
+            {key: ImageEmbedding(part, width) for key, part in steps.items() if key.startswith(IMAGE)}
         )
-
-        # Attention knows only how far back a step is, so what one position learns serves them all.
-        positions = th.arange(window_length(observation_space))
-        self.register_buffer("distances", positions[:, None] - positions, persistent=False)  # (query, key)
-        self.distance_bias = nn.Parameter(th.zeros(config.heads, len(positions)))
-        self.blocks = nn.ModuleList(
-            GatedBlock(config.width, config.heads, config.ff_ratio * config.width, config.gate, config.dropout)
-            for _ in range(config.depth)
-        )
-        self.dense = make_dense(config.width, config.dense, config.layer_norm)
 
     def calibrate(self, windows: TensorDict, final: bool) -> None:
         """Sets the mean and scale of each input number, so that observations of any units train alike."""
@@ -97,26 +77,55 @@ class HistoryExtractor(BaseFeaturesExtractor):
         self.running_var.copy_(th.where(variance > 1e-12, variance, 1.0))
         self.calibrated.fill_(final)
 
-    def forward(self, windows: TensorDict) -> th.Tensor:
-        valid = windows[MASK] > 0  # (batch, steps)
-        if valid.shape[1:] != self.distances.shape[1:]:
+    def forward(self, windows: TensorDict) -> Tokens:
+        present = windows[MASK] > 0  # (batch, steps)
+        if present.shape[1:] != self.layout:
             raise ValueError(
-                f"This extractor was built for a {MASK} of shape (batch, {len(self.distances)}), but got "
-                f"{tuple(valid.shape)}: use the context_length that it was trained with"
+                f"This extractor was built for a {MASK} of shape (batch, {self.n_tokens}), but got "
+                f"{tuple(present.shape)}: use the context_length that it was trained with"
             )
         # asinh tames values far beyond those seen when calibrating.
         numbers = ((_numbers(windows) - self.running_mean) * self.running_var.rsqrt()).asinh()
         tokens = self.embed(th.cat([numbers, windows[ACTION], _earlier(windows[MASK][..., None])], dim=-1))
         for key, embed in self.images.items():
             tokens = tokens + embed(windows[key])
-        tokens = th.where(valid[..., None], tokens, 0)
+        return Tokens(th.where(present[..., None], tokens, 0), present)
 
+
+class HistoryExtractor(Transformer):
+    """Gives features for every step of the window, (batch, steps, features), each from that step and earlier ones.
+
+    :param observation_space: that of a ``HistoryWrapper``
+    :param overrides: ``width``, ``depth``, ``heads``, ``gate`` and the others in docs/reference.md
+    """
+
+    tokenizer, layers = StepTokenizer, Blocks
+    presets: ClassVar = {"small": dict(width=48, depth=2, heads=4, dense=(128,))}
+    distances: th.Tensor
+
+    def __init__(self, observation_space: spaces.Dict, size: str = "small", **overrides: Any) -> None:
+        super().__init__(observation_space, size, **overrides)
+        # Attention knows only how far back a step is, so what one position learns serves them all.
+        positions = th.arange(window_length(observation_space))
+        self.register_buffer("distances", positions[:, None] - positions, persistent=False)  # (query, key)
+        self.distance_bias = nn.Parameter(th.zeros(self.config.heads, len(positions)))
+
+    def check(self, tokenizers: dict[str, Tokenizer], config: Any, overrides: dict[str, Any]) -> None:
+        check_tokens("context_length", tokenizers[WHOLE].n_tokens, config.heads)
+        if not config.dense:
+            warn_if_idle(overrides, "without dense layers", "layer_norm")
+
+    @staticmethod
+    def make_readout(tokenizers: list[Tokenizer], config: Any) -> tuple[nn.Module, int]:
+        return nn.Identity(), config.width
+
+    def attention_bias(self, present: Any, dtype: th.dtype) -> th.Tensor:
         # Padding attends to itself, as a softmax over nothing is NaN.
-        visible = (valid[:, None, None] & (self.distances > 0)) | (self.distances == 0)
+        visible = (present[:, None, None] & (self.distances > 0)) | (self.distances == 0)
         bias = _DISTANCE_GAIN * self.distance_bias[:, self.distances.clamp(min=0)]  # (heads, query, key)
-        bias = th.where(visible, bias, -th.inf)  # (batch, heads, query, key)
-        for block in self.blocks:
-            tokens = block(tokens, bias)
+        return th.where(visible, bias, -th.inf)
+
+    def read(self, parts: list[Tokens], tokens: th.Tensor, present: th.Tensor | None) -> th.Tensor:
         return self.dense(tokens)
 
 

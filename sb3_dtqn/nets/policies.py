@@ -15,26 +15,21 @@ from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 
 from sb3_dtqn.checks import check_count, check_flag
-from sb3_dtqn.compat.models import network_arguments
-from sb3_dtqn.compat.torch import accept_compiled_names
+from sb3_dtqn.migrations.models import upgrade_policy_arguments
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
-from sb3_dtqn.nets.heads import Head
 from sb3_dtqn.nets.history import HistoryExtractor
 from sb3_dtqn.nets.limits import check_weights, dense_weights
-from sb3_dtqn.nets.q_network import Bins, HistoryQNetwork, QHeadNetwork
+from sb3_dtqn.nets.q_network import HEAD_ARGUMENTS, HistoryQNetwork, QHeadNetwork
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
+from sb3_dtqn.sb3.models import network_arguments
+from sb3_dtqn.sb3.torch import accept_compiled_names
 from sb3_dtqn.spaces import MASK, pick_keys
 
 
 class QPolicy(DQNPolicy):
     """SB3's ``DQNPolicy`` with fused AdamW, and no hidden layers after an extractor that has its own.
 
-    :param dueling: end in a value and advantages
-    :param histogram: the bins of an HL-Gauss head; ``DTQN`` sets it
-    :param head: in its place, any other head
-    :param action_parts: what each action is made of; ``DTQN`` sets it
-    :param habit: keep a number to add to each action's Q-value; ``DTQN`` sets it
-    :param kwargs: the other arguments of ``DQNPolicy``
+    :param kwargs: the other arguments of ``DQNPolicy``, and those of ``QHeadNetwork``, which ``DTQN`` sets
     """
 
     extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -52,11 +47,6 @@ class QPolicy(DQNPolicy):
         features_extractor_kwargs: dict[str, Any] | None = None,
         optimizer_class: type[th.optim.Optimizer] = th.optim.AdamW,
         optimizer_kwargs: dict[str, Any] | None = None,
-        dueling: bool = False,
-        histogram: Bins | None = None,
-        head: Head | None = None,
-        action_parts: Any = None,
-        habit: bool = False,
         **kwargs: Any,
     ) -> None:
         extractor = features_extractor_class or self.extractor
@@ -69,8 +59,8 @@ class QPolicy(DQNPolicy):
         check_flag("normalize_images", kwargs.get("normalize_images"))
         if optimizer_class is th.optim.AdamW:
             optimizer_kwargs = {"fused": True, "eps": self.adam_eps, **(optimizer_kwargs or {})}
-        self.dueling, self.histogram, self.head, self.action_parts = dueling, histogram, head, action_parts
-        self.habit = habit
+        kwargs = upgrade_policy_arguments(kwargs)
+        self.head_kwargs = {name: kwargs.pop(name) for name in HEAD_ARGUMENTS if name in kwargs}
         super().__init__(
             observation_space,
             action_space,
@@ -88,13 +78,7 @@ class QPolicy(DQNPolicy):
         arguments = network_arguments(self)
         widths = [arguments["features_dim"], *arguments["net_arch"], int(arguments["action_space"].n)]
         check_weights(f"net_arch={arguments['net_arch']} with {widths[-1]} actions", dense_weights(widths))
-        return self.network(**arguments, **self._head_kwargs()).to(self.device)
-
-    def _head_kwargs(self) -> dict[str, Any]:
-        newer = {"head": self.head, "action_parts": self.action_parts, "habit": self.habit or None}
-        # A subclass's network may not take those.
-        given = {name: value for name, value in newer.items() if value is not None}
-        return {"dueling": self.dueling, "histogram": self.histogram, **given}
+        return self.network(**arguments, **self.head_kwargs).to(self.device)
 
     def set_training_mode(self, mode: bool) -> None:
         # SB3 asks at every step, and Module.train takes a tenth as long as a small network's forward pass.
@@ -122,7 +106,7 @@ class QPolicy(DQNPolicy):
         return picked if picked.keys() == space.keys() else observation
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {**super()._get_constructor_parameters(), **self._head_kwargs()}
+        return {**super()._get_constructor_parameters(), **self.head_kwargs}
 
 
 class MultiInputPolicy(QPolicy):

@@ -1,6 +1,5 @@
 """The Q-network of our policies: SB3's, with optional dueling and histogram outputs."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -16,20 +15,7 @@ from sb3_dtqn.nets.heads import Head, Histogram
 from sb3_dtqn.nets.limits import MAX_BINS, WEIGHT_BYTES, check_weights, dense_weights
 from sb3_dtqn.spaces import is_sb3_image
 
-Bins = tuple[float, float, int]  # the lowest value, the highest, and the number of bins
-
-
-def _make_head(histogram: Bins | None, head: Head | None) -> Head:
-    if head is not None:
-        if histogram is not None:
-            warnings.warn("histogram has no effect beside a head", stacklevel=2)
-        if not hasattr(head, "n_outputs") or isinstance(head, type):
-            raise ValueError(f"head must be an instance of Head, such as an Objective, not {head!r}")
-        check_count("the head's n_outputs", head.n_outputs)
-        return head
-    if histogram is not None and np.shape(histogram) != (3,):
-        raise ValueError(f"histogram must be (lowest, highest, n_bins) or None, not {histogram!r}")
-    return Head() if histogram is None else Histogram(*histogram)
+HEAD_ARGUMENTS = ("dueling", "head", "action_parts", "habit")
 
 
 def _mixing(action_parts: Any, n_actions: int, dueling: bool) -> th.Tensor:
@@ -50,8 +36,7 @@ class QHeadNetwork(QNetwork):
     """With no option, this has the same parameters and outputs as SB3's ``QNetwork``.
 
     :param dueling: ``Q = V + A - mean(A)`` (Wang et al., arXiv 1511.06581)
-    :param histogram: give each action a distribution over these bins, whose mean is its Q-value
-    :param head: in its place, any other way to read a Q-value from an action's outputs
+    :param head: how a Q-value is read from an action's outputs, such as a histogram's mean
     :param action_parts: with ``dueling``, a row of 0 and 1 for each action. Its advantage is the sum of its parts'.
     :param habit: add to the Q-values a number for each action, which ``DTQN`` sets and no gradient reaches
     """
@@ -64,15 +49,17 @@ class QHeadNetwork(QNetwork):
         self,
         *args: Any,
         dueling: bool = False,
-        histogram: Bins | None = None,
         head: Head | None = None,
         action_parts: Any = None,
         habit: bool = False,
         **kwargs: Any,
     ) -> None:
         check_flag("dueling", dueling)
+        if head is not None and (not hasattr(head, "n_outputs") or isinstance(head, type)):
+            raise ValueError(f"head must be an instance of Head, such as an Objective, not {head!r}")
         super().__init__(*args, **kwargs)
-        self.dueling, self.histogram, self.head = bool(dueling), histogram, _make_head(histogram, head)
+        self.dueling, self.head = bool(dueling), head or Head()
+        check_count("the head's n_outputs", self.head.n_outputs)
         self.first_action = int(self.action_space.start)
         self.starts = discrete_starts(self.observation_space)
         self.scales_images = self.normalize_images and is_sb3_image(self.observation_space)
@@ -98,7 +85,7 @@ class QHeadNetwork(QNetwork):
             return super().extract_features(obs, features_extractor)
         if obs.is_cpu and obs.dtype == th.uint8 and not (th.compiler.is_compiling() or th.jit.is_tracing()):
             if th.is_autocast_enabled("cpu") and getattr(features_extractor, "takes_bytes", False):
-                return features_extractor.forward_bytes(obs)  # type: ignore[operator]
+                return features_extractor(obs)
             # Several times faster: NumPy's cast from uint8 is vectorised, and PyTorch's isn't.
             return features_extractor(th.from_numpy(obs.numpy().astype(np.float32)).div_(255))
         return features_extractor(obs.float() / 255)
@@ -129,14 +116,8 @@ class QHeadNetwork(QNetwork):
         return columns + self.first_action if self.first_action else columns
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {
-            **super()._get_constructor_parameters(),
-            "dueling": self.dueling,
-            "histogram": self.histogram,
-            "head": None if self.histogram else self.head,
-            **({} if self.action_parts is None else {"action_parts": self.action_parts}),
-            **({} if self.habit is None else {"habit": True}),
-        }
+        own = dict(dueling=self.dueling, head=self.head, action_parts=self.action_parts, habit=self.habit is not None)
+        return {**super()._get_constructor_parameters(), **own}
 
 
 class HistoryQNetwork(QHeadNetwork):

@@ -1,13 +1,14 @@
 """From tokens to a feature vector."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch as th
 from torch import nn
 
 from sb3_dtqn.nets.limits import check_weights, dense_weights
 
-READOUTS = ("flatten", "attention", "mean")
+_POOLS = 4
 _BELOW_ALL = -9.0  # that a normalised token holds
 
 
@@ -54,16 +55,17 @@ class MeanPool(nn.Module):
 class SetPool(nn.Module):
     """The largest value of each feature, which a crowd can't dilute, beside several attention pools."""
 
-    def __init__(self, width: int, pools: int = 4) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.scores, self.n_features = nn.Linear(width, pools, bias=False), (1 + pools) * width
+        self.scores = nn.Linear(width, _POOLS, bias=False)
         self.scores.weight.data *= 0.3
 
     def weights(self, tokens: th.Tensor, valid: th.Tensor) -> th.Tensor:
         """(batch, pools, tokens)"""
         return (2 * self.scores(tokens).mT + hiding(valid, tokens.dtype)[:, None]).softmax(dim=-1) * valid[:, None]
 
-    def forward(self, tokens: th.Tensor, valid: th.Tensor) -> th.Tensor:
+    def forward(self, tokens: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
+        valid = th.ones_like(tokens[..., 0], dtype=th.bool) if valid is None else valid
         largest = th.where(valid[..., None], tokens, _BELOW_ALL).max(dim=1).values
         return th.cat([largest - 1, (self.weights(tokens, valid) @ tokens).flatten(1)], dim=1)
 
@@ -71,22 +73,24 @@ class SetPool(nn.Module):
 class ByPart(nn.Module):
     """A read-out for each run of tokens, with the results side by side."""
 
-    def __init__(self, readouts: Sequence[nn.Module], lengths: Sequence[int]) -> None:
+    def __init__(self, readouts: Sequence[nn.Module]) -> None:
         super().__init__()
-        self.readouts, self.lengths = nn.ModuleList(readouts), list(lengths)
+        self.readouts = nn.ModuleList(readouts)
 
-    def split(self, tokens: th.Tensor, valid: th.Tensor | None) -> list[tuple[nn.Module, th.Tensor, th.Tensor | None]]:
-        masks = [None] * len(self.lengths) if valid is None else valid.split(self.lengths, dim=1)
-        return list(zip(self.readouts, tokens.split(self.lengths, dim=1), masks, strict=True))
+    def split(self, tokens: th.Tensor, valid: th.Tensor | None, lengths: list[int]) -> list[tuple[Any, ...]]:
+        masks = [None] * len(lengths) if valid is None else valid.split(lengths, dim=1)
+        return list(zip(self.readouts, tokens.split(lengths, dim=1), masks, strict=True))
 
-    def forward(self, tokens: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
-        return th.cat([readout(part, mask) for readout, part, mask in self.split(tokens, valid)], dim=1)
+    def forward(self, tokens: th.Tensor, valid: th.Tensor | None, lengths: list[int]) -> th.Tensor:
+        return th.cat([readout(part, mask) for readout, part, mask in self.split(tokens, valid, lengths)], dim=1)
 
 
 def make_readout(kind: str, n_tokens: int, width: int) -> tuple[nn.Module, int]:
     """The module that maps (batch, tokens, width) to (batch, features), and the number of features."""
     if kind == "flatten":
         return Flatten(), n_tokens * width
+    if kind == "set":
+        return SetPool(width), (1 + _POOLS) * width
     return (AttentionPool(width) if kind == "attention" else MeanPool()), width
 
 

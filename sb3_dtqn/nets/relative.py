@@ -13,7 +13,7 @@ _KEY_SIZE = 16
 _ITSELF = -1e4  # a token attends to itself only if it is alone, and even then never to padding
 
 
-def leading_bias(valid: th.Tensor, n_attending: int) -> th.Tensor:
+def leading_bias(valid: th.Tensor, n_attending: int | None) -> th.Tensor:
     """What lets the first tokens each attend to all the others: (batch, tokens) -> (batch, attending, 1, tokens)."""
     order = th.arange(valid.shape[1], device=valid.device)
     return hiding(valid, th.float32)[:, None, None] + _ITSELF * (order[:n_attending, None, None] == order)
@@ -25,21 +25,21 @@ class RelativeAttention(nn.Module):
     All heads share one vector for each token, as both key and value. So a token that only is attended to costs little.
     """
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, axes: int = 2) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.axes = heads, axes
         self.query, self.key = nn.Linear(width, heads * _KEY_SIZE), nn.Linear(width, _KEY_SIZE)
-        self.out = nn.Linear(heads * (_KEY_SIZE + 4 * len(_SCALES)), width)
+        self.out = nn.Linear(heads * (_KEY_SIZE + 2 * axes * len(_SCALES)), width)
         windows = th.tensor([_WINDOWS[-1 - head % len(_WINDOWS)] for head in range(heads)])
-        self.log_windows = nn.Parameter(windows.log() / _WINDOW_PACE)  # (heads, 2)
-        self.scales: th.Tensor  # (2, 2 * scales)
-        self.register_buffer("scales", th.block_diag(*[1 / th.tensor(_SCALES)] * 2), persistent=False)
+        self.log_windows = nn.Parameter(windows[:, th.arange(axes) % 2].log() / _WINDOW_PACE)  # (heads, axes)
+        self.scales: th.Tensor  # (axes, axes * scales)
+        self.register_buffer("scales", th.block_diag(*[1 / th.tensor(_SCALES)] * axes), persistent=False)
 
     def attend(self, x: th.Tensor, bias: th.Tensor, places: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """The weights (batch, attending, heads, tokens), and the keys (batch, tokens, size) that they weigh.
 
         Up to a term that the softmax ignores, a window's ``-(p - q)² / 2s²`` is ``p · q / s² - p² / 2s²``.
-        So it is four more columns of the dot product, and nothing else is computed for each pair.
+        So it is two more columns of the dot product for each axis, and nothing is computed for each pair.
         """
         n = bias.shape[1]
         queries = self.query(x[:, :n]).unflatten(-1, (self.heads, -1)) * _KEY_SIZE**-0.5
@@ -54,11 +54,11 @@ class RelativeAttention(nn.Module):
         """(batch, tokens, width) -> (batch, attending, width)
 
         :param bias: from ``leading_bias``
-        :param places: (batch, tokens, 2)
+        :param places: (batch, tokens, axes)
         """
         with th.autocast(x.device.type, enabled=False):  # the window's large terms cancel, which needs float32
             weights, keys = self.attend(x.float(), bias, places)
             mixed = weights.flatten(1, 2).bmm(keys).unflatten(1, (-1, self.heads))
-            values, looked_at, _ = mixed.split([_KEY_SIZE, 2, 2], dim=-1)
+            values, looked_at, _ = mixed.split([_KEY_SIZE, self.axes, self.axes], dim=-1)
             offsets = (looked_at - places[:, : bias.shape[1], None]) @ self.scales
         return self.out(th.cat([values, offsets.tanh(), (1 + offsets * offsets).reciprocal()], dim=-1).flatten(2))

@@ -5,7 +5,15 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_dtqn.nets.tokens import PartOptions
+from sb3_dtqn.typed import Flag
+
 _LINEAR_RANGE = 4  # standard deviations; beyond it a number grows like a logarithm
+
+
+class NumberOptions(PartOptions):
+    standardise: Flag = False
+    """Whether to standardise also the numbers whose bounds say that they needn't be."""
 
 
 def needs_standardising(space: spaces.Box, always: bool) -> np.ndarray:

@@ -7,11 +7,11 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_dtqn import spaces as columns
-from sb3_dtqn.nets.configs import SpriteConfig, resolve
-from sb3_dtqn.nets.readouts import SetPool
-from sb3_dtqn.nets.relative import RelativeAttention
+from sb3_dtqn.nets.settings import Layers
+from sb3_dtqn.nets.tokens import Tokenizer, Tokens
 from sb3_dtqn.nets.transformer import Transformer
-from sb3_dtqn.spaces import COLOUR, HEIGHT, LEFT, N_COLOURS, N_COLUMNS, N_PRESSED, RANK, TOP, WIDTH, is_sprites
+from sb3_dtqn.spaces import COLOUR, HEIGHT, LEFT, N_COLOURS, N_COLUMNS, N_PRESSED, RANK, TOP, WIDTH, as_box, is_sprites
+from sb3_dtqn.typed import Count, Settings
 
 _MIDDLE = 105.0  # of the screen, roughly. Places are counted from it, to keep their squares small.
 # A column's usual value, its usual spread, and how hard it is squashed: z becomes z / (1 + squash * |z|).
@@ -30,13 +30,22 @@ _SCALING = {
 }
 
 
-class SpriteTokenizer(nn.Module):
+class SpriteTokenizer(Tokenizer):
     """A token is a vector for its colour, plus a linear map of its other columns and of the last actions."""
 
+    Options = Settings
+    cut, ordered, learns_positions, n_axes, n_summary = "the sprites", False, False, 2, N_PRESSED
     scaling: th.Tensor
+    most: int | None = None  # tokens that are of any use
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, space: spaces.Space, width: int, _: Any) -> None:
         super().__init__()
+        if not is_sprites(space):
+            raise ValueError(
+                f"SpriteDTQNExtractor reads the lists of AtariSprites, not shape {space.shape}: use "
+                'make_atari(ID, observation="sprites"), or that wrapper with no frame stack and no normalisation'
+            )
+        self.layout = as_box(space).shape[:1]
         self.embed, self.colours = nn.Linear(N_COLUMNS, width), nn.Embedding(N_COLOURS, width)
         self.actions = nn.Linear(N_PRESSED, width, bias=False)
         self.colours.weight.data *= 0.3
@@ -55,13 +64,18 @@ class SpriteTokenizer(nn.Module):
             order = order[:, : max(int(present.sum(dim=1).max()), 1)]
         return table[th.arange(table.shape[0], device=table.device)[:, None], order]
 
-    def forward(self, sprites: th.Tensor, pressed: th.Tensor) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        """Tokens (batch, sprites, width), which of them are present, and their centres (batch, sprites, 2)."""
+    def forward(self, table: th.Tensor) -> Tokens:
+        sprites, pressed = self.ranked(table)[:, : self.most], table[:, -1, -N_PRESSED:]
         usual, spread, squash = self.scaling
         scaled = (sprites - usual) / spread
         tokens = self.embed(scaled / (scaled.abs() * squash + 1)) + self.colours(sprites[..., COLOUR].long())
         centres = sprites[..., LEFT : TOP + 1] + sprites[..., WIDTH : HEIGHT + 1] / 2 - _MIDDLE
-        return tokens + self.actions(pressed)[:, None], sprites[..., WIDTH] > 0, centres
+        return Tokens(tokens + self.actions(pressed)[:, None], sprites[..., WIDTH] > 0, centres, pressed)
+
+
+class SpriteLayers(Layers):
+    attending: Count = 12
+    """So many of the liveliest sprites attend to all the others, and are read out."""
 
 
 class SpriteDTQNExtractor(Transformer):
@@ -70,28 +84,13 @@ class SpriteDTQNExtractor(Transformer):
     :param observation_space: that of ``AtariSprites``
     :param size: ``"small"``
     :param overrides: ``attending``, how many of the liveliest sprites attend to all the others and are read out;
-        ``attention=False``; ``width``, ``depth``, ``heads`` and the other fields of :class:`SpriteConfig`
+        ``attention=False``; ``width``, ``depth``, ``heads`` and the others in docs/reference.md
     """
 
-    presets: ClassVar = {"small": SpriteConfig()}
+    tokenizer, layers = SpriteTokenizer, SpriteLayers
+    presets: ClassVar = {"small": dict(width=48, heads=4, readout="set")}
 
     def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
-        config = resolve(self.presets, size, overrides)
-        if not is_sprites(observation_space):
-            raise ValueError(
-                f"SpriteDTQNExtractor reads the lists of AtariSprites, not shape {observation_space.shape}: use "
-                'make_atari(ID, observation="sprites"), or that wrapper with no frame stack and no normalisation'
-            )
-        tokenizer, readout = SpriteTokenizer(config.width), SetPool(config.width)
-        pooled = readout.n_features + N_PRESSED
-        super().__init__(observation_space, features_dim=[pooled, *config.dense][-1])
-        self.size, self.config, self.tokenizer = size, config, tokenizer
-        self._add_layers(config, 0, readout, pooled, RelativeAttention if config.attention else None)
-
-    def forward(self, observations: th.Tensor) -> th.Tensor:
-        sprites, pressed = self.tokenizer.ranked(observations), observations[:, -1, -N_PRESSED:]
-        if not (self.config.attention and self.blocks):  # so nothing looks at the others
-            sprites = sprites[:, : self.config.attending]
-        tokens, present, centres = self.tokenizer(sprites, pressed)
-        pooled = self._relate(tokens, present, centres, self.config.attending)
-        return self.dense(th.cat([pooled, pressed], dim=1))
+        super().__init__(observation_space, size, **overrides)
+        if not self.attends:  # so nothing looks at the others
+            self.tokenizers[0].most = self.attending

@@ -1,131 +1,152 @@
 """Extractors for what isn't a screen. Each takes ``(observation_space, size, **overrides)``."""
 
 import warnings
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch as th
 from gymnasium import spaces
+from pydantic import Field
+from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_dtqn.compat.torch import accept_compiled_names
-from sb3_dtqn.nets.configs import DictConfig, GridConfig, PartsConfig, RowConfig, VectorConfig, resolve
-from sb3_dtqn.nets.parts import Part, make_part, vector_inputs
-from sb3_dtqn.nets.readings import GridReading, Reading, read, read_keys, setting_names
-from sb3_dtqn.nets.readouts import ByPart, make_dense, make_readout
-from sb3_dtqn.nets.scaling import Standardised
-from sb3_dtqn.nets.transformer import Transformer, warn_if_one_token
-from sb3_dtqn.spaces import check_tokens
-
-_WHOLE = "observation"  # the name of the one part of an observation that isn't a Dict
-
-
-class PartsExtractor(Transformer):
-    """The transformer on the tokens of one part, or of a part for each key."""
-
-    presets: ClassVar[dict[str, PartsConfig]]
-    kind: ClassVar[str]
-    places: th.Tensor | None
-
-    def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
-        config = resolve(self.presets, size, overrides)
-        readings = self.read(observation_space, config)
-        by_key: Any = observation_space if isinstance(config, DictConfig) else {_WHOLE: observation_space}
-        _show_guesses(by_key, readings, config)
-        parts = [make_part(by_key[key], how, config.width, config.normalize_images) for key, how in readings.items()]
-        n_tokens = sum(part.n_tokens for part in parts)
-        what = " and ".join(how.describe(by_key[key]) for key, how in readings.items())
-        check_tokens(f"The number of tokens for {what}", n_tokens, config.heads)
-        warn_if_one_token(n_tokens, config, what, 'cut it into more, or use "AutoPolicy"')
-        readout, pooled = _make_readout(config, parts)
-        super().__init__(observation_space, features_dim=[pooled, *config.dense][-1])
-
-        self.size, self.config, self.readings = size, config, readings
-        self.parts = nn.ModuleList(parts)
-        # The rows of a set share one position, which tells attention only which part they belong to.
-        is_new = [part.ordered or token == 0 for part in parts for token in range(part.n_tokens)]
-        self.register_buffer("places", None if all(is_new) else th.tensor(is_new).cumsum(0) - 1, persistent=False)
-        self._add_layers(config, sum(is_new), readout, pooled)
-
-    @classmethod
-    def read(cls, space: spaces.Space, config: PartsConfig) -> dict[str, Reading]:
-        stated = {name: getattr(config, name) for name in setting_names(cls.kind)}
-        return {_WHOLE: read(space, {"kind": cls.kind, **stated})}
-
-    def forward(self, observations: Any) -> th.Tensor:
-        tokens, valid = self.parts[0](observations)
-        return self._features(tokens, valid, self.places)
+from sb3_dtqn.checks import check_choice
+from sb3_dtqn.nets.grids import GridTokenizer
+from sb3_dtqn.nets.kinds import KINDS, Reading, read, read_keys
+from sb3_dtqn.nets.readouts import make_dense
+from sb3_dtqn.nets.rows import RowTokenizer, vector_inputs
+from sb3_dtqn.nets.scaling import NumberOptions, Standardised
+from sb3_dtqn.nets.settings import Dense, resolve
+from sb3_dtqn.nets.tokens import PartOptions, Tokenizer, Tokens
+from sb3_dtqn.nets.transformer import WHOLE, Transformer
+from sb3_dtqn.sb3.torch import accept_compiled_names
+from sb3_dtqn.typed import Keywords, Widths
 
 
-def _make_readout(config: PartsConfig, parts: list[Part]) -> tuple[nn.Module, int]:
-    has_set = not all(part.ordered for part in parts)
-    if has_set and config.readout == "flatten":
-        raise ValueError('readout="flatten" keeps the order of rows, which ordered=False forbids: leave out readout')
-    if config.readout or not has_set:
-        return make_readout(config.readout or "flatten", sum(part.n_tokens for part in parts), config.width)
-    each = [make_readout("flatten" if part.ordered else "attention", part.n_tokens, config.width) for part in parts]
-    return ByPart([readout for readout, _ in each], [part.n_tokens for part in parts]), sum(size for _, size in each)
+class _Narrow(Transformer):
+    """These tasks step quickly, so an update's time decides how much is learned in a minute."""
+
+    presets: ClassVar = {"small": dict(width=32, dense=(128,))}
 
 
-def _show_guesses(by_key: Any, readings: dict[str, Reading], config: PartsConfig) -> None:
-    for key, reading in readings.items():
-        stated = config.keys.get(key, {}) if isinstance(config, DictConfig) else vars(config)
-        if isinstance(reading, GridReading) and reading.channel_axis is not None and stated.get("channel_axis") is None:
-            where = f"keys={{{key!r}: dict(channel_axis=...)}}" if isinstance(config, DictConfig) else "channel_axis"
-            warnings.warn(
-                f"Guessing that {key} is {reading.describe(by_key[key])}: state it with {where}", stacklevel=3
-            )
+def _show_guess(key: str, reading: Reading, stated: int | None, where: str) -> None:
+    if reading.kind == "grid" and reading.options.channel_axis is not None and stated is None:
+        warnings.warn(f"Guessing that {key} is {reading.describe()}: state it with {where}", stacklevel=4)
 
 
-class GridDTQNExtractor(PartsExtractor):
+class GridDTQNExtractor(_Narrow):
     """A transformer for boards and symbolic grids: each token is a cell, or a small patch of a larger board.
 
     :param observation_space: a Box of shape (height, width), the same with an axis of channels, or a stack of those
     :param size: ``"small"``
     :param overrides: ``channel_axis``; ``codes``, whether the values are categories; ``patch_size`` and ``stride``,
-        in cells; ``width``, ``depth``, ``heads`` and the other fields of :class:`GridConfig`
+        in cells; ``width``, ``depth``, ``heads`` and the others in docs/reference.md
     """
 
-    presets: ClassVar = {"small": GridConfig()}
-    kind = "grid"
+    tokenizer = GridTokenizer
+
+    def make_tokenizers(self, space: spaces.Space, width: int, options: Any) -> dict[str, Tokenizer]:
+        reading = read(space, {"kind": "grid", **options.given})
+        _show_guess(WHOLE, reading, options.channel_axis, "channel_axis")
+        return {WHOLE: reading.build(width)}
 
 
-class RowDTQNExtractor(PartsExtractor):
+class RowDTQNExtractor(_Narrow):
     """A transformer for tables: each token is a row.
 
     :param observation_space: a Box of shape (rows, features)
     :param size: ``"small"``
     :param overrides: ``ordered=False`` for a set, whose order changes nothing; ``padding``, the number that fills
-        a row to be ignored, or None; ``width``, ``depth``, ``heads`` and the other fields of :class:`RowConfig`
+        a row to be ignored, or None; ``width``, ``depth``, ``heads`` and the others in docs/reference.md
     """
 
-    presets: ClassVar = {"small": RowConfig()}
-    kind = "rows"
+    tokenizer = RowTokenizer
 
 
-class DictDTQNExtractor(PartsExtractor):
-    """One transformer on the tokens of every key: images, grids, tables, vectors and discrete values.
+class _ByKey(Tokenizer):
+    class Options(PartOptions):
+        keys: Annotated[Mapping[str, Keywords], 'settings by key, such as {"cars": {"kind": "rows"}}'] = {}
+        """The `kind` of any key, and the settings of that kind."""
+
+
+class DictDTQNExtractor(_Narrow):
+    """One transformer on the tokens of every key: images, grids, tables, lists, vectors and discrete values.
 
     :param observation_space: a Dict
     :param size: ``"small"``
     :param overrides: ``keys``, which may give any key its ``kind`` and that kind's settings, as in
-        ``keys={"cars": dict(kind="rows", ordered=False)}``; ``width`` and the other fields of :class:`DictConfig`
+        ``keys={"cars": dict(kind="rows", ordered=False)}``; ``width`` and the others in docs/reference.md
     """
 
-    presets: ClassVar = {"small": DictConfig()}
+    tokenizer = _ByKey
 
-    @classmethod
-    def read(cls, space: spaces.Space, config: PartsConfig) -> dict[str, Reading]:
-        assert isinstance(config, DictConfig)
-        return read_keys(space, config.keys)
+    def make_tokenizers(self, space: spaces.Space, width: int, options: Any) -> dict[str, Tokenizer]:
+        readings = read_keys(space, options.keys, normalize_images=options.normalize_images)
+        for key, reading in readings.items():
+            stated = options.keys.get(key, {}).get("channel_axis")
+            _show_guess(key, reading, stated, f"keys={{{key!r}: dict(channel_axis=...)}}")
+        return {key: reading.build(width) for key, reading in readings.items()}
 
-    def forward(self, observations: Any) -> th.Tensor:
-        each = [part(observations[key]) for key, part in zip(self.readings, self.parts, strict=True)]
-        valid = None
-        if any(mask is not None for _, mask in each):
-            masks = [th.ones_like(part[..., 0], dtype=th.bool) if mask is None else mask for part, mask in each]
-            valid = th.cat(masks, dim=1)
-        return self._features(th.cat([tokens for tokens, _ in each], dim=1), valid, self.places)
+    def tokenize(self, observations: Any) -> list[Tokens]:
+        return [each(observations[key]) for key, each in zip(self.keys, self.tokenizers, strict=True)]
+
+
+class _Own(Tokenizer):
+    """Finds out from one observation what a user's module gives."""
+
+    def __init__(self, make: Callable[[spaces.Space, int], nn.Module], space: spaces.Space, width: int) -> None:
+        super().__init__()
+        self.module = make(space, width)
+        with th.no_grad():  # on copies, so that neither the space's generator nor any statistics move
+            values, _, places, summary = deepcopy(self).eval()(_batch_of_one(deepcopy(space)))
+        if values.ndim != 3 or values.shape[::2] != (1, width):
+            raise ValueError(
+                f"A tokenizer must give (batch, tokens, width), here (1, tokens, {width}), not {tuple(values.shape)}"
+            )
+        self.layout = (values.shape[1],)
+        self.n_axes, self.n_summary = (0 if each is None else each.shape[-1] for each in (places, summary))
+
+    def forward(self, observations: Any) -> Tokens:
+        tokens = self.module(observations)
+        return tokens if isinstance(tokens, Tokens) else Tokens(tokens)
+
+
+def _batch_of_one(space: spaces.Space) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _batch_of_one(part) for key, part in space.items()}
+    return preprocess_obs(th.as_tensor(space.sample() - getattr(space, "start", 0))[None], space)
+
+
+class TokenDTQNExtractor(_Narrow):
+    """A transformer on tokens that you make.
+
+    :param observation_space: any space that SB3 takes
+    :param tokenizer: called with the space and ``width``, it gives a module that turns a batch of observations,
+        as SB3 has prepared them, into (batch, tokens, width) or ``Tokens``. The number of tokens must not vary.
+        The name of a kind of token, such as ``"rows"``, stands for our tokenizer of that kind.
+    :param size: ``"small"``
+    :param overrides: ``width``, ``depth``, ``heads``, ``readout`` and the others in docs/reference.md
+    """
+
+    def __init__(self, observation_space: spaces.Space, tokenizer: Any, size: str = "small", **overrides: Any) -> None:
+        if isinstance(tokenizer, str):
+            check_choice("tokenizer", tokenizer, KINDS)
+            vars(self)["tokenizer"] = KINDS[tokenizer]
+        else:
+            vars(self).update(tokenizer=_Own, make=tokenizer)
+        super().__init__(observation_space, size, **overrides)
+
+    def make_tokenizers(self, space: spaces.Space, width: int, options: Any) -> dict[str, Tokenizer]:
+        if self.tokenizer is _Own:
+            return {WHOLE: _Own(vars(self).pop("make"), space, width)}
+        return super().make_tokenizers(space, width, options)
+
+
+class VectorSettings(NumberOptions, Dense):
+    dense: Annotated[Widths, Field(min_length=1), "a list of at least one width"] = (128, 128)
+    depth: Annotated[Literal[0], "0, since a vector's network has no attention: set dense instead"] = 0
 
 
 class VectorExtractor(BaseFeaturesExtractor):
@@ -133,13 +154,12 @@ class VectorExtractor(BaseFeaturesExtractor):
 
     :param observation_space: a Box, Discrete, MultiDiscrete or MultiBinary space
     :param size: ``"small"``
-    :param overrides: ``dense``, ``features_dim``, ``layer_norm`` and ``dropout``. ``depth=0`` changes nothing.
+    :param overrides: ``dense``, ``features_dim``, ``layer_norm``, ``dropout`` and ``standardise``. It takes ``depth=0``
+        too, so that this means "without attention" for every network that AutoPolicy may choose.
     """
 
-    presets: ClassVar = {"small": VectorConfig()}
-
     def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
-        config = resolve(self.presets, size, overrides)
+        (config,) = resolve({"small": {}}, size, overrides, VectorSettings)
         read(observation_space, {"kind": "vector"})
         super().__init__(observation_space, features_dim=config.dense[-1])
         self.size, chosen = size, vector_inputs(observation_space, config.standardise)

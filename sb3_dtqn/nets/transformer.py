@@ -1,71 +1,151 @@
-"""The one transformer: tokens, gated blocks, a read-out and dense layers. Extractors differ in their tokenizer."""
+"""The one transformer: tokenizers, gated blocks, a read-out and dense layers."""
 
 import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
 
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
+from torch.nn import functional as F
 
-from sb3_dtqn.compat.torch import accept_compiled_names
+from sb3_dtqn.migrations.models import rename_weights
 from sb3_dtqn.nets.block import GatedBlock, SelfAttention
-from sb3_dtqn.nets.configs import BlockConfig
-from sb3_dtqn.nets.readouts import hiding, make_dense
-from sb3_dtqn.nets.relative import leading_bias
+from sb3_dtqn.nets.readouts import ByPart, hiding, make_dense, make_readout
+from sb3_dtqn.nets.relative import RelativeAttention, leading_bias
+from sb3_dtqn.nets.settings import Blocks, Layers, resolve
+from sb3_dtqn.nets.tokens import Tokenizer, Tokens
+from sb3_dtqn.sb3.torch import accept_compiled_names
+from sb3_dtqn.spaces import check_tokens
+
+WHOLE = "observation"  # the key of the one tokenizer of an observation that isn't cut up by key
 
 
 class Transformer(BaseFeaturesExtractor):
-    """All that follows the tokenizer."""
+    """An extractor is a subclass that names its tokenizer, and gives its presets as overrides of the defaults."""
 
-    def _add_layers(
-        self,
-        config: BlockConfig,
-        n_positions: int,
-        readout: nn.Module,
-        pooled: int,
-        attention: type[nn.Module] | None = SelfAttention,
-    ) -> None:
-        """Call it once the tokenizer is assigned: a saved optimizer relies on the order of the parameters.
+    tokenizer: type[Tokenizer]
+    presets: ClassVar[dict[str, dict[str, Any]]] = {"small": {}}
+    layers: ClassVar[type[Blocks]] = Layers
+    config: Any
+    tokenizers: Any
 
-        :param n_positions: how many to learn; 0 for tokens that bring their own places
-        """
-        if n_positions:
+    def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
+        config, options = resolve(self.presets, size, overrides, self.layers, self.tokenizer.Options)
+        tokenizers = self.make_tokenizers(observation_space, config.width, options)
+        self.check(tokenizers, config, overrides)
+        readout, pooled = self.make_readout(list(tokenizers.values()), config)
+        super().__init__(observation_space, features_dim=[pooled, *config.dense][-1])
+        self.size, self.config, self.keys = size, config, list(tokenizers)
+        self.attending: int | None = getattr(config, "attending", None)
+
+        # A saved optimizer relies on the order in which these are assigned.
+        self.tokenizers = nn.ModuleList(tokenizers.values())
+        self.n_positions = [each.learns_positions * (each.n_tokens if each.ordered else 1) for each in self.tokenizers]
+        if any(self.n_positions):
             self.token_norm = nn.LayerNorm(config.width) if config.layer_norm else nn.Identity()
-            self.positions = nn.Parameter(0.02 * th.randn(n_positions, config.width))
-        shape = config.width, config.heads, config.ff_ratio * config.width
+            self.positions = nn.Parameter(0.02 * th.randn(sum(self.n_positions), config.width))
+        self.n_axes = max(each.n_axes for each in self.tokenizers)
+        attention = partial(RelativeAttention, axes=self.n_axes) if self.n_axes else SelfAttention
+        self.attends = config.depth > 0 and getattr(config, "attention", True)
+        shape = config.width, config.heads, config.ff_ratio * config.width, config.gate, config.dropout
         self.blocks = nn.Sequential(
-            *(GatedBlock(*shape, config.gate, config.dropout, attention) for _ in range(config.depth))
+            *(GatedBlock(*shape, attention if self.attends else None) for _ in range(config.depth))
         )
         self.readout = readout
-        accept_compiled_names(self)
         self.dense = make_dense(pooled, config.dense, config.layer_norm)
+        accept_compiled_names(self)
+        self.register_load_state_dict_pre_hook(_accept_older_names)
 
-    def _features(
-        self, tokens: th.Tensor, valid: th.Tensor | None = None, places: th.Tensor | None = None
-    ) -> th.Tensor:
-        """(batch, tokens, width) -> (batch, features)
+    def make_tokenizers(self, space: spaces.Space, width: int, options: Any) -> dict[str, Tokenizer]:
+        return {WHOLE: self.tokenizer(space, width, self.tokenizer.settle(space, options))}
 
-        :param valid: (batch, tokens), false for padding
-        :param places: each token's row of ``positions``, where tokens share rows
-        """
-        tokens = self.token_norm(tokens)
-        positions = self.positions if places is None else self.positions[places]
-        tokens = tokens + positions.to(tokens.dtype)  # or bfloat16 tokens would go on as float32
-        bias = None if valid is None else hiding(valid, tokens.dtype)[:, None, None]
+    def check(self, tokenizers: dict[str, Tokenizer], config: Any, overrides: dict[str, Any]) -> None:
+        n_tokens = sum(each.n_tokens for each in tokenizers.values())
+        what = " and ".join(each.cut for each in tokenizers.values())
+        check_tokens(f"The number of tokens for {what}", n_tokens, config.heads)
+        if n_tokens == 1 and config.depth:
+            warnings.warn(
+                f"There is one token for {what}, so nothing attends to anything: cut it into more, or use "
+                'GridDTQNExtractor for a board, RowDTQNExtractor for a table, or "AutoPolicy"',
+                stacklevel=3,
+            )
+
+    @staticmethod
+    def make_readout(tokenizers: list[Tokenizer], config: Any) -> tuple[nn.Module, int]:
+        """The module, and the number of features that it gives together with the tokenizers' summaries."""
+        n_summary, own = sum(each.n_summary for each in tokenizers), {each.readout for each in tokenizers}
+        if config.readout == "flatten" and not all(each.ordered for each in tokenizers):
+            raise ValueError(
+                'readout="flatten" keeps the order of rows, which a set or a list forbids: leave out readout'
+            )
+        if config.readout or own == {"flatten"}:
+            readout, pooled = make_readout(
+                config.readout or "flatten", sum(t.n_tokens for t in tokenizers), config.width
+            )
+            return readout, pooled + n_summary
+        readouts, sizes = zip(*(make_readout(t.readout, t.n_tokens, config.width) for t in tokenizers), strict=True)
+        return ByPart(readouts), sum(sizes) + n_summary
+
+    def tokenize(self, observations: Any) -> list[Tokens]:
+        return [self.tokenizers[0](observations)]
+
+    def encode(self, parts: list[Tokens]) -> tuple[th.Tensor, th.Tensor | None]:
+        """All tokens after the blocks (batch, tokens, width), and which are present."""
+        tokens, present, places = _joined(parts, self.n_axes)
+        if any(self.n_positions):
+            runs = zip(self.positions.split(self.n_positions), parts, strict=True)
+            positions = (
+                self.positions if len(parts) == 1 else th.cat([run.expand(p.values.shape[1:]) for run, p in runs])
+            )
+            tokens = self.token_norm(tokens)
+            tokens = tokens + positions.to(tokens.dtype)  # or bfloat16 tokens would go on as float32
+        if places is None:
+            bias = self.attention_bias(present, tokens.dtype)
+            for block in self.blocks:
+                tokens = block(tokens, bias)
+            return tokens, present
+        # Only the first `attending` tokens go on. The first block lets them attend to the rest too.
+        assert present is not None
         for block in self.blocks:
-            tokens = block(tokens, bias)
-        return self.dense(self.readout(tokens, valid))
+            tokens = block(tokens, leading_bias(present, self.attending), places)
+            present, places = present[:, : self.attending], places[:, : self.attending]
+        return tokens, present[:, : self.attending]
 
-    def _relate(self, tokens: th.Tensor, valid: th.Tensor, places: th.Tensor, attending: int) -> th.Tensor:
-        """The read-out of tokens that have places (batch, tokens, 2), under ``RelativeAttention``.
+    def attention_bias(self, present: th.Tensor | None, dtype: th.dtype) -> th.Tensor | None:
+        """What is added to the logits (batch, heads, query, key)."""
+        return None if present is None else hiding(present, dtype)[:, None, None]
 
-        :param attending: so many of the first tokens go on. The first block lets them attend to the rest too.
-        """
-        for block in self.blocks:
-            tokens = block(tokens, leading_bias(valid, attending), places)
-            valid, places = valid[:, :attending], places[:, :attending]
-        return self.readout(tokens, valid)
+    def read(self, parts: list[Tokens], tokens: th.Tensor, present: th.Tensor | None) -> th.Tensor:
+        """(batch, features)"""
+        lengths = [[part.values.shape[1] for part in parts]] if isinstance(self.readout, ByPart) else []
+        pooled = [
+            self.readout(tokens, present, *lengths),
+            *(part.summary for part in parts if part.summary is not None),
+        ]
+        return self.dense(_side_by_side(pooled))
+
+    def forward(self, observations: Any) -> th.Tensor:
+        parts = self.tokenize(observations)
+        return self.read(parts, *self.encode(parts))
 
 
-def warn_if_one_token(n_tokens: int, config: BlockConfig, what: str, advice: str) -> None:
-    if n_tokens == 1 and config.depth:
-        warnings.warn(f"There is one token for {what}, so nothing attends to anything: {advice}", stacklevel=3)
+def _side_by_side(tensors: list[th.Tensor]) -> th.Tensor:
+    return tensors[0] if len(tensors) == 1 else th.cat(tensors, dim=1)
+
+
+def _joined(parts: Sequence[Tokens], n_axes: int) -> tuple[th.Tensor, th.Tensor | None, th.Tensor | None]:
+    """Among tokens that have places, one without stands in the middle."""
+    present = places = None
+    if n_axes or any(part.present is not None for part in parts):
+        present = _side_by_side([th.ones_like(v[..., 0], dtype=th.bool) if p is None else p for v, p, *_ in parts])
+    if n_axes:
+        own = [values[..., :0].float() if at is None else at for values, _, at, _ in parts]
+        places = _side_by_side([at if at.shape[2] == n_axes else F.pad(at, (0, n_axes - at.shape[2])) for at in own])
+    return _side_by_side([part.values for part in parts]), present, places
+
+
+def _accept_older_names(module: nn.Module, state: dict[str, th.Tensor], prefix: str, *_: object) -> None:
+    rename_weights(state, module.state_dict(prefix=prefix))

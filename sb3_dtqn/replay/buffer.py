@@ -1,10 +1,9 @@
 """Sampling: trajectories from the step store, as an SB3 replay buffer."""
 
-import pickle
 import sys
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch as th
@@ -15,12 +14,13 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.checks import check_count, check_flag, check_format, check_fraction, check_memory, check_number
-from sb3_dtqn.compat.buffers import adopt_owner, find_owner
-from sb3_dtqn.compat.rollouts import is_reshaped
 from sb3_dtqn.replay.priorities import Priorities
+from sb3_dtqn.replay.snapshot import PickledChunk
 from sb3_dtqn.replay.store import Chunk, Observations, StepStore
-from sb3_dtqn.replay.trajectories import SequenceSamples, Trajectories, WindowSamples, n_step_returns
+from sb3_dtqn.replay.trajectories import SequenceSamples, Trajectories, n_step_returns
 from sb3_dtqn.replay.windows import WindowStore, padded
+from sb3_dtqn.sb3.buffers import adopt_owner, find_owner
+from sb3_dtqn.sb3.rollouts import is_reshaped
 from sb3_dtqn.spaces import window_length
 
 FORMAT = 1
@@ -75,7 +75,10 @@ class SequentialReplayBuffer(ReplayBuffer):
         check_count("n_steps", self.n_steps)
         check_memory(f"n_steps={self.n_steps}", 1000 * int(self.n_steps))  # to draw a batch of 32
         check_fraction("gamma", self.gamma)
-        check_same_n_steps(model.n_steps if model else 1, self.n_steps)
+        if model and model.n_steps not in (1, self.n_steps):
+            raise ValueError(
+                f"The model has n_steps={model.n_steps} but its replay_buffer_kwargs say {n_steps}: give only one"
+            )
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.folder = None if folder is None else Path(folder).expanduser()
@@ -203,9 +206,9 @@ class SequentialReplayBuffer(ReplayBuffer):
         bits = self.store.get(column, steps, envs[:, None])
         return np.unpackbits(bits, axis=-1, count=spaces.flatdim(self.action_space)).view(bool)
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None, every_step: bool = False) -> ReplayBufferSamples:
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
         """Transitions drawn uniformly; with ``n_steps`` above 1, returns that stop at an episode's end."""
-        return self._transitions(self.sample_trajectories(batch_size, self.n_steps, None, env, every_step), every_step)
+        return self._transitions(self.sample_trajectories(batch_size, self.n_steps, None, env))
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> ReplayBufferSamples:
         envs = np.random.randint(0, self.n_envs, len(batch_inds))
@@ -235,7 +238,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         )
 
     def sample_prioritized(
-        self, batch_size: int, beta: float, env: VecNormalize | None = None, every_step: bool = False
+        self, batch_size: int, beta: float, env: VecNormalize | None = None
     ) -> tuple[ReplayBufferSamples, th.Tensor, np.ndarray]:
         """Transitions drawn in proportion to their priority. A new one has the largest priority seen so far.
 
@@ -243,8 +246,8 @@ class SequentialReplayBuffer(ReplayBuffer):
         :return: the transitions, their importance weights (batch,) with the largest at 1,
             and their indices for ``set_priorities``
         """
-        drawn = self.sample_trajectories(batch_size, self.n_steps, beta, env, every_step)
-        return self._transitions(drawn, every_step), self._tensors(drawn.weights), np.asarray(drawn.indices)
+        drawn = self.sample_trajectories(batch_size, self.n_steps, beta, env)
+        return self._transitions(drawn), self._tensors(drawn.weights), np.asarray(drawn.indices)
 
     def set_priorities(self, indices: np.ndarray, priorities: np.ndarray) -> None:
         if not np.all(np.isfinite(priorities) & (priorities > 0)):
@@ -275,12 +278,9 @@ class SequentialReplayBuffer(ReplayBuffer):
         valid[:, 0] = True
         return steps, np.logical_and.accumulate(valid, axis=1)
 
-    def _transitions(self, drawn: Trajectories, every_step: bool = False) -> Any:
+    def _transitions(self, drawn: Trajectories) -> Any:
         returns = n_step_returns(drawn, self.gamma)
         states = dict(observations=drawn.observations, next_observations=drawn.next_observations)
-        if every_step:
-            columns = {name: values[..., None] for name, values in returns._asdict().items() if name != "legal"}
-            return WindowSamples(**self._tensors(dict(**states, **columns, actions=drawn.actions)))
         samples = DictReplayBufferSamples if isinstance(self.observation_space, spaces.Dict) else ReplayBufferSamples
         fields = dict(**states, actions=drawn.actions[:, 0], dones=returns.dones, rewards=returns.rewards)
         return samples(
@@ -342,7 +342,7 @@ class SequentialReplayBuffer(ReplayBuffer):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """A self-contained snapshot, which is what ``save_replay_buffer`` writes."""
-        chunks = [_PickledChunk(self, chunk) for chunk in self.store.chunks()]
+        chunks = [PickledChunk(self, chunk) for chunk in self.store.chunks()]
         return type(self).from_settings, (self.settings(),), (chunks, self.priorities)
 
     def __setstate__(self, state: tuple[list[None], Priorities | None]) -> None:
@@ -362,28 +362,3 @@ def check_fit(loaded: ReplayBuffer, own: ReplayBuffer) -> None:
                 f"This replay buffer was filled without {setting}, so it lacks what that needs: leave the buffer out, "
                 f"or pass {setting}={None if column == 'keep_lives' else False}"
             )
-
-
-def check_same_n_steps(models: int, buffers: int) -> None:
-    if models not in (1, buffers):
-        raise ValueError(f"The model has n_steps={models} but its replay_buffer_kwargs say {buffers}: give only one")
-
-
-class _PickledChunk(NamedTuple):
-    """Goes from the mapped file to the pickle with no copy, and back one chunk at a time."""
-
-    buffer: SequentialReplayBuffer
-    chunk: Chunk
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        wrap = pickle.PickleBuffer if int(protocol) >= 5 else bytearray
-        step, offset, rows, frames = self.chunk
-        return _unpickle_chunk, (self.buffer, step, offset, wrap(rows), wrap(frames))
-
-
-def _unpickle_chunk(buffer: SequentialReplayBuffer, step: int, offset: int, rows: bytearray, frames: bytearray) -> None:
-    """Saved buffers name this function, so it must keep its module and name."""
-    buffer.restore(Chunk(step, offset, rows, frames))
-    # The unpickler holds on to all it has read until it is done.
-    rows.clear()
-    frames.clear()

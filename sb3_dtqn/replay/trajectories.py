@@ -49,18 +49,6 @@ class SequenceSamples(NamedTuple):
     mask: th.Tensor
 
 
-class WindowSamples(NamedTuple):
-    """A transition for every step of each window. The tensors are (batch, steps, 1), and ``Returns`` explains them."""
-
-    observations: TensorDict
-    actions: th.Tensor
-    next_observations: TensorDict
-    dones: th.Tensor
-    rewards: th.Tensor
-    discounts: th.Tensor
-    next_positions: th.Tensor
-
-
 def n_step_returns(trajectories: Trajectories, gamma: float | np.ndarray, reward_scale: float = 1.0) -> Returns:
     """``gamma`` is one discount, or (batch, 1). Rewards are divided by ``reward_scale``."""
     steps, total = trajectories.actions.shape[1], trajectories.rewards.shape[1]

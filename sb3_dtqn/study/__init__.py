@@ -1,1 +1,1 @@
-"""Many runs: tuning, comparing and reporting."""
+"""Making many runs: a comparison, or a search for settings."""

@@ -10,12 +10,13 @@ from filelock import FileLock, Timeout
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from sb3_dtqn.checks import check_count
+from sb3_dtqn.report.write import write_report
+from sb3_dtqn.runs.budget import whole_budget
+from sb3_dtqn.runs.grid import Grid, Job
 from sb3_dtqn.study.estimate import print_estimates
-from sb3_dtqn.study.grid import Grid, Job
+from sb3_dtqn.study.plan import check_folder, plan
 from sb3_dtqn.study.presets import describe_protocol
-from sb3_dtqn.study.report import write_report
 from sb3_dtqn.study.workers import LocalWorkers, RayWorkers, share_out
-from sb3_dtqn.zoo.budget import whole_budget
 
 
 def compare(flags: dict[str, Any]) -> None:
@@ -24,8 +25,8 @@ def compare(flags: dict[str, Any]) -> None:
             check_count(f"--{name.replace('_', '-')}", flags[name])
     if flags["ray_address"] and flags["n_jobs"]:
         raise ValueError("On Ray, the cluster's cores and --num-threads decide how many runs go at once: drop --n-jobs")
-    grid, root = Grid.from_flags(flags), Path(flags["out"]).resolve()
-    grid.check_folder(root)
+    grid, root = plan(flags), Path(flags["out"]).resolve()
+    check_folder(grid, root)
     if grid.preset:
         print(describe_protocol(grid), flush=True)
     jobs = grid.jobs(root)
@@ -41,7 +42,7 @@ def compare(flags: dict[str, Any]) -> None:
     except Timeout:
         raise ValueError(f"Another process is running the study in {root}: stop it first, or wait for it") from None
     with lock:
-        grid.check_folder(root)
+        check_folder(grid, root)
         grid.write(root)
         print(f"Runs finished so far: {len(jobs) - len(waiting)} of {len(jobs)}", flush=True)
         for job in waiting:

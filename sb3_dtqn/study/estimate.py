@@ -10,12 +10,12 @@ from rich.table import Column, Table
 from rich.text import Text
 from stable_baselines3.common.logger import Logger
 
-from sb3_dtqn.callbacks.minutes import CLOCKS
+from sb3_dtqn.agents.build import Builder
+from sb3_dtqn.agents.describe import count_parameters
+from sb3_dtqn.callbacks.clocks import CLOCKS
+from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
-from sb3_dtqn.study.grid import Grid, Job
-from sb3_dtqn.zoo.build import Builder
-from sb3_dtqn.zoo.runs import count_parameters
-from sb3_dtqn.zoo.spec import RunSpec
+from sb3_dtqn.runs.grid import Grid, Job
 
 _SECONDS = 2.0
 _WARM_UP = 256  # steps; enough frames to tell how well they compress

@@ -1,6 +1,5 @@
 """One run of a study, from wherever it stands to its scores. Local processes and Ray tasks both call this."""
 
-import hashlib
 import json
 import time
 import traceback
@@ -13,19 +12,18 @@ import torch as th
 from filelock import FileLock, Timeout
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_dtqn.config.packaged import register
+from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.evaluation.baselines import play_baselines
 from sb3_dtqn.evaluation.starts import with_opening
 from sb3_dtqn.files import atomic_write
-from sb3_dtqn.study.grid import Grid, Job
-from sb3_dtqn.zoo.budget import spent_budget
-from sb3_dtqn.zoo.configs import register
-from sb3_dtqn.zoo.run import resume, run
-from sb3_dtqn.zoo.runs import RunFolder
-from sb3_dtqn.zoo.scores import FORMAT, score_run
-from sb3_dtqn.zoo.spec import RunSpec
+from sb3_dtqn.runs.budget import spent_budget
+from sb3_dtqn.runs.folder import RunFolder
+from sb3_dtqn.runs.grid import Grid, Job, baselines_path
+from sb3_dtqn.runs.run import resume, run
+from sb3_dtqn.runs.scores import FORMAT, score_run
 
 EVALUATION_SEED = 1000
-_GAME_SETTINGS = ("env_wrapper", "vec_env_wrapper", "env_kwargs")
 
 
 class _Progress(BaseCallback):
@@ -40,13 +38,6 @@ class _Progress(BaseCallback):
             self.written = time.monotonic()
             self.path.write_text(str(int(spent_budget(self.spec, self.model))))
         return True
-
-
-def baselines_path(grid: Grid, job: Job) -> Path:
-    """Shared by all the jobs that play the same game under the same wrappers."""
-    entry = grid.configs[job.config]["entries"][job.env]
-    game = json.dumps([job.env, *map(entry.get, _GAME_SETTINGS)], sort_keys=True)
-    return job.root / "baselines" / f"{job.folder.parent.name}-{hashlib.sha256(game.encode()).hexdigest()[:8]}.json"
 
 
 def run_job(job: Job, save_freq: int, num_threads: int, device: str) -> None:

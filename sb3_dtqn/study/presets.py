@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 
 from sb3_dtqn.evaluation.benchmarks import ATARI_5, ATARI_100K
-from sb3_dtqn.study.grid import Grid
+from sb3_dtqn.runs.grid import Grid
 
 _STICKY = "repeat_action_probability"
 

@@ -6,7 +6,6 @@ import sys
 import tempfile
 import warnings
 from contextlib import closing, nullcontext, redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,19 @@ import optuna
 from filelock import FileLock
 from optuna.trial import TrialState
 
+from sb3_dtqn.agents.build import Builder
+from sb3_dtqn.agents.checking import checked, make_spec
 from sb3_dtqn.callbacks.evaluation import StepEvalCallback
 from sb3_dtqn.checks import DivergenceError, check_count, check_format
-from sb3_dtqn.compat.zoo import make_pruner, make_sampler
+from sb3_dtqn.config.entry import Entry, as_meant
+from sb3_dtqn.config.packaged import choose_config, short_name
+from sb3_dtqn.config.stored import in_effect, keeps_stored, plain, write_config
+from sb3_dtqn.config.variants import Variant
 from sb3_dtqn.evaluation.play import Games
-from sb3_dtqn.zoo.build import Builder
-from sb3_dtqn.zoo.checking import checked
-from sb3_dtqn.zoo.configs import apply_flags, choose_config, in_effect, keeps_stored, plain, short_name, write_config
-from sb3_dtqn.zoo.launch import spec_of
-from sb3_dtqn.zoo.run import run
-from sb3_dtqn.zoo.search_space import SearchSpace
-from sb3_dtqn.zoo.tuning import open_storage
-from sb3_dtqn.zoo.variants import Variant
+from sb3_dtqn.runs.run import run
+from sb3_dtqn.runs.tuning import open_storage
+from sb3_dtqn.sb3.zoo import make_pruner, make_sampler
+from sb3_dtqn.study.search_space import SearchSpace
 
 FORMAT = 1
 _DEFAULT_TRIALS = 50
@@ -61,8 +61,8 @@ class Tuner:
         for name in ("n_trials", "max_total_trials", "n_evaluations", "eval_episodes"):
             if flags[name] is not None:
                 check_count(f"--{name.replace('_', '-')}", flags[name])
-        self.spec = spec_of(flags)
-        self._set_entry(plain(dict(self.spec.settings)))
+        self.spec = make_spec(**flags)
+        self._set_entry(plain(self.spec.entry.given))
 
         self.name = flags["study_name"] or f"{self.env}-{self.variant.name(config.stem)}"
         self.stem = Path(flags["log_folder"], self.algo, self.name.replace("/", "-"))
@@ -71,7 +71,7 @@ class Tuner:
     def _set_entry(self, entry: dict[str, Any]) -> None:
         self.entry, self.eval_freq = entry, int(entry["n_timesteps"]) // self.flags["n_evaluations"]
         check_count("the number of steps between evaluations", self.eval_freq)
-        builder = Builder(replace(self.spec, settings=entry, verbose=0))
+        builder = Builder(self.spec.but(entry=Entry.stored(entry), verbose=0))
         with closing(builder.make_env(n_envs=1)) as env:
             self.space = SearchSpace(entry, self.algo, builder.make_model(env), self.flags["max_parameters"])
 
@@ -101,7 +101,7 @@ class Tuner:
         begun = {name: value for name, value in stored.items() if name not in _STUDYS_OWN}
         asked = self.variant.apply(begun, self.flags)
         if packaged and begun != self.entry and keeps_stored(packaged, begun, self.entry, asked):
-            self._set_entry(apply_flags(begun, {}))
+            self._set_entry(as_meant(begun))
         stored, settings = (in_effect(each, self.algo) for each in (stored, self._settings()))
         if changed := sorted(name for name in {*stored, *settings} if stored.get(name) != settings.get(name)):
             raise ValueError(
@@ -145,7 +145,10 @@ class Tuner:
             kept = self.flags["optimization_log_path"]
             folder = str(Path(kept, f"trial_{trial.number}")) if kept else scratch
             try:
-                run(checked(replace(self.spec, settings=entry, log_folder=folder, seed=seed)), [evaluation])
+                run(
+                    checked(self.spec.but(entry=Entry.read(self.algo, entry), log_folder=folder, seed=seed)),
+                    [evaluation],
+                )
             except DivergenceError as error:
                 print(f"Trial {trial.number} diverged: {error}", file=sys.stderr)
                 raise optuna.TrialPruned from error

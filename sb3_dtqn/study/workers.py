@@ -11,7 +11,7 @@ from typing import Any
 
 import torch as th
 
-from sb3_dtqn.study.grid import Job
+from sb3_dtqn.runs.grid import Job
 from sb3_dtqn.study.job import run_job
 
 Outcomes = dict[Job, str]  # each job that has ended, and how, for when it left neither scores nor an error

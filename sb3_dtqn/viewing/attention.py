@@ -1,5 +1,6 @@
 """Where a transformer looks: laid over the game's screen, or drawn beside it for grids, tables and Dicts."""
 
+from functools import partial
 from typing import Any
 
 import cv2
@@ -9,9 +10,9 @@ from torch import nn
 
 from sb3_dtqn.envs.atari import PAPER_HEIGHT, SIDE
 from sb3_dtqn.nets.block import SelfAttention
+from sb3_dtqn.nets.pixels import PatchTokenizer, ProjectionTokenizer
 from sb3_dtqn.nets.readouts import AttentionPool, ByPart
-from sb3_dtqn.nets.structured import PartsExtractor
-from sb3_dtqn.nets.tokenizers import PatchTokenizer
+from sb3_dtqn.nets.tokens import Tokens
 from sb3_dtqn.viewing.panel import GLOW, draw_weights, side_by_side
 
 
@@ -23,24 +24,24 @@ class AttentionMap:
     """
 
     def __init__(self, extractor: Any) -> None:
-        self.tokenizer = getattr(extractor, "tokenizer", None)
-        if isinstance(extractor, PartsExtractor):
-            self.layouts: Any = {key: p.layout for key, p in zip(extractor.readings, extractor.parts, strict=True)}
-        elif isinstance(self.tokenizer, PatchTokenizer):
-            self.frame_size = extractor.frames.shape[1:]
-        else:
+        tokenizers = list(getattr(extractor, "tokenizers", []))
+        if not tokenizers or isinstance(tokenizers[0], ProjectionTokenizer) or not any(extractor.n_positions):
             raise ValueError(
                 f"{type(extractor).__name__} has no attention over parts of the observation: --attention needs "
                 "DTQNExtractor, ConvDTQNExtractor, or the extractor for sprites, grids, rows or Dicts"
             )
-        if not extractor.blocks:
+        if not extractor.attends:
             raise ValueError("This network has depth=0, so it has no attention to show: leave out --attention")
-        extractor.token_norm.register_forward_pre_hook(self._start)
+        self.tokenizer = tokenizers[0] if isinstance(tokenizers[0], PatchTokenizer) else None  # if it sees the screen
+        self.layouts: dict[str, tuple[int, ...]] = {}
+        for key, each in zip(extractor.keys, tokenizers, strict=True):
+            each.register_forward_hook(partial(self._start, key))
         for block in extractor.blocks:
             block.attention.register_forward_pre_hook(self._attend)
         extractor.readout.register_forward_pre_hook(self._read_out)
 
-    def _start(self, _: nn.Module, inputs: Any) -> None:
+    def _start(self, key: str, tokenizer: Any, _: Any, tokens: Tokens) -> None:
+        self.layouts[key] = tokenizer.layout if len(tokenizer.layout) > 1 else tokens.values.shape[1:2]
         self.flow: th.Tensor | None = None  # (token, source): how much of each source attention has brought to a token
 
     def _attend(self, attention: SelfAttention, inputs: tuple[Any, ...]) -> None:
@@ -57,7 +58,7 @@ class AttentionMap:
         shares = _shares(readout, *inputs)
         weights = (shares / shares.sum().clamp(min=1) @ self.flow).float().numpy(force=True)  # (tokens,)
         if self.tokenizer is not None:
-            self.weights = weights.reshape(-1, *self.tokenizer.layout).sum(axis=0)  # (rows, columns), sum 1
+            self.weights = weights.reshape(-1, *self.tokenizer.layout[-2:]).sum(axis=0)  # (rows, columns), sum 1
             self.by_key = {"observation": self.weights}
             return
         runs = np.split(weights, np.cumsum([np.prod(layout) for layout in self.layouts.values()])[:-1])
@@ -70,20 +71,21 @@ class AttentionMap:
     def heat(self, height: int, width: int, centre_crop: bool = False) -> np.ndarray:
         """The last pass's weights on a screen of that size: 0 at the least attended patch, 1 at the most."""
         assert self.tokenizer is not None
+        frame_size = self.tokenizer.frames.shape[1:]
         # Patch (i, j) is centred on pixel first + (i, j) * stride of the frame that the network sees.
         first, stride = np.zeros(2), np.ones(2)
         for conv in self.tokenizer.modules():
             if isinstance(conv, nn.Conv2d):
                 first += stride * ((np.array(conv.kernel_size) - 1) / 2 - conv.padding)
                 stride *= conv.stride
-        whole = np.array([PAPER_HEIGHT, SIDE] if centre_crop else self.frame_size)
-        first += (whole - self.frame_size) // 2
+        whole = np.array([PAPER_HEIGHT, SIDE] if centre_crop else frame_size)
+        first += (whole - frame_size) // 2
         zoom = np.array([height, width]) / whole
         (down, across), (top, left) = stride * zoom, (first + 0.5) * zoom - 0.5
         weights = (self.weights - self.weights.min()) / max(np.ptp(self.weights), 1e-12)
         placing = np.array([[across, 0, left], [0, down, top]])
         heat = cv2.warpAffine(weights, placing, (width, height), borderMode=cv2.BORDER_REPLICATE)
-        unseen = round((whole[0] - self.frame_size[0]) / 2 * zoom[0])
+        unseen = round((whole[0] - frame_size[0]) / 2 * zoom[0])
         heat[:unseen], heat[height - unseen :] = 0, 0
         return heat
 
@@ -95,9 +97,9 @@ class AttentionMap:
         return ((1 - opacity) * screen + opacity * GLOW).astype(np.uint8)
 
 
-def _shares(readout: nn.Module, tokens: th.Tensor, valid: th.Tensor | None) -> th.Tensor:
+def _shares(readout: nn.Module, tokens: th.Tensor, valid: th.Tensor | None, *lengths: list[int]) -> th.Tensor:
     """How much the read-out takes of each token of the first observation, (tokens,). A real token averages 1."""
     if isinstance(readout, ByPart):
-        return th.cat([_shares(*part) for part in readout.split(tokens, valid)])
+        return th.cat([_shares(*part) for part in readout.split(tokens, valid, *lengths)])
     real = th.ones(tokens.shape[1], device=tokens.device) if valid is None else valid[0].float()
     return readout.weights(tokens, valid)[0, :, 0] * real.sum() if isinstance(readout, AttentionPool) else real

@@ -14,10 +14,11 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_dtqn.agents.describe import q_network
+from sb3_dtqn.agents.file import AgentFile
+from sb3_dtqn.agents.pretrained import as_named
 from sb3_dtqn.files import atomic_write
-from sb3_dtqn.zoo.agent_file import AgentFile
-from sb3_dtqn.zoo.pretrained import as_named
-from sb3_dtqn.zoo.runs import RunFolder, q_network
+from sb3_dtqn.runs.folder import RunFolder
 
 OPSET = 20
 

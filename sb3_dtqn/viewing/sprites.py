@@ -23,14 +23,14 @@ class SpriteAttention:
     """
 
     def __init__(self, extractor: SpriteDTQNExtractor) -> None:
-        if not (extractor.config.attention and extractor.blocks):
+        if not extractor.attends:
             raise ValueError("This network has no attention to show: leave out --attention")
-        extractor.tokenizer.register_forward_pre_hook(self._note_boxes)
+        extractor.tokenizers[0].register_forward_pre_hook(self._note_boxes)
         extractor.blocks[0].get_submodule("attention").register_forward_pre_hook(self._note_gazes)
         extractor.readout.register_forward_pre_hook(self._note_shares)
 
-    def _note_boxes(self, _: Any, inputs: tuple[th.Tensor, ...]) -> None:
-        rows = inputs[0][0].numpy(force=True).astype(int)
+    def _note_boxes(self, tokenizer: Any, inputs: tuple[th.Tensor, ...]) -> None:
+        rows = tokenizer.ranked(inputs[0])[0].numpy(force=True).astype(int)
         self.boxes = rows[rows[:, WIDTH] > 0][:, [LEFT, TOP, WIDTH, HEIGHT]]
 
     def _note_gazes(self, attention: Any, inputs: tuple[th.Tensor, ...]) -> None:

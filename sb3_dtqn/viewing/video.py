@@ -18,15 +18,15 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_dtqn.agents.describe import describe, q_network
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.envs.atari import FRAME_SKIP
 from sb3_dtqn.evaluation.play import EPSILON, Strategy, mask_reader, own_play
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.viewing.attention import AttentionMap
+from sb3_dtqn.viewing.enjoy import find_model
 from sb3_dtqn.viewing.sprites import SpriteAttention
-from sb3_dtqn.zoo.enjoy import find_model
-from sb3_dtqn.zoo.runs import describe, q_network
 
 _ATARI_FPS = 60 / FRAME_SKIP
 

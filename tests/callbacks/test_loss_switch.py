@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn import functional as F
 
 from sb3_dtqn import DTQN, DTQNCallback, LossSwitchCallback, ResumableCheckpointCallback, load_checkpoint
-from sb3_dtqn.learning.learner import Learner
-from tests.helpers import Toy, small, weights
+from sb3_dtqn.learning.update import Update
+from tests.helpers import Toy, small, switch_of, weights
 
 EAGER = dict(window=10, cooldown=0, flat_tolerance=100, spike_ratio=np.inf)  # goes to MSE after ten updates
 
@@ -75,9 +75,9 @@ def test_a_model_saved_in_mid_training_is_a_plain_dqn(tmp_path):
     assert not th.equal(weights(plain.learn(40)), before)
 
     resumed = DQN.load(tmp_path / "model", env=model.env)
-    updates = resumed.loss_switch.updates
+    updates = switch_of(resumed).updates
     resumed.learn(4, DTQNCallback(**EAGER), reset_num_timesteps=False)
-    assert (resumed.loss_switch.loss, resumed.loss_switch.updates) == ("mse", updates + 1)
+    assert (switch_of(resumed).loss, switch_of(resumed).updates) == ("mse", updates + 1)
 
 
 @pytest.mark.parametrize("algorithm", [DQN, DTQN])
@@ -87,17 +87,17 @@ def test_losses_that_are_read_late_as_on_a_gpu_all_arrive(algorithm, monkeypatch
             small(DTQN, env, loss="auto").learn(40) if algorithm is DTQN else small(env=env).learn(40, DTQNCallback())
         )
 
-    monkeypatch.setattr(Learner, "_read_interval", 16)
+    monkeypatch.setattr(Update, "read_interval", 16)
     model = learn(Toy())
-    assert (type(model), model.loss_switch.updates) == (algorithm, 5)
+    assert (type(model), switch_of(model).updates) == (algorithm, 5)
     with pytest.raises(ValueError, match="not finite"):
         learn(Toy(reward=np.inf))
 
 
 def test_a_checkpoint_waits_for_losses_that_are_read_late(monkeypatch):
-    monkeypatch.setattr(Learner, "_read_interval", 16)
+    monkeypatch.setattr(Update, "read_interval", 16)
     small(DTQN, Toy(), loss="auto").learn(40, ResumableCheckpointCallback(40, "good"))
-    assert load_checkpoint("good", DTQN, Toy()).loss_switch.updates == 5
+    assert switch_of(load_checkpoint("good", DTQN, Toy())).updates == 5
 
     callback = ResumableCheckpointCallback(40, "bad")
     with pytest.raises(ValueError, match="not finite"):

@@ -13,8 +13,9 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_dtqn import DTQN
-from sb3_dtqn.callbacks.minutes import CLOCKS, StopTrainingOnMinutes
-from sb3_dtqn.zoo.runs import RunFolder
+from sb3_dtqn.callbacks.clocks import CLOCKS
+from sb3_dtqn.callbacks.minutes import StopTrainingOnMinutes
+from sb3_dtqn.runs.folder import RunFolder
 from tests.helpers import Toy, cli, refused, small
 
 HUGE = 10**15

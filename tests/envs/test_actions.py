@@ -20,7 +20,7 @@ from sb3_dtqn import (
     StopTrainingOnGames,
 )
 from sb3_dtqn.evaluation.baselines import action_names, hold_action, play_baselines
-from sb3_dtqn.evaluation.play import play
+from sb3_dtqn.evaluation.play import Strategy, play
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.viewing.export import export_onnx
 from tests.helpers import SPACES, Toy, small, weights
@@ -81,10 +81,10 @@ def test_baselines():
 
 def test_epsilon_explores_the_real_actions_and_a_player_cant_leave_them():
     env = make_vec_env(Numbered)
-    play(env, lambda _: np.array([1]), 5, epsilon=1.0)
+    play(env, Strategy(lambda *_: np.array([1])), 5, epsilon=1.0)
     assert set(env.get_attr("got")[0]) == {1, 2, 3}
     with pytest.raises(ValueError, match=r"action 0, which isn't in Discrete\(3, start=1\)"):
-        play(env, lambda _: np.array([0]), 1)
+        play(env, Strategy(lambda *_: np.array([0])), 1)
     with pytest.raises(ValueError, match="action 4"):
         hold_action(env, 4, 1)
 

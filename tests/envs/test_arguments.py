@@ -1,6 +1,5 @@
 """Every flag and number of the environments, networks, evaluation and callbacks, given what it doesn't take."""
 
-from dataclasses import fields
 from functools import partial
 from math import inf, nan
 
@@ -14,6 +13,8 @@ from sb3_dtqn.envs.atari import get_protocol
 from sb3_dtqn.envs.threaded import ThreadedAtari
 from sb3_dtqn.evaluation.baselines import play_baselines
 from sb3_dtqn.evaluation.play import play
+from sb3_dtqn.nets.extractors import DCQNSettings
+from sb3_dtqn.nets.heads import Histogram
 from sb3_dtqn.nets.history import HistoryExtractor
 from sb3_dtqn.nets.policies import QPolicy
 from tests.helpers import BREAKOUT, ROOT, Toy, images, python
@@ -30,8 +31,10 @@ PROTOCOL = dict.fromkeys(vars(get_protocol()), FLAG)
 
 
 def settings_of(extractor):
-    kinds = {bool: FLAG, int: [*COUNT, 0], float: NUMBER, str: COUNT}
-    settings = {field.name: kinds.get(field.type, STEMS) for field in fields(extractor.presets["small"])}
+    kinds = {bool: FLAG, int: [*COUNT, 0], float: NUMBER}
+    declared = [DCQNSettings] if extractor is ours.DCQNExtractor else [extractor.layers, extractor.tokenizer.Options]
+    fields = {name: field for each in declared for name, field in each.model_fields.items()}
+    settings = {name: kinds.get(field.annotation, [*COUNT, *STEMS]) for name, field in fields.items()}
     if "depth" in settings:
         settings["depth"] = COUNT  # 0 is the network without attention
     return {**settings, "dense": WIDTHS, "features_dim": [*COUNT, 0], "size": COUNT}
@@ -42,7 +45,7 @@ CALLS = [
     *((partial(extractor, ATARI), settings_of(extractor)) for extractor in EXTRACTORS),
     (partial(HistoryExtractor, WINDOW), settings_of(HistoryExtractor)),
     (partial(policy), dict(dueling=FLAG, normalize_images=FLAG, net_arch=WIDTHS, head=["false", nan])),
-    (partial(policy), dict(histogram=["false", 3, (0, 1), (nan, 1, 5), (0, inf, 5), ("0", 1, 5), (1, 0, 5)])),
+    (partial(Histogram, 0, 1), dict(n_bins=COUNT)),
     (partial(ours.HistoryWrapper, Toy()), dict(context_length=COUNT)),
     (partial(ours.AtariPreprocessing, Toy()), PROTOCOL),
     (partial(ours.make_atari, BREAKOUT), dict(n_envs=COUNT, seed=COUNT, vec_env=COUNT, render_mode=COUNT, **PROTOCOL)),
@@ -92,7 +95,6 @@ def test_the_penalty_needs_a_vec_env_with_discrete_actions():
         (partial(ours.DTQNExtractor, images(9, 9), per_frame=True), "per_frame=True has no effect on a single"),
         (partial(ours.DCQNExtractor, images(2, 9, 9), stem=[], batch_norm=True), "batch_norm=True has no effect"),
         (partial(HistoryExtractor, WINDOW, dense=[], layer_norm=True), "layer_norm=True has no effect"),
-        (partial(policy, histogram=(0, 1, 5), head=policy().q_net.head), "histogram has no effect"),
     ],
 )
 def test_a_setting_with_nothing_to_act_on_warns(call, message):
@@ -147,3 +149,9 @@ for call in {list(LIMITS)}:
 """
     for line, expected in zip(python("-c", code, cwd=ROOT).splitlines(), LIMITS.values(), strict=True):
         assert expected in line and "of memory. The limit is" in line and "(slow)" not in line
+
+
+@pytest.mark.parametrize("ends", [(nan, 1), (0, inf), ("0", 1), (1, 0)])
+def test_a_histogram_needs_a_finite_range(ends):
+    with pytest.raises(ValueError, match="value_range"):
+        Histogram(*ends, 5)

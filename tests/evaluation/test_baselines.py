@@ -6,14 +6,14 @@ import pytest
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 
 from sb3_dtqn import AtariPreprocessing, make_atari
-from sb3_dtqn.compat.ale import BareGame
 from sb3_dtqn.evaluation.baselines import play_baselines
 from sb3_dtqn.evaluation.cache import cached
 from sb3_dtqn.evaluation.control import drops_clearly, filmed, has_screen, play_control
 from sb3_dtqn.evaluation.play import Games, Strategy, play
 from sb3_dtqn.evaluation.search import bare_trial, search, wrapped_trial
 from sb3_dtqn.evaluation.starts import start_games, with_opening
-from sb3_dtqn.zoo.scores import _table, _verdict
+from sb3_dtqn.runs.scores import _table, _verdict
+from sb3_dtqn.sb3.ale import BareGame
 from tests.helpers import BREAKOUT, SPACES, Toy
 
 

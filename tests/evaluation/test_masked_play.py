@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*collapsed onto")
 class Strict(Toy):
     """Actions 1 and 3 are legal on even steps, and 2 and 4 on odd ones. Each pays its number."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
 
     def __init__(self, render_mode=None, screen=False):
         super().__init__(SPACES["colour"] if screen else None, length=6)

@@ -7,7 +7,7 @@ from sb3_dtqn import AtariPreprocessing, make_atari
 from sb3_dtqn.envs.atari import get_protocol
 from sb3_dtqn.envs.threaded import ThreadedAtari
 from sb3_dtqn.evaluation.baselines import action_names, hold_action, play_randomly
-from sb3_dtqn.evaluation.play import play
+from sb3_dtqn.evaluation.play import Strategy, play
 from tests.helpers import BREAKOUT, Toy
 
 INVADERS = "SpaceInvadersNoFrameskip-v4"
@@ -15,7 +15,7 @@ INVADERS = "SpaceInvadersNoFrameskip-v4"
 
 def test_short_games_arent_favoured():
     env = DummyVecEnv([lambda: Toy(length=2), lambda: Toy(length=9)])
-    games = play(env, lambda _: np.array([0, 1]), n_games=5)
+    games = play(env, Strategy(lambda *_: np.array([0, 1])), n_games=5)
     assert (games.scores, games.action_counts, games.top_action_share) == ([2, 9, 2, 9, 2], [6, 18], 0.75)
 
 
@@ -37,7 +37,7 @@ def test_a_player_that_never_fires_is_capped(vec_env):
 
 def test_epsilon_is_applied_and_global_generators_are_left_alone():
     env, state = make_vec_env("CartPole-v1"), np.random.get_state()[1:3]
-    assert play(env, lambda _: np.array([0]), 20, epsilon=1.0).mean > 1.5 * hold_action(env, 0, 20).mean
+    assert play(env, Strategy(lambda *_: np.array([0])), 20, epsilon=1.0).mean > 1.5 * hold_action(env, 0, 20).mean
     assert play_randomly(env, 5, seed=1) == play_randomly(env, 5, seed=1) != play_randomly(env, 5, seed=2)
     assert all(map(np.array_equal, state, np.random.get_state()[1:3]))
 
@@ -60,5 +60,7 @@ def test_a_tasks_own_time_limit_is_a_normal_end():
 
 def test_an_episode_that_seems_endless_is_pointed_out():
     with pytest.warns(UserWarning, match="max_episode_steps"):
-        games = play(DummyVecEnv([lambda: Toy(length=-1)]), lambda _: np.array([0]), n_games=1, max_steps=10_000)
+        games = play(
+            DummyVecEnv([lambda: Toy(length=-1)]), Strategy(lambda *_: np.array([0])), n_games=1, max_steps=10_000
+        )
     assert games.capped == [True]

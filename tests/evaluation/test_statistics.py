@@ -6,13 +6,17 @@ from sb3_dtqn.evaluation.benchmarks import ATARI_5, ATARI_100K, BENCHMARKS, atar
 from sb3_dtqn.evaluation.published import human_normalised, published
 from sb3_dtqn.evaluation.statistics import (
     balanced_iqm,
-    interquartile_mean,
+    bootstrap,
     iqm_lead,
     mean_band,
     performance_profile,
     probability_of_improvement,
     standard_error,
 )
+
+
+def interquartile_mean(scores):
+    return bootstrap(scores, balanced_iqm)
 
 
 def test_interquartile_mean_drops_a_quarter_from_each_end():

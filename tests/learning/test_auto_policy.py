@@ -36,7 +36,7 @@ def test_discrete_observations_may_start_anywhere(policy):
 
 
 class Maze(Toy):
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"]}
 
     def __init__(self, render_mode=None):
         super().__init__(MAZE)

@@ -92,12 +92,14 @@ def test_bf16_comes_close():
 
 def test_inputs_are_scaled_once_and_alike_in_both_networks():
     model = with_history(windowed(lambda: Counter(5), 8), learning_starts=0).learn(320)
-    scale = model.q_net.features_extractor.running_var.clone()
-    assert scale[-2] > 100 and model.q_net.features_extractor.calibrated  # the first update's 4 steps vary far less
-    assert th.equal(scale, model.q_net_target.features_extractor.running_var)
+    scale = model.q_net.features_extractor.tokenizers[0].running_var.clone()
+    assert (
+        scale[-2] > 100 and model.q_net.features_extractor.tokenizers[0].calibrated
+    )  # the first update's 4 steps vary far less
+    assert th.equal(scale, model.q_net_target.features_extractor.tokenizers[0].running_var)
     fresh = with_history(model.env)
     fresh.set_parameters(model.get_parameters())
-    assert th.equal(fresh.learn(40).q_net.features_extractor.running_var, scale)
+    assert th.equal(fresh.learn(40).q_net.features_extractor.tokenizers[0].running_var, scale)
 
 
 def test_a_policy_and_observations_that_do_not_match_are_named():

@@ -15,10 +15,15 @@ def test_a_users_tokenizer_trains_and_loads():
     network = dict(tokenizer=one_token_a_number, width=8, dense=[5])
     kwargs = dict(features_extractor_class=TokenDTQNExtractor, features_extractor_kwargs=network)
     model = small(DTQN, Toy(), policy_kwargs=kwargs)
-    extractor, before = model.q_net.features_extractor, model.q_net.features_extractor.tokenizer[1].weight.clone()
+    extractor, before = (
+        model.q_net.features_extractor,
+        model.q_net.features_extractor.tokenizers[0].module[1].weight.clone(),
+    )
     assert extractor.positions.shape == (3, 8) and extractor(th.zeros(2, 3)).shape == (2, 5)
     model.learn(40).save("model")
-    assert not th.equal(before, extractor.tokenizer[1].weight) and th.equal(weights(DTQN.load("model")), weights(model))
+    assert not th.equal(before, extractor.tokenizers[0].module[1].weight) and th.equal(
+        weights(DTQN.load("model")), weights(model)
+    )
 
 
 def test_tokens_of_the_wrong_shape_are_named():

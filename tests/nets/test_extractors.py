@@ -9,7 +9,7 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.preprocessing import preprocess_obs
 
 from sb3_dtqn import DTQN, ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, HistoryWrapper, ProjectionDTQNExtractor
-from sb3_dtqn.nets.tokenizers import make_conv
+from sb3_dtqn.nets.convolutions import make_conv
 from sb3_dtqn.viewing.attention import AttentionMap
 from tests.helpers import Toy, images, small, weights
 
@@ -197,7 +197,7 @@ def test_another_shape_is_refused_with_both(cls, built, given):
 
 def test_forward_bytes_checks_the_shape_too():
     with pytest.raises(ValueError, match=re.escape("(4, 84, 84), but got a batch of shape (2, 84, 84, 4)")):
-        ConvDTQNExtractor(ATARI).forward_bytes(th.zeros((2, 84, 84, 4), dtype=th.uint8))
+        th.autocast("cpu")(ConvDTQNExtractor(ATARI))(th.zeros((2, 84, 84, 4), dtype=th.uint8))
 
 
 @pytest.mark.parametrize("shape", [(4, 20, 24), (4, 20, 24, 1), (20, 24)])
@@ -213,7 +213,7 @@ def test_no_batch_axis_or_two_still_work_and_the_check_compiles_as_one_graph(sha
 def test_features_dim_is_the_width_of_the_output(cls):
     extractor = cls(ATARI, features_dim=32)
     assert extractor.features_dim == 32 and extractor(th.rand(2, 4, 84, 84)).shape == (2, 32)
-    assert extractor.config.dense == (*cls.presets["small"].dense[:-1], 32)
+    assert extractor.config.dense == (*cls(ATARI).config.dense[:-1], 32)
 
 
 @pytest.mark.parametrize(("dense", "widths"), [([], (32,)), ([64], (64, 32)), ([64, 32], (64, 32))])

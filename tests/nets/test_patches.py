@@ -28,8 +28,8 @@ def test_bytes_give_the_tokens_and_gradients_of_the_convolutions(extractor, shap
     network, pixels = extractor(images(*shape), **settings), th.randint(256, (5, *shape), dtype=th.uint8)
     assert network.takes_bytes
     with th.autocast("cpu", th.bfloat16):
-        fast = network.tokenizer.forward_bytes(pixels.contiguous(memory_format=layout))
-    assert_close_in_bf16(network.tokenizer, network.tokenizer(pixels / 255), fast)
+        fast = network.tokenizers[0](pixels.contiguous(memory_format=layout)).values
+    assert_close_in_bf16(network.tokenizers[0], network.tokenizers[0](pixels / 255).values, fast)
 
 
 def test_other_networks_keep_the_ordinary_way():

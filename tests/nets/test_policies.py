@@ -4,6 +4,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn.policies import CnnPolicy
 
+from sb3_dtqn.nets.heads import Histogram
 from sb3_dtqn.nets.policies import ConvPolicy, QPolicy, ViTPolicy
 from tests.helpers import images
 
@@ -31,7 +32,7 @@ def test_plain_network_is_sb3s():
     [
         (dict(dueling=True), [10.0, 1.0, 3.0], [9.0, 11.0]),
         # Bins centred on 1 and 3, with probabilities (1/4, 3/4) and (1/2, 1/2).
-        (dict(histogram=(0, 4, 2)), [0.0, th.tensor(3.0).log(), 5.0, 5.0], [2.5, 2.0]),
+        (dict(head=Histogram(0, 4, 2)), [0.0, th.tensor(3.0).log(), 5.0, 5.0], [2.5, 2.0]),
     ],
 )
 def test_heads_by_hand(head, outputs, expected, tmp_path):

@@ -70,7 +70,7 @@ def test_attention_is_a_gaussian_window_and_returns_the_offset():
 def test_only_attention_reaches_the_sprites_that_are_not_read_out():
     tables = lists(20, 20)
     tables[1] = tables[0]
-    dullest = SpriteDTQNExtractor(SPACE).tokenizer.ranked(tables)[0, -1]
+    dullest = SpriteDTQNExtractor(SPACE).tokenizers[0].ranked(tables)[0, -1]
     tables[1, (tables[1] == dullest).all(dim=1)] = 0
     for attention in (True, False):
         first, second = SpriteDTQNExtractor(SPACE, attention=attention)(tables)

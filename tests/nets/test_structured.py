@@ -72,7 +72,7 @@ def test_continuous_actions_under_sac():
     env = Toy(table())
     env.action_space = spaces.Box(-1, 1, (1,))
     model = SAC("MlpPolicy", env, learning_starts=8, policy_kwargs=dict(features_extractor_class=RowDTQNExtractor))
-    assert model.learn(10).actor.features_extractor.parts[0].embed.running_count > 0
+    assert model.learn(10).actor.features_extractor.tokenizers[0].embed.running_count > 0
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -151,7 +151,7 @@ def test_a_set_inside_a_dict_ignores_its_order_and_meets_the_other_keys():
 def test_the_channel_axis_is_stated_or_a_guess_is_shown(shape, stated, axis, tokens, recwarn):
     extractor = GridDTQNExtractor(board(*shape), channel_axis=stated)
     assert [f"on axis {axis} of {shape}" in str(warning.message) for warning in recwarn] == [True] * (stated is None)
-    assert extractor.parts[0].layout == tokens
+    assert extractor.tokenizers[0].layout == tokens
     grids = batch(board(*shape))
     last = GridDTQNExtractor(board(*grids.movedim(axis + 1, -1).shape[1:]), channel_axis=2)
     last.load_state_dict(extractor.state_dict())
@@ -169,7 +169,9 @@ def test_codes_survive_sb3s_transposing_and_scaling_of_images(shape, axis, state
     network = dict(features_extractor_class=GridDTQNExtractor, features_extractor_kwargs=settings)
     model = small(DQN, Toy(images(*shape)), policy_kwargs=dict(normalize_images=normalize, **network))
     seen, grid = [], images(*shape).sample()
-    model.q_net.features_extractor.parts[0].codes.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
+    model.q_net.features_extractor.tokenizers[0].codes.register_forward_pre_hook(
+        lambda _, inputs: seen.append(inputs[0][0])
+    )
     model.predict(grid, deterministic=True)
     assert np.array_equal(np.sort(seen[0].flatten(0, 1) // shape[axis], axis=0), sorted_channels(grid, axis))
 
@@ -186,13 +188,13 @@ def test_a_stated_axis_that_sb3_may_have_moved_is_shown():
 def test_codes_are_embedded_so_their_size_means_nothing():
     extractor = GridDTQNExtractor(spaces.Box(-1, 4, (3, 3), np.int64))
     grids, renamed = th.randint(-1, 5, (4, 3, 3)), th.tensor([3, 0, 5, 1, 2, 4])
-    features, vectors = extractor(grids), extractor.parts[0].codes.weight.data
+    features, vectors = extractor(grids), extractor.tokenizers[0].codes.weight.data
     vectors[renamed] = vectors.clone()
     th.testing.assert_close(extractor(renamed[grids + 1] - 1), features)
     for outside in (-2, 5):
         with pytest.raises(ValueError, match=f"codes run from -1 to 4, but it got {outside}"):
             extractor(th.full((1, 3, 3), outside))
-    assert GridDTQNExtractor(spaces.Box(-1, 4, (3, 3), np.int64), codes=False).parts[0].codes is None
+    assert GridDTQNExtractor(spaces.Box(-1, 4, (3, 3), np.int64), codes=False).tokenizers[0].codes is None
 
 
 @pytest.mark.parametrize("shape", [(3, 3), (6, 7), (10, 10, 4), (19, 19, 2), (1, 40), (64, 37), (2, 8, 8, 3)])
@@ -290,13 +292,13 @@ def test_the_update_compiles():
     features = th.compile(extractor, backend="eager")(rows)
     th.testing.assert_close(features, expected)
     features.sum().backward()
-    assert extractor.parts[0].embed.running_count == 20
+    assert extractor.tokenizers[0].embed.running_count == 20
 
 
 @pytest.mark.parametrize("ordered", [False, True])
 def test_the_attention_picture_finds_the_row_that_every_query_prefers(ordered):
     extractor = RowDTQNExtractor(spaces.Box(0, 1, (4, 32)), heads=1, ordered=ordered)
-    extractor.parts[0].embed.layer = nn.Identity()
+    extractor.tokenizers[0].embed.layer = nn.Identity()
     # Every query is the same, and a row's first feature is its key. Padding would be the second choice.
     qkv = extractor.blocks[0].attention.qkv
     for parameter in (extractor.positions, *qkv.parameters(), *extractor.readout.parameters()):

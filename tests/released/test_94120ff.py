@@ -12,8 +12,8 @@ from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.save_util import load_from_pkl
 
 from sb3_dtqn import DTQN, load_checkpoint, make_agent
-from sb3_dtqn.zoo.runs import RunFolder
-from sb3_dtqn.zoo.tuning import open_storage
+from sb3_dtqn.runs.folder import RunFolder
+from sb3_dtqn.runs.tuning import open_storage
 from tests.helpers import BREAKOUT, cli, refused, weights
 from tests.released import write_94120ff as write
 from tests.study.in_process import in_process

@@ -26,7 +26,6 @@ from stable_baselines3.common.logger import Logger
 from sb3_dtqn import DTQN, DTQNCallback, EpisodeEvalCallback, HistoryWrapper, SequentialReplayBuffer
 from sb3_dtqn.cli import main
 from sb3_dtqn.nets import policies
-from sb3_dtqn.zoo import launch
 
 
 class Ball(gym.Env):
@@ -154,6 +153,8 @@ class CtrlC(BaseCallback):
 
 
 def write():
+    from sb3_dtqn.zoo import launch  # not public, so the tests mustn't need it
+
     for name, (algorithm, policy, _, settings) in MODELS.items():
         common = dict(buffer_size=60, learning_starts=20, batch_size=8, train_freq=1, target_update_interval=36)
         model = algorithm(policy, make_env(name), 0.01, **common, **settings, seed=0, device="cpu")

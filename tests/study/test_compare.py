@@ -10,8 +10,8 @@ from unittest.mock import patch
 import pytest
 
 from sb3_dtqn import DTQN
+from sb3_dtqn.runs.grid import Grid
 from sb3_dtqn.study import workers
-from sb3_dtqn.study.grid import Grid
 from sb3_dtqn.study.job import run_job
 from tests.helpers import cli, refused, with_another_packaged_config
 
@@ -96,7 +96,7 @@ def test_the_zoos_ppo_is_a_config_like_any_other():
 
 
 def test_the_papers_grid():
-    with patch("sb3_dtqn.study.compare.print_estimates") as estimates, patch("sb3_dtqn.study.grid.checked"):
+    with patch("sb3_dtqn.study.compare.print_estimates") as estimates, patch("sb3_dtqn.runs.grid.checked"):
         cli("compare", "--paper", "--dry-run")
     grid, jobs, _ = estimates.call_args.args
     assert (len(jobs), grid.seeds, grid.eval_episodes, grid.epsilon) == (12, [42], 5, 0)

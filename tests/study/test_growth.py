@@ -5,8 +5,8 @@ from unittest.mock import patch
 import gymnasium as gym
 import pytest
 
+from sb3_dtqn.runs.grid import Grid
 from sb3_dtqn.study import estimate
-from sb3_dtqn.study.grid import Grid
 from tests.helpers import cli, refused, with_another_packaged_config
 from tests.study.in_process import in_process
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sb3_dtqn.study.records import read_records
-from sb3_dtqn.study.tables import make_tables
+from sb3_dtqn.report.records import read_records
+from sb3_dtqn.report.tables import make_tables
 from tests.helpers import BREAKOUT, ROOT, cli, python, refused, small
 
 HEADER = '#{"t_start": 100.0, "env_id": "x"}\nr,l,t\n'

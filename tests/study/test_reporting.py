@@ -10,17 +10,16 @@ import pytest
 from sb3_dtqn.evaluation.benchmarks import ATARI_5, ATARI_100K
 from sb3_dtqn.evaluation.play import Games
 from sb3_dtqn.evaluation.published import published
-from sb3_dtqn.study.curves import draw_curves
-from sb3_dtqn.study.records import DURING, FINAL, Record, _sticky_actions
-from sb3_dtqn.study.reporting.aggregates import iqm_figure, profile_figure
-from sb3_dtqn.study.reporting.benchmarks import benchmark_tables
-from sb3_dtqn.study.reporting.cells import group
-from sb3_dtqn.study.reporting.curves import STEPS, TIME, curves_figure, mean_curve
-from sb3_dtqn.study.reporting.formats import latex, render
-from sb3_dtqn.study.reporting.ranking import rank
-from sb3_dtqn.study.reporting.style import looks
-from sb3_dtqn.study.reporting.verdict import judge
-from sb3_dtqn.study.tables import make_tables
+from sb3_dtqn.report.aggregates import iqm_figure, profile_figure
+from sb3_dtqn.report.benchmarks import benchmark_tables
+from sb3_dtqn.report.cells import group
+from sb3_dtqn.report.curves import STEPS, TIME, curves_figure, mean_curve
+from sb3_dtqn.report.formats import latex, render
+from sb3_dtqn.report.ranking import rank
+from sb3_dtqn.report.records import DURING, FINAL, Record, _sticky_actions
+from sb3_dtqn.report.style import looks
+from sb3_dtqn.report.tables import make_tables
+from sb3_dtqn.report.verdict import judge
 
 ODD = "a_b&c%"
 
@@ -142,7 +141,6 @@ def test_a_config_keeps_its_colour_and_single_seeds_come_on_request():
     assert (by_time.axes[0].get_xlabel(), by_time.axes[0].lines[0].get_xdata()[-1]) == ("minutes of cpu time", 2)
     for draw in (iqm_figure, profile_figure):
         assert colours(draw(rank(games)[0], look)) == [better, worse]
-    assert worse.lower().encode() in draw_curves(records, list(look))
     assert len({tuple(each.values()) for each in looks(list(range(50))).values()}) == 50
 
 

@@ -11,10 +11,12 @@ import torch as th
 import yaml
 
 from sb3_dtqn import DTQN, make_agent
-from sb3_dtqn.zoo.configs import find_config, read_entry, write_config
-from sb3_dtqn.zoo.runs import count_parameters
-from sb3_dtqn.zoo.search_space import SearchSpace
-from sb3_dtqn.zoo.tuning import open_storage
+from sb3_dtqn.agents.describe import count_parameters
+from sb3_dtqn.config.lookup import read_entry
+from sb3_dtqn.config.packaged import find_config
+from sb3_dtqn.config.stored import write_config
+from sb3_dtqn.runs.tuning import open_storage
+from sb3_dtqn.study.search_space import SearchSpace
 from tests.helpers import BREAKOUT, Toy, cli, refused, with_another_packaged_config
 
 MEMORY = "CartPoleNoVel-v1"
@@ -28,7 +30,7 @@ def trials(storage=f"logs/dtqn/{MEMORY}-dtqn.log", name=f"{MEMORY}-dtqn"):
 
 def draw(config, n, cap=None, **overrides):
     algo = "dtqn" if config.startswith("dtqn") else "dqn"
-    entry = {**read_entry(find_config(config), BREAKOUT), "n_envs": 1, "buffer_size": 10, **overrides}
+    entry = {**read_entry(find_config(config), BREAKOUT)[0], "n_envs": 1, "buffer_size": 10, **overrides}
     space = SearchSpace(entry, algo, make_agent(BREAKOUT, config, **entry), cap)
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     for _ in range(n):

@@ -44,11 +44,11 @@ def test_the_map_finds_the_one_patch_that_every_query_prefers(readout):
     # Only a lit patch has a feature 0, which becomes its key; every query is the same.
     for parameter in (
         extractor.positions,
-        *extractor.tokenizer.parameters(),
+        *extractor.tokenizers[0].parameters(),
         *extractor.blocks[0].attention.parameters(),
     ):
         parameter.data.zero_()
-    extractor.tokenizer.embed.weight.data[0] = 1
+    extractor.tokenizers[0].embed.weight.data[0] = 1
     qkv = extractor.blocks[0].attention.qkv
     qkv.bias.data[0], qkv.weight.data[64, 0] = 50, 1
     frames = th.zeros(1, 4, 84, 84)

@@ -14,8 +14,8 @@ import yaml
 from PIL import Image
 
 from sb3_dtqn import DTQN, load_agent
-from sb3_dtqn.zoo import agent_format
-from sb3_dtqn.zoo.runs import RunFolder
+from sb3_dtqn.agents import layout
+from sb3_dtqn.runs.folder import RunFolder
 from tests.helpers import BREAKOUT, Toy, cli, refused
 
 QUIET = ["--eval-freq", -1, "--save-freq", -1, "--no-progress", "--verbose", 0, "--device", "cpu"]
@@ -154,9 +154,9 @@ def test_nothing_beside_the_file_is_opened(cartpole):
 
 
 def rewrite(source, settings=None, **fields):
-    record, tensors = agent_format.read(source)
+    record, tensors = layout.read(source)
     record = replace(record, settings={**record.settings, **(settings or {})}, **fields)
-    Path(FILE).write_bytes(agent_format.encode(record, tensors))
+    Path(FILE).write_bytes(layout.encode(record, tensors))
 
 
 CODE = "__import__('os').mkdir('ran')"

@@ -1,6 +1,5 @@
 """Settings as people write them: each gives the run that was meant, or an error that says where it went wrong."""
 
-import dataclasses
 import warnings
 from pathlib import Path
 
@@ -11,10 +10,11 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.vec_env import VecCheckNan
 
 from sb3_dtqn import DTQN, DTQNExtractor, SequentialReplayBuffer, make_agent
+from sb3_dtqn.agents.checking import make_spec
+from sb3_dtqn.config.lookup import read_entry
+from sb3_dtqn.config.packaged import packaged
 from sb3_dtqn.nets.policies import QPolicy
-from sb3_dtqn.zoo.checking import make_spec
-from sb3_dtqn.zoo.configs import packaged, read_entry
-from sb3_dtqn.zoo.runs import RunFolder
+from sb3_dtqn.runs.folder import RunFolder
 from tests.helpers import BREAKOUT, Toy, cli, refused, weights
 
 ENTRY = """\
@@ -51,10 +51,10 @@ def agent(line, algo="dtqn"):
         ("policy_kwargs:\n  net_arch: [8]", "line 7: policy_kwargs stands outside"),
         ("  gama: 0.5", "line 7: gama is no setting of --algo dtqn. Did you mean gamma?"),
         ("  seed: 3", "line 7: seed is no setting"),
-        ("  gamma: 0,99", "line 7: gamma must lie between 0 and 1"),
+        ("  gamma: 0,99", "line 7: gamma must be a number between 0 and 1"),
         ("  n_timesteps: -5", "line 6: n_timesteps must be"),
         ("  n_timesteps: 1M", "line 6: n_timesteps must be"),
-        ("  exploration_final_eps: 10", "line 7: exploration_final_eps must lie"),
+        ("  exploration_final_eps: 10", "line 7: exploration_final_eps must be"),
         ("  double_q: flase", "line 7: double_q must be True or False"),
         ("  double_q: 'false'", "line 7: double_q must be True or False"),
         ("  normalize: 'false'", "line 7: normalize must be"),
@@ -104,7 +104,7 @@ def test_sb3s_buffer_has_a_limit_too():
 @pytest.mark.parametrize(
     ("line", "read", "expected"),
     [
-        ("  loss: hl_gauss\n  value_range: (0, 10)", lambda model: model.objective.bounds, (0, 10)),
+        ("  loss: hl_gauss\n  value_range: (0, 10)", lambda model: model.update.objective.bounds, (0, 10)),
         ("  buffer_size: 5,000", lambda model: model.replay_buffer.buffer_size, 5000),
         ("  batch_size: 6.4e1", lambda model: model.batch_size, 64),
         ("  train_freq: (2, 'step')", lambda model: model.train_freq.frequency, 2),
@@ -149,7 +149,7 @@ def test_an_extractor_is_named_under_policy_kwargs():
 
 @pytest.mark.parametrize("name", ["C.YML", "c.Yaml", "c.txt"])
 def test_a_configs_suffix_changes_nothing(name):
-    assert make_spec("CartPole-v1", config("  gamma: 0.5", name), "dtqn").settings["gamma"] == 0.5
+    assert make_spec("CartPole-v1", config("  gamma: 0.5", name), "dtqn").entry.gamma == 0.5
 
 
 def test_a_python_config():
@@ -314,18 +314,19 @@ def test_a_spec_cannot_change():
     overrides = dict(policy_kwargs=dict(net_arch=[8]))
     spec = make_spec("CartPole-v1", config(), "dtqn", hyperparams=overrides)
     overrides["policy_kwargs"]["net_arch"].append(9)
-    assert spec.settings["policy_kwargs"] == dict(net_arch=[8])
-    with pytest.raises(dataclasses.FrozenInstanceError):
+    spec.entry.given["policy_kwargs"]["net_arch"].append(9)
+    assert spec.entry.policy_kwargs == dict(net_arch=[8])
+    with pytest.raises(ValueError, match="frozen"):
         spec.seed = 1
-    with pytest.raises(TypeError):
-        spec.settings["gamma"] = 1
+    with pytest.raises(ValueError, match="frozen"):
+        spec.entry.gamma = 1
 
 
 def test_a_config_extends_another():
     Path("sub").mkdir()
     Path("sub/middle.yml").write_text("extends: paper/vit\natari: {gamma: 0.5, policy_kwargs: {net_arch: [8]}}")
     Path("sub/top.yml").write_text("extends: middle.yml\natari: {tau: 0.1, policy_kwargs: {dueling: true}}")
-    entry = read_entry(Path("sub/top.yml"), "AsteroidsNoFrameskip-v4")
+    entry = read_entry(Path("sub/top.yml"), "AsteroidsNoFrameskip-v4")[0]
     assert [entry[key] for key in ("gamma", "tau", "target_update_interval")] == [0.5, 0.1, 100]
     assert entry["policy_kwargs"] == dict(net_arch=[8], dueling=True)
 

@@ -6,7 +6,7 @@ import pytest
 import torch as th
 from stable_baselines3.common.monitor import load_results
 
-from sb3_dtqn.zoo.runs import RunFolder
+from sb3_dtqn.runs.folder import RunFolder
 from tests.callbacks.test_minutes import Ticking, task, ticking  # noqa: F401
 from tests.helpers import cli, refused
 

@@ -19,9 +19,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from sb3_dtqn import DTQN
 from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.cli import main
+from sb3_dtqn.config.lookup import read_entry
+from sb3_dtqn.config.packaged import find_config
 from sb3_dtqn.evaluation.baselines import action_names, hold_action
-from sb3_dtqn.zoo.configs import find_config, read_entry
-from sb3_dtqn.zoo.runs import RunFolder
+from sb3_dtqn.runs.folder import RunFolder
 from tests.helpers import BREAKOUT, ROOT, cli, python, refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has collapsed")
@@ -96,7 +97,7 @@ def test_a_held_action_earns_the_papers_transformer_score(config, game, action, 
 
 def test_one_recipe_serves_every_game_and_punishes_only_lost_lives():
     games = ["PongNoFrameskip-v4", "ALE/Adventure-v5", "AsteroidsNoFrameskip-v4", BREAKOUT]
-    first, *others = (read_entry(find_config("dtqn"), game) for game in games)
+    first, *others = (read_entry(find_config("dtqn"), game)[0] for game in games)
     assert others == [first] * 3 and first["lost_life_value"] < 0 and "terminal_value" not in first
 
 

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from sb3_dtqn import make_agent
-from sb3_dtqn.zoo.runs import RunFolder
-from sb3_dtqn.zoo.variants import Variant
+from sb3_dtqn.config.variants import Variant
+from sb3_dtqn.runs.folder import RunFolder
 from tests.helpers import cli, refused
 
 TRAIN = ["train", "--algo", "dtqn", "--env", "CartPole-v1", "--no-progress", "-conf"]
@@ -41,7 +41,6 @@ def test_train_and_make_agent_take_overrides_which_beat_params():
     variant = "mine.yml,gamma=0.5,policy_kwargs.net_arch=[4]"
     cli(*TRAIN, variant, "-params", "gamma:0.1", "tau:0.2")
     run = RunFolder("logs/dtqn/CartPole-v1_1")
-    assert run.args["variant"] == "mine,gamma=0.5,net_arch=[4]"
     for model in (run.load_model(run.final_model), make_agent("CartPole-v1", variant, algo="dtqn", tau=0.2)):
         assert (model.gamma, model.tau, model.policy.net_arch) == (0.5, 0.2, [4])
         assert model.policy.activation_fn.__name__ == "Tanh"

@@ -1,0 +1,157 @@
+"""Making a ``RunSpec`` that is known to work, before any file is written."""
+
+import importlib
+import warnings
+from contextlib import closing, redirect_stdout
+from inspect import Parameter, signature
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dtqn.agents.build import Builder
+from sb3_dtqn.agents.pretrained import config_for_model, with_its_envs, with_its_network
+from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback, EvalEpsilonCallback
+from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
+from sb3_dtqn.checks import check_choice, check_memory, check_number
+from sb3_dtqn.config.entry import listed
+from sb3_dtqn.config.packaged import ALGORITHMS, choose_config
+from sb3_dtqn.config.spec import NoSettingsFault, RunSpec, check_budget, naming_places, read_spec
+from sb3_dtqn.config.variants import Variant
+from sb3_dtqn.envs.sprites import check_not_normalised
+from sb3_dtqn.nets.policies import QPolicy
+from sb3_dtqn.nets.q_network import HEAD_ARGUMENTS
+from sb3_dtqn.replay.buffer import SequentialReplayBuffer
+from sb3_dtqn.sb3.rollouts import is_reshaped
+from sb3_dtqn.typed import check_keys
+
+_NEED_AN_ALGORITHM = (LossSwitchCallback, DTQNCallback, EpisodeEpsilonCallback, EvalEpsilonCallback)
+
+
+def make_spec(env: str, conf_file: str | None = None, algo: str | None = None, **flags: Any) -> RunSpec:
+    """The checked run of a config, given any flags of ``sb3-dtqn train``. Without a seed of 0 or more, one is drawn."""
+    for package in flags.get("gym_packages", ()):
+        importlib.import_module(package)
+    variant = Variant.parse(conf_file)
+    algo, config = choose_config(algo, variant.config)
+    check_choice("algo", algo, ALGORITHMS)
+    config = config_for_model(config, env, model := flags.get("trained_agent"))
+    check_budget(flags.get("n_timesteps", -1), flags.get("minutes"), flags.get("clock"), flags.get("vec_env"))
+    settings, places = variant.read(config, env, flags)
+    if model and not (model.lower().endswith((".zip", ".safetensors")) and Path(model).is_file()):
+        raise ValueError(
+            f"-i takes the path of a saved model, ending in .zip or .safetensors. There is none at {model}"
+        )
+    for name in ("tensorboard_log", "trained_agent"):  # a resume may start from another directory
+        flags[name] = str(Path(flags[name]).resolve()) if flags.get(name) else ""
+    check_number("seed", seed := flags.get("seed", -1))
+    flags["seed"] = int(np.random.default_rng().integers(2**32 - 1)) if seed < 0 else seed
+    return with_its_envs(
+        checked(read_spec(settings, env=env, algo=algo, conf_file=str(config), places=places, **flags))
+    )
+
+
+def checked(spec: RunSpec) -> RunSpec:
+    """The run as it will be recorded. Its real classes judge it: one environment and one model are made and dropped."""
+    with naming_places(spec.entry.given, spec.places, spec.conf_file):
+        builder = Builder(spec.but(vec_env=spec.vec_env.replace("subproc", "dummy")))
+        # PPO judges its batch size by the number of environments.
+        with closing(builder.make_env(n_envs=None if spec.algo == "ppo" else 1)) as env:
+            _check_actions(spec, env)
+            _check_frame_skip(spec, env)
+            check_not_normalised(env)
+            _check_sizes(builder, env)
+            try:
+                with redirect_stdout(None):  # the real model will say what it chose
+                    model = builder.make_model(env, device="cpu", verbose=0)
+            except (TypeError, ValueError):
+                _check_policy_kwargs(builder)  # which has a clearer message, if the fault is there
+                raise
+            _check_model(builder, model)
+            if spec.trained_agent:
+                spec = with_its_network(spec, builder.arguments, model)
+            for callback in builder.callbacks:
+                if isinstance(callback, _NEED_AN_ALGORITHM) and callback not in listed(spec.entry.callback):
+                    callback.init_callback(model)
+    return spec
+
+
+def _check_model(builder: Builder, model: Any) -> None:
+    """What would otherwise fail, or go wrong, only once training is under way."""
+    switches = any(isinstance(callback, LossSwitchCallback | DTQNCallback) for callback in builder.callbacks)
+    our_update = builder.spec.algo == "dtqn" or (builder.spec.algo == "dqn" and switches)
+    if getattr(model.action_space, "start", 0) and not (our_update and isinstance(model.policy, QPolicy)):
+        raise ValueError(f"{type(model).__name__} plays actions from 0, but these are {model.action_space}: use DTQN")
+    if not isinstance(model, OffPolicyAlgorithm):
+        return
+    if builder.experiment.n_envs > 1 and "episode" in str(builder.arguments.get("train_freq")):
+        raise ValueError("train_freq can count episodes only with one environment: count steps, or set n_envs to 1")
+    reshaped = is_reshaped(model.get_vec_normalize_env(), model.observation_space)
+    if reshaped and not our_update and not isinstance(model.replay_buffer, SequentialReplayBuffer):
+        raise ValueError(
+            "normalize doesn't work on stacked or transposed observations with SB3's buffer: "
+            "add replay_buffer_class: sb3_dtqn.SequentialReplayBuffer"
+        )
+
+
+def _check_policy_kwargs(builder: Builder) -> None:
+    policy = builder.arguments["policy"]
+    if isinstance(policy, str):
+        check_choice("policy", policy, builder.algorithm.policy_aliases)
+        policy = builder.algorithm.policy_aliases[policy]
+    known = set(HEAD_ARGUMENTS if issubclass(policy, QPolicy) else ())
+    for base in policy.__mro__:  # as far as one passes its other arguments on
+        if "__init__" in vars(base):
+            parameters = signature(base).parameters
+            known |= {name for name, each in parameters.items() if each.kind < Parameter.VAR_KEYWORD}
+            known -= {name for name, each in parameters.items() if each.kind is Parameter.VAR_POSITIONAL}
+            if all(each.kind is not Parameter.VAR_KEYWORD for each in parameters.values()):
+                break
+    given = builder.arguments.get("policy_kwargs") or {}
+    if not isinstance(given, dict):
+        raise ValueError(f"policy_kwargs must be the policy's arguments by name, not {given!r}")
+    check_keys(
+        given, known - {"observation_space", "action_space", "lr_schedule"}, f"policy_kwargs of {policy.__name__}"
+    )
+
+
+def _check_actions(spec: RunSpec, env: VecEnv) -> None:
+    if spec.algo != "ppo" and not isinstance(space := env.action_space, gym.spaces.Discrete):
+        continuous = isinstance(space, gym.spaces.Box)
+        kind, others = ("continuous", "SAC or PPO") if continuous else ("compound", "PPO")
+        raise NoSettingsFault(
+            f"{spec.env} has {kind} actions, {space}, and {spec.algo} can only choose one action from a list. "
+            f"Use SB3's {others} with one of our extractors, as in "
+            "policy_kwargs=sb3_dtqn.AutoPolicy.choose(env.observation_space), or a config for --algo ppo"
+        )
+
+
+def _check_frame_skip(spec: RunSpec, env: VecEnv) -> None:
+    skip = {**gym.spec(spec.env).kwargs, **spec.entry.env_kwargs}.get("frameskip", 1)
+    own_wrapper = env.has_attr("protocol")  # which takes the skipping over
+    if skip != 1 and not own_wrapper and any(env.env_is_wrapped(MaxAndSkipEnv)):
+        warnings.warn(
+            f"{spec.env} skips frames itself (frameskip={skip}), and the config's wrapper skips again, so a step is "
+            "16 frames or so, not 4. Use <Game>NoFrameskip-v4, or pass --env-kwargs frameskip:1",
+            stacklevel=2,
+        )
+
+
+def _check_sizes(builder: Builder, env: VecEnv) -> None:
+    """Our own buffer checks itself."""
+    space, arguments = env.observation_space, builder.arguments
+    parts = space.values() if isinstance(space, gym.spaces.Dict) else [space]
+    size = sum(prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts)
+    check_memory(f"batch_size={arguments.get('batch_size', 32)}", arguments.get("batch_size", 32) * 4 * size)
+    check_memory(f"n_envs={builder.experiment.n_envs}", builder.experiment.n_envs * 4 * size)
+    buffer = arguments.get("replay_buffer_class")
+    compressed = issubclass(buffer, SequentialReplayBuffer) if buffer else builder.spec.algo == "dtqn"
+    if issubclass(builder.algorithm, OffPolicyAlgorithm) and not compressed:
+        # Only one of SB3's two arrays of observations, since memory that is never written is never taken.
+        capacity = arguments.get("buffer_size", signature(builder.algorithm).parameters["buffer_size"].default)
+        check_memory(f"buffer_size={capacity}, in SB3's buffer,", capacity * size)

@@ -1,0 +1,91 @@
+"""An agent's ``.safetensors`` file, which can be played wherever a run's folder can."""
+
+import importlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_dtqn.agents import layout
+from sb3_dtqn.agents.build import Builder
+from sb3_dtqn.agents.layout import NETWORK, restore_statistics, under
+from sb3_dtqn.config.entry import Entry, ZooSettings, as_meant, setting_names
+from sb3_dtqn.config.spec import RunSpec
+from sb3_dtqn.evaluation.play import EPSILON
+
+
+class AgentFile:
+    """Has those parts of ``RunFolder`` that scoring, watching and exporting use.
+
+    :param gym_packages: modules to import, and whose classes the file may name
+    """
+
+    def __init__(self, path: str | Path, gym_packages: Collection[str] = ()) -> None:
+        self.path = Path(path)
+        self.record, self.tensors = record, _ = layout.read(path)
+        for package in gym_packages:
+            importlib.import_module(package)
+        if record.env not in gym.registry:
+            packages = " ".join(map(str, record.gym_packages))
+            advice = f"If you trust that code, pass --gym-packages {packages}" if packages else "Try --gym-packages"
+            raise ValueError(f"{path} plays {record.env}, which isn't a registered environment. {advice}")
+        if unknown := sorted(record.settings.keys() - setting_names(record.algo)):
+            raise ValueError(f"{path} has settings that this release lacks ({', '.join(unknown)}): upgrade sb3_dtqn")
+        self.args = {"env": record.env, "algo": record.algo}
+        self.config = record.trusted_settings(path, gym_packages)
+        with self._blaming_the_file():
+            self.env_kwargs = dict(ZooSettings(**ZooSettings.among(as_meant(self.config))).env_kwargs)
+
+    def model_path(self, best: bool = False, step: int | None = None) -> Path:
+        if best or step is not None:
+            raise ValueError(f"{self.path} holds one model: leave out --load-best and the checkpoint flags")
+        return self.path
+
+    def load_model(self, path: Path, device: str = "auto") -> Any:
+        return self.make_model(device, buffer_size=1)
+
+    def make_model(self, device: str, seed: int = 0, **overrides: Any) -> Any:
+        """The model, with one environment."""
+        env = self.make_env()
+        with self._blaming_the_file():
+            model = self._builder(self.env_kwargs).make_model(env, device=device, seed=seed, **overrides)
+            model.q_net.load_state_dict(under(NETWORK, self.tensors))
+        model.q_net_target.load_state_dict(model.q_net.state_dict())
+        model.num_timesteps, model.exploration_rate = self.record.steps, EPSILON
+        return model
+
+    def make_env(self, **env_kwargs: Any) -> VecEnv:
+        return self.make_envs(1, None, env_kwargs)
+
+    def make_envs(self, n_envs: int, monitor_dir: Path | None, env_kwargs: dict[str, Any]) -> VecEnv:
+        with self._blaming_the_file():
+            env = self._builder({**self.env_kwargs, **env_kwargs}).make_env(n_envs, monitor_dir)
+            restore_statistics(normalize := unwrap_vec_normalize(env), self.tensors)
+        if normalize is not None:
+            normalize.training = False
+        return env
+
+    def _builder(self, env_kwargs: dict[str, Any]) -> Builder:
+        entry = Entry.stored({**self.config, "env_kwargs": env_kwargs, "n_timesteps": 1})
+        return Builder(RunSpec(env=self.record.env, algo=self.record.algo, entry=entry, seed=0, verbose=0))
+
+    @contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, LookupError, AttributeError, AssertionError, RuntimeError, MemoryError) as error:
+            raise ValueError(f"The settings in {self.path} don't rebuild its agent: {error}") from error
+
+
+def load_agent(path: str | Path, device: str = "auto", seed: int = 0, gym_packages: Collection[str] = ()) -> Any:
+    """The model in a ``.safetensors`` file that ``sb3-dtqn export`` wrote. Its ``get_env()`` is the game that it plays.
+
+    Nothing in the file is unpickled, evaluated or imported.
+
+    :param seed: seeds the game and the global random generators, as a model's ``seed`` does in SB3
+    :param gym_packages: modules that you trust, for an agent whose environment, wrappers or network they define
+    """
+    return AgentFile(path, [gym_packages] if isinstance(gym_packages, str) else gym_packages).make_model(device, seed)

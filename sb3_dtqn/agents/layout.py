@@ -1,0 +1,123 @@
+"""A trained agent in one ``.safetensors`` file: tensors, and a record in JSON. docs/agents.md has the layout."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, get_origin
+
+import safetensors.torch
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_dtqn.agents.trust import with_trusted_classes
+from sb3_dtqn.checks import check_choice, check_format
+from sb3_dtqn.migrations.models import upgrade_agent_settings
+
+FORMAT = 2
+SUFFIX = ".safetensors"
+ALGORITHMS = ("dtqn", "dqn")
+NETWORK, STATISTICS = "q_net.", "normalize."  # how the tensors' names begin
+
+Tensors = dict[str, th.Tensor]
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that an agent is, but for its tensors."""
+
+    env: str
+    algo: str
+    steps: int
+    settings: dict[str, Any]  # an entry of a config, in plain values
+    observations: dict[str, list[int]]  # as ``shapes`` gives them
+    n_actions: int
+    gym_packages: list[str]  # only ever shown: the user decides what is imported
+
+    def trusted_settings(self, path: str | Path, packages: Collection[str]) -> dict[str, Any]:
+        try:
+            return with_trusted_classes(self.settings, self.env, packages)
+        except ValueError as error:
+            raise ValueError(f"{path} is refused, since an agent's file may not run code: {error}") from None
+
+
+def is_agent_file(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == SUFFIX
+
+
+def encode(record: Record, tensors: Tensors) -> bytes:
+    tensors = {
+        name: tensor.detach().cpu().clone(memory_format=th.contiguous_format) for name, tensor in tensors.items()
+    }
+    text = json.dumps({"format": FORMAT, **asdict(record)})
+    return safetensors.torch.save(tensors, {"sb3_dtqn": text, "sha256": _checksum(text, tensors)})
+
+
+def read(path: str | Path) -> tuple[Record, Tensors]:
+    if not Path(path).is_file():
+        raise ValueError(f"There is no file {path}")
+    damaged = f"{path} is damaged, cut off or no safetensors file: download or export it again"
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if "sb3_dtqn" not in metadata:
+                raise ValueError(f"{path} holds tensors, but no agent: only `sb3-dtqn export` writes the settings")
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        stored = json.loads(metadata["sb3_dtqn"])
+        check_format(str(path), stored["format"], FORMAT)
+        record = Record(**{field.name: stored[field.name] for field in fields(Record)})
+    except (safetensors.SafetensorError, json.JSONDecodeError, RecursionError, KeyError, TypeError) as error:
+        raise ValueError(f"{damaged} ({error})") from error
+    if metadata.get("sha256") != _checksum(metadata["sb3_dtqn"], tensors):
+        raise ValueError(f"{damaged} (its checksum is wrong)")
+    for field in fields(Record):
+        if not isinstance(getattr(record, field.name), get_origin(field.type) or field.type):  # type: ignore[arg-type]
+            raise ValueError(f"{damaged} (its {field.name} is of the wrong type)")
+    if "policy" not in record.settings:
+        raise ValueError(f"{damaged} (its settings name no policy)")
+    check_choice(f"The algorithm of {path}", record.algo, ALGORITHMS)
+    return replace(record, settings=upgrade_agent_settings(record.settings, stored["format"])), tensors
+
+
+def _checksum(text: str, tensors: Tensors) -> str:
+    """The format has none of its own, and one flipped bit in a weight would go unnoticed."""
+    digest = hashlib.sha256(text.encode())
+    for name in sorted(tensors):
+        digest.update(name.encode() + tensors[name].reshape(-1).view(th.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def shapes(space: spaces.Space) -> dict[str, list[int]]:
+    """The shape under each key of a Dict. Any other space has the one key ``""``."""
+    parts = space.items() if isinstance(space, spaces.Dict) else [("", space)]
+    return {key: [int(side) for side in part.shape or ()] for key, part in parts}
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def statistics_of(normalize: VecNormalize | None) -> Tensors:
+    """Those by which it standardises observations, if it does."""
+    return {name: th.as_tensor(getattr(*place), dtype=th.float64) for name, place in _places(normalize).items()}
+
+
+def restore_statistics(normalize: VecNormalize | None, tensors: Tensors) -> None:
+    stored, wanted = under(STATISTICS, tensors), statistics_of(normalize)
+    if {name: each.shape for name, each in stored.items()} != {name: each.shape for name, each in wanted.items()}:
+        raise ValueError(
+            "the agent and this run don't normalise observations alike: give the run the agent's normalize"
+        )
+    for name, (running, attribute) in _places(normalize).items():
+        setattr(running, attribute, stored[name].numpy().copy()[()])
+
+
+def _places(normalize: VecNormalize | None) -> dict[str, tuple[Any, str]]:
+    if normalize is None or not normalize.norm_obs:
+        return {}
+    parts = normalize.obs_rms if isinstance(normalize.obs_rms, dict) else {"": normalize.obs_rms}
+    return {
+        f"{name}.{key}".rstrip("."): (part, name) for key, part in parts.items() for name in ("mean", "var", "count")
+    }

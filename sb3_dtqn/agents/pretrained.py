@@ -1,0 +1,191 @@
+"""A run that starts from a saved model trains that model's network, whatever its config says."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import gymnasium as gym
+from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import get_class_by_name
+from stable_baselines3.common.utils import ConstantSchedule
+
+from sb3_dtqn.agents import layout
+from sb3_dtqn.agents.layout import NETWORK, Record, Tensors, is_agent_file, restore_statistics, shapes, under
+from sb3_dtqn.config.packaged import find_config, short_name
+from sb3_dtqn.config.spec import RunSpec
+from sb3_dtqn.evaluation.published import game_name
+from sb3_dtqn.learning.dtqn import DTQN
+from sb3_dtqn.migrations.models import own_value_range, recipe_for_pixels, rename_weights
+from sb3_dtqn.nets.q_network import HEAD_ARGUMENTS
+from sb3_dtqn.sb3.models import saved_attributes
+
+OPTIMIZER = ("optimizer_class", "optimizer_kwargs")  # in policy_kwargs, but no part of the network
+
+
+def network_of(model: Any, algo: str) -> dict[str, Any]:
+    """The ``policy`` and ``policy_kwargs`` of a config that would build it."""
+    own = {key: value for key, value in model.policy_kwargs.items() if algo != "dtqn" or key not in HEAD_ARGUMENTS}
+    return {"policy": model.policy_class, "policy_kwargs": own}
+
+
+def config_for_model(config: Path, env_id: str, model: str | None) -> Path:
+    """The default Atari recipe sees sprites, so a model that sees pixels gets the recipe that suits it."""
+    if (
+        short_name(config) != "dtqn"
+        or not model
+        or env_id not in gym.registry
+        or not ExperimentManager.is_atari(env_id)
+    ):
+        return config
+    try:
+        saved = layout.read(model)[0].settings if is_agent_file(model) else saved_attributes(Path(model))
+    except (OSError, KeyError, ValueError, BadZipFile):  # loading it will say what is wrong
+        return config
+    if (
+        "AtariSprites" in str(saved.get("env_wrapper"))
+        or len(saved.get("observation_space", {}).get("_shape") or ()) == 2
+    ):
+        return config
+    recipe = recipe_for_pixels(saved)
+    print(f"{Path(model).name} sees pixels, so it trains on with {recipe}")
+    return find_config(recipe)
+
+
+def replay_beside(model: str | None) -> Path | None:
+    """The replay buffer that the zoo loads with a model. Nothing is unpickled for a .safetensors file."""
+    if model and model.lower().endswith(".zip") and (path := Path(model).with_name("replay_buffer.pkl")).exists():
+        return path
+    return None
+
+
+def with_its_envs(spec: RunSpec) -> RunSpec:
+    """A saved buffer has a column for each environment, so a run that goes on filling it needs as many."""
+    if not (buffer := replay_beside(spec.trained_agent)):
+        return spec
+    wanted, saved = spec.entry.n_envs, saved_attributes(Path(spec.trained_agent))["n_envs"]
+    if wanted == saved:
+        return spec
+    problem = f"{buffer} was filled with n_envs={saved}"
+    if "overrides" in spec.places.get("n_envs", ""):
+        raise ValueError(f"{problem}, not {wanted}: leave n_envs out, or move that file away")
+    warnings.warn(f"{problem}, so this run has that in place of the config's {wanted}", stacklevel=2)
+    return spec.with_settings(n_envs=saved)
+
+
+def with_its_network(spec: RunSpec, arguments: dict[str, Any], model: Any) -> RunSpec:
+    """The run with the model's own ``policy`` and ``policy_kwargs`` in its settings, so that its record is true.
+
+    :param arguments: the config's, as they would have been given to the algorithm
+    """
+    saved = network_of(model, spec.algo)["policy_kwargs"]
+    wanted, name = arguments.get("policy_kwargs") or {}, Path(spec.trained_agent).name
+    for key, value in wanted.items():
+        own = model.policy_kwargs.get(key, getattr(model.policy, key, None))
+        if key == "features_extractor_kwargs" and own:  # a policy may have added its guesses to those of the config
+            value = {**own, **(value or {})}
+        if as_named(value) != as_named(own):
+            raise ValueError(
+                f"policy_kwargs asks for {key}={value!r}, but {name} has {own!r}, and a saved network "
+                "can't be changed: leave policy_kwargs out, or train without -i"
+            )
+    settings: dict[str, Any] = {}
+    if getattr(model, "action_masking", False):  # which it keeps, unless the config turns it off
+        settings["action_masking"] = True
+    if model.policy_aliases.get(arguments["policy"], arguments["policy"]) is not model.policy_class:
+        settings["policy"] = as_named(model.policy_class)
+        warnings.warn(
+            f"The network is the {model.policy_class.__name__} in {name}, not the config's {spec.entry.policy}",
+            stacklevel=2,
+        )
+    if as_named({**wanted, **saved}) != as_named(wanted):
+        settings["policy_kwargs"] = as_named(saved)
+    return spec.with_settings(**settings)
+
+
+def start_from_agent(spec: RunSpec, algorithm: Any, arguments: dict[str, Any], announce: bool) -> Any:
+    """A new model with the network and weights of a ``.safetensors`` file, and the run's other settings."""
+    if spec.algo not in layout.ALGORITHMS:
+        raise ValueError(f"-i with a .safetensors file needs --algo dtqn or dqn, not {spec.algo}")
+    record, tensors = layout.read(spec.trained_agent)
+    name = Path(spec.trained_agent).name
+    network = {key: value for key, value in record.settings.items() if key in ("policy", "policy_kwargs")}
+    network = replace(record, settings=network).trusted_settings(spec.trained_agent, spec.gym_packages)
+    optimizer = {key: value for key, value in (arguments.get("policy_kwargs") or {}).items() if key in OPTIMIZER}
+    policy, own = get_class_by_name(network["policy"]), network.get("policy_kwargs") or {}
+    if "value_range" in arguments:
+        arguments["value_range"] = own_value_range(arguments["value_range"], record.settings.get("value_range"))
+    try:
+        model = algorithm(**{**arguments, "policy": policy, "policy_kwargs": {**own, **optimizer}})
+        outcome = _take_weights(model, spec, record, under(NETWORK, tensors))
+        restore_statistics(model.get_vec_normalize_env(), tensors)
+    except (ValueError, AssertionError) as error:
+        raise ValueError(f"{name}, an agent for {record.env}, can't start this run on {spec.env}: {error}") from error
+    if announce:
+        print(f"Starting from {name}, an agent for {record.env}. {outcome}")
+    return model
+
+
+def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -> str:
+    """Loads the body, and the head too if its outputs mean the same here. Returns a sentence on what was kept."""
+    fresh, n_actions, seen = model.q_net.state_dict(), int(model.action_space.n), shapes(model.observation_space)
+    rename_weights(weights, fresh)
+    # A Dict may show past actions, whose shape and embedding follow the number of actions.
+    may_differ = n_actions != record.n_actions and "" not in seen
+    last_layer = f"q_net.{len(model.q_net.q_net) - 1}."
+
+    def body(tensors: Tensors) -> set[str]:
+        layers = {name for name in tensors if name.startswith(("features_extractor.", "q_net."))}
+        return {name for name in layers if not name.startswith(last_layer)}
+
+    if seen.keys() != record.observations.keys() or (seen != record.observations and not may_differ):
+        theirs, ours = (each.get("", each) for each in (record.observations, seen))
+        raise ValueError(f"it sees observations of shape {theirs}, not {ours}. Use the same preprocessing")
+    kept = {name: weights[name] for name in fresh.keys() & weights.keys() if fresh[name].shape == weights[name].shape}
+    unfit = sorted(body(fresh) - kept.keys())
+    if body(fresh) != body(weights) or (unfit and not may_differ):
+        raise ValueError(
+            f"its weights don't fit the network here, at {(unfit or sorted(body(weights) - body(fresh)))[0]}"
+        )
+
+    if n_actions != record.n_actions:
+        reason = f"it had {record.n_actions} actions and there are now {n_actions}"
+    elif game_name(spec.env) != game_name(record.env) and spec.entry.given.get("action_parts"):
+        reason = "another game's actions may move the joystick in other ways"
+    elif not kept.keys() == fresh.keys() == weights.keys() or _span(record.settings) != _span(vars(model)):
+        reason = "this run's settings ask for another kind of output"
+    else:
+        reason = ""
+    model.q_net.load_state_dict({name: kept[name] for name in body(kept)} if reason else kept, strict=False)
+    model.q_net_target.load_state_dict(model.q_net.state_dict())
+    if not reason:
+        if isinstance(model, DTQN) and game_name(spec.env) == game_name(record.env):
+            _play_on(model, spec)
+        return "All of its weights are kept."
+    others = f" These are new too: {', '.join(unfit)}." if unfit else ""
+    return f"Its body is kept under a new head, since {reason}.{others}"
+
+
+def _play_on(model: DTQN, spec: RunSpec) -> None:
+    """In its own game it is the same agent from the first step, with its habits and without a spell of random play."""
+    model.explorer.knows_the_game = True
+    if model.explorer.habits:
+        model.explorer.habits.inherited = model.q_net.get_buffer("habit").numpy(force=True).copy()
+    if "exploration_initial_eps" not in spec.entry.given:
+        model.exploration_rate = model.exploration_initial_eps = model.exploration_final_eps
+        model.exploration_schedule = ConstantSchedule(model.exploration_final_eps)
+
+
+def _span(settings: Any) -> Any:
+    """Two histograms of one size stand for other values if their ranges differ."""
+    return as_named(settings.get("value_range"))
+
+
+def as_named(value: Any) -> Any:
+    """As a config would have it."""
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, dict):
+        return {as_named(key): as_named(item) for key, item in value.items()}
+    return [as_named(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,1 +1,0 @@
-"""Reliances on private or surprising parts of other libraries. Each has a test that names it, in tests/compat."""

@@ -1,0 +1,52 @@
+"""Settings that a study or a file keeps, and comparing them with those that a command asks for."""
+
+import json
+import warnings
+from collections.abc import Mapping
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rl_zoo3 import ALGOS
+
+from sb3_dtqn.config.entry import as_meant
+from sb3_dtqn.config.packaged import register
+from sb3_dtqn.files import atomic_write
+
+
+def keeps_stored(name: str, stored: dict[str, Any], today: dict[str, Any], asked: dict[str, Any]) -> bool:
+    """Whether a study of a packaged config, which may have improved since, carries on with the entry that it stored.
+
+    It does unless the command asks for something else. ``asked`` is that entry under the command's overrides.
+    """
+    stored = as_meant(stored)
+    if plain(asked) != stored:
+        return False
+    if changed := sorted(key for key in {*stored, *today} if stored.get(key) != today.get(key)):
+        warnings.warn(f"{name} carries on with the {', '.join(changed)} that the study began with", stacklevel=2)
+    return True
+
+
+def in_effect(entry: Mapping[str, Any], algo: str) -> dict[str, Any]:
+    """The entry in a form that is equal for two ways of writing the same settings."""
+    register()
+    defaults = {name: each.default for name, each in signature(ALGOS[algo]).parameters.items()}
+    entry = {key: value for key, value in as_meant(entry).items() if value != defaults.get(key, ...)}
+    if policy := ALGOS[algo].policy_aliases.get(str(entry.get("policy"))):
+        entry["policy"] = f"{policy.__module__}.{policy.__qualname__}"
+    return entry
+
+
+def plain(settings: Any) -> Any:
+    """The settings as they come back from a file, so that they can be stored and compared."""
+    try:
+        return json.loads(json.dumps(settings))
+    except TypeError as error:
+        raise ValueError(f"Settings that get stored must be numbers, text, lists or dicts: {error}") from error
+
+
+def write_config(path: Path, entries: dict[str, dict[str, Any]], comment: str = "") -> None:
+    with atomic_write(path) as file:
+        heading = "".join(f"# {line}\n" for line in comment.splitlines())
+        file.write((heading + yaml.safe_dump(plain(entries), sort_keys=False, width=120)).encode())

@@ -1,0 +1,96 @@
+"""What ``DTQN``'s settings ask of its policy and its replay buffer. What can't be met is refused here."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_dtqn.checks import check_choice, check_memory
+from sb3_dtqn.envs.joystick import switches
+from sb3_dtqn.envs.sprites import check_not_normalised
+from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
+from sb3_dtqn.learning.settings import DTQNSettings
+from sb3_dtqn.nets.history import check_window
+from sb3_dtqn.nets.policies import QPolicy
+from sb3_dtqn.replay.buffer import SequentialReplayBuffer
+from sb3_dtqn.spaces import MAX_CHANNELS, is_shiftable
+
+
+def has_own_buffer(settings: DTQNSettings) -> bool:
+    return issubclass(settings.replay_buffer_class, SequentialReplayBuffer)
+
+
+def buffer_arguments(settings: DTQNSettings, windows: bool) -> dict[str, Any]:
+    """The buffer's keywords, which have it keep what the settings need of each step."""
+    kept = dict(keep_masks=settings.action_masking, keep_lives=settings.lost_life_value is not None)
+    if not has_own_buffer(settings):
+        if settings.prioritized_replay or settings.n_steps > 1:
+            raise ValueError(
+                "prioritized_replay and n_steps need SequentialReplayBuffer: "
+                "leave replay_buffer_class out, or pass n_steps=1 and prioritized_replay=False"
+            )
+        if windows or any(kept.values()):
+            raise ValueError(
+                "HistoryPolicy, action_masking and lost_life_value need SequentialReplayBuffer: "
+                "leave replay_buffer_class out"
+            )
+    elif misplaced := {"n_steps", "gamma"} & settings.replay_buffer_kwargs.keys():
+        raise ValueError(f"Give {' and '.join(sorted(misplaced))} to DTQN itself, and not in replay_buffer_kwargs")
+    return {**settings.replay_buffer_kwargs, **{name: True for name in kept if kept[name]}}
+
+
+def policy_arguments(settings: DTQNSettings, policy: type, env: VecEnv | None) -> dict[str, Any]:
+    """The policy's keywords, with the head that the settings ask for."""
+    objective, given = make_objective(settings.loss, settings.value_range, settings.n_bins), settings.policy_kwargs
+    for name in ("terminal_value", "lost_life_value"):
+        if (value := getattr(settings, name)) and not objective.bounds[0] <= value <= objective.bounds[1]:
+            raise ValueError(
+                f"{name}={value} lies outside value_range={settings.value_range}, "
+                f"and would be clipped: widen the range, or pass {name}=0"
+            )
+    head = dict(dueling=settings.dueling, head=None if objective in SWITCHABLE.values() else objective)
+    if settings.action_parts is not None and settings.dueling:
+        head["action_parts"] = _parts_of_actions(settings, env)
+    if settings.habit_noise:
+        head["habit"] = True
+    # A user's objective is loaded as two copies, which needn't be equal.
+    compared = head.keys() - ({"head"} if isinstance(settings.loss, Objective) else set())
+    if any(given.get(name, head[name]) != head[name] for name in compared):
+        raise ValueError(
+            f"dueling, loss, value_range and action_parts ask for the head {head}, but the policy has {given}"
+        )
+    if issubclass(policy, QPolicy):
+        return {**given, **head}
+    if any(head.values()):
+        raise ValueError(
+            f"dueling and loss={settings.loss!r} need one of DTQN's policies, not {policy}: "
+            "name the policy with a string, or pass dueling=False and loss='huber'"
+        )
+    return given
+
+
+def _parts_of_actions(settings: DTQNSettings, env: VecEnv | None) -> Any:
+    if not isinstance(settings.action_parts, str):
+        return np.array(settings.action_parts, dtype=object).tolist()  # as it comes back from a saved model
+    check_choice("action_parts", settings.action_parts, ["joystick"])
+    if "action_parts" in settings.policy_kwargs:  # a saved model's, which may be loaded without its game
+        return settings.policy_kwargs["action_parts"]
+    if env is None or not env.has_attr("get_action_meanings"):
+        raise ValueError("action_parts='joystick' needs an Atari game: pass action_parts=None, or your own rows")
+    closed = switches(env.env_method("get_action_meanings", indices=0)[0])
+    return closed[:, closed.any(axis=0)].astype(int).tolist()
+
+
+def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv | None, windows: bool) -> None:
+    check_not_normalised(env)
+    check_memory(f"batch_size={settings.batch_size}", 4 * settings.batch_size * spaces.flatdim(space))
+    if settings.random_shift and not is_shiftable(space):
+        given = "HistoryPolicy's windows" if windows else space
+        raise ValueError(
+            f"random_shift needs uint8 images of up to {MAX_CHANNELS} channels, not {given}: pass random_shift=0"
+        )
+    if windows:
+        check_window(space)
+        if env is not None and getattr(unwrap_vec_normalize(env), "norm_obs", False):
+            raise ValueError("HistoryPolicy scales its own inputs: give VecNormalize norm_obs=False")

@@ -1,0 +1,59 @@
+"""What the models and agents of an older format lack, or mean by a setting whose meaning has changed since."""
+
+from collections.abc import Collection, Mapping
+from pkgutil import resolve_name
+from typing import Any
+
+SQUASHED = "squashed"  # the ``value_range`` of a network that was trained under format 1's "auto"
+
+
+def upgrade_agent_settings(settings: dict[str, Any], version: int) -> dict[str, Any]:
+    return {**settings, "value_range": SQUASHED} if version < 2 and settings.get("value_range") == "auto" else settings
+
+
+def own_value_range(asked: Any, stored: Any) -> Any:
+    """Asking for "auto" doesn't change what a stored network's outputs stand for."""
+    return SQUASHED if isinstance(asked, str) and (asked, stored) == ("auto", SQUASHED) else asked
+
+
+def upgrade_policy_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 gave a histogram's head by its three numbers."""
+    arguments = dict(arguments)
+    if bins := arguments.pop("histogram", None):
+        arguments["head"] = resolve_name("sb3_dtqn.learning.objectives:HLGauss")(*bins)
+    return arguments
+
+
+def upgrade_model(model: dict[str, Any]) -> None:
+    """Changes the attributes of a ``DTQN`` that has just been loaded."""
+    model["policy_kwargs"] = upgrade_policy_arguments(model["policy_kwargs"])
+    if type(model["policy_kwargs"].get("head")).__name__ == "SquashedHLGauss":
+        model["value_range"] = own_value_range(model["value_range"], SQUASHED)
+    if model["format_version"] > 1:
+        return
+    model["action_masking"] = bool(model["action_masking"])  # it was never found unasked
+    if "reward_count" in model:  # every reward counted in full, and this gives the same unit
+        count, total, largest = (model.pop(f"reward_{name}") for name in ("count", "total", "largest"))
+        kept = min(4, count)
+        model["reward_sizes"] = dict(count=count, largest=[largest] * kept, rest=total - kept * largest)
+    if model["replay_buffer_class"].__module__.startswith("sb3_dtqn."):  # its keywords could overrule the model
+        model["n_steps"] = model["replay_buffer_kwargs"].pop("n_steps", None) or model["n_steps"]
+        if (gamma := model["replay_buffer_kwargs"].pop("gamma", None)) is not None and model["n_steps"] > 1:
+            model["gamma"] = gamma
+
+
+def recipe_for_pixels(saved: Mapping[str, Any]) -> str:
+    """The config that suits a model that sees Atari's pixels, given its zip's attributes or its agent's settings."""
+    clipped_rewards = "format_version" in saved and "habit_noise" not in saved
+    return "dtqn/first-release" if clipped_rewards else "dtqn/conv"
+
+
+def rename_weights(stored: dict[str, Any], wanted: Collection[str]) -> None:
+    """Moves a tokenizer's weights from where they once stood to the ``wanted`` names, which hold ``tokenizers``."""
+    for name in set(wanted) - stored.keys():
+        extractor, found, rest = name.partition("tokenizers.")
+        within = rest.partition(".")[2]
+        for old in (f"parts.{rest}", f"tokenizer.{within}", f"tokenizer.{within.removeprefix('module.')}", within):
+            if found and extractor + old in stored:
+                stored[name] = stored.pop(extractor + old)
+                break

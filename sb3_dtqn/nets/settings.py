@@ -1,0 +1,76 @@
+"""The settings of a network's layers, and how an extractor's overrides are shared out. A tokenizer has its own."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal, Self, cast
+
+from pydantic import model_validator
+
+from sb3_dtqn.checks import check_choice, check_count, check_limit
+from sb3_dtqn.nets.limits import MAX_DEPTH, WEIGHT_BYTES, check_weights
+from sb3_dtqn.typed import Count, Flag, Fraction, Natural, Settings, Widths
+
+
+class Dense(Settings):
+    dense: Widths = (256,)
+    """The widths of the final layers."""
+    layer_norm: Flag = True
+    """Whether LayerNorm follows the tokenizer and each dense layer."""
+    dropout: Fraction = 0.0
+    """The share of values that training drops."""
+
+
+class Blocks(Dense):
+    width: Count = 64
+    """The length of a token's vector."""
+    depth: Natural = 1
+    """The number of blocks. 0 gives the same network without attention."""
+    heads: Count = 2
+    """The number of attention heads."""
+    ff_ratio: Count = 2
+    """The feed-forward layer's width over `width`."""
+    gate: Literal["sigmoid", "gru", "residual"] = "sigmoid"
+    """How a layer's output joins its input: by the paper's gate, by that of arXiv 1910.06764, or by a plain sum."""
+
+    @model_validator(mode="after")
+    def _can_be_built(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        weights = self.depth * (4 + 2 * self.ff_ratio + {"sigmoid": 4, "gru": 12}.get(self.gate, 0)) * self.width**2
+        check_limit("depth", self.depth, MAX_DEPTH, WEIGHT_BYTES * weights)
+        check_weights(f"width={self.width}, depth={self.depth} and ff_ratio={self.ff_ratio}", weights)
+        return self
+
+
+class Layers(Blocks):
+    readout: Literal["flatten", "attention", "mean", "set"] | None = None
+    """How the tokens become one vector: side by side, weighed by a learned query, averaged, or by their largest values
+    beside four such queries. By default, what has an order is flattened."""
+    attention: Flag = True
+    """Without it, a block keeps only its feed-forward half."""
+
+
+def resolve(
+    presets: Mapping[str, Mapping[str, Any]], size: str, overrides: Mapping[str, Any], *kinds: type[Settings]
+) -> list[Any]:
+    """One value of each kind of settings, from the preset of that size and the user's overrides.
+
+    ``features_dim``, as SB3's extractors take it, replaces the preset's last dense width, or follows the user's own.
+    """
+    check_choice("size", size, presets)
+    known = sorted({"features_dim"}.union(*(kind.model_fields for kind in kinds)))
+    if unknown := sorted(set(overrides) - set(known)):
+        raise ValueError(f"This extractor has no setting {', '.join(unknown)}. It takes: size, {', '.join(known)}")
+    layers, *others = (cast(Any, kind)(**kind.among({**presets[size], **overrides})) for kind in kinds)
+    if (features_dim := overrides.get("features_dim")) is not None:
+        check_count("features_dim", features_dim)
+        replaces = "dense" not in overrides or features_dim in layers.dense[-1:]
+        layers = layers.but(dense=(*(layers.dense[:-1] if replaces else layers.dense), features_dim))
+    return [layers, *others]
+
+
+def warn_if_idle(overrides: Mapping[str, Any], reason: str, *names: str) -> None:
+    """Only of what the user turned on: a preset serves every space."""
+    for name in names:
+        if name in overrides and overrides[name] != (1 if name == "motion_gain" else False):
+            warnings.warn(f"{name}={overrides[name]!r} has no effect {reason}", stacklevel=3)

@@ -1,0 +1,1 @@
+"""From the runs in a folder to a verdict, tables and figures."""

@@ -1,0 +1,70 @@
+"""Which runs, and which of their scores, speak for a config on a game."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+from typing import NamedTuple
+
+from sb3_dtqn.evaluation.play import Games
+from sb3_dtqn.report.records import FINAL, SOURCES, Record
+
+
+class Cell(NamedTuple):
+    """One config on one game."""
+
+    runs: list[Record]
+    scored: list[Record]  # the finished ones, or failing any, those under way; one for each seed
+    source: str
+
+    @property
+    def means(self) -> list[float]:
+        return [fmean(run.scores[self.source]) for run in self.scored if run.status == "finished"]
+
+    @property
+    def kinds(self) -> set[str]:
+        """How its scores were measured. Only scores of one kind are ranked together."""
+        how = [f" {run.scoring}" if self.source == FINAL and run.scoring else "" for run in self.scored]
+        return {self.source + each for each in how}
+
+    @property
+    def blind_players(self) -> dict[str, Games]:
+        """Random play, the chosen held action and the chosen cycle. A file lists the chosen one of a kind first."""
+        baselines = next((run.baselines for run in self.runs if run.baselines), {})
+        first = {name.split()[0]: name for name in reversed(baselines)}
+        return {first[kind]: baselines[first[kind]] for kind in ("random", "hold", "cycle") if kind in first}
+
+
+Cells = dict[str, dict[str, Cell]]  # by game, then by config
+EMPTY = Cell([], [], "")
+
+
+def group(records: list[Record]) -> Cells:
+    grouped: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for record in records:
+        grouped[record.env][record.config].append(record)
+    return {env: {config: _cell(runs) for config, runs in configs.items()} for env, configs in grouped.items()}
+
+
+def sources_of(cells: Iterable[Cell]) -> set[str]:
+    """Their sources, each with the way in which it was measured if there are several."""
+    cells = list(cells)
+    sources, kinds = {cell.source for cell in cells if cell.source}, {kind for cell in cells for kind in cell.kinds}
+    return kinds if len(kinds) > len(sources) else sources
+
+
+def poolable(games: Cells) -> dict[str, bool]:
+    """Each config, and whether its name means the same on every game."""
+    return {config: not cell.runs[0].ambiguous for cells in games.values() for config, cell in cells.items()}
+
+
+def best_source(run: Record) -> str:
+    return next((source for source in SOURCES if source in run.scores), "")
+
+
+def _cell(runs: list[Record]) -> Cell:
+    usable = [run for run in runs if run.scores and run.status != "failed"]
+    usable = [run for run in usable if run.status == "finished"] or usable
+    scored = list({run.seed: run for run in usable}.values())  # a repeated seed is no new evidence
+    source = max((best_source(run) for run in scored), key=SOURCES.index, default="")
+    source = next((kind for kind in SOURCES if scored and all(kind in run.scores for run in scored)), source)
+    return Cell(runs, [run for run in scored if source in run.scores], source)

@@ -1,0 +1,1 @@
+"""One run in one folder: writing it, carrying it on, reading it and scoring it."""

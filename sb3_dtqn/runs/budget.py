@@ -1,0 +1,51 @@
+"""How long a run trains: so many steps, or so many minutes by one clock."""
+
+import json
+from typing import Any
+
+from stable_baselines3.common.callbacks import ProgressBarCallback, tqdm
+
+from sb3_dtqn.callbacks.minutes import seconds_trained
+from sb3_dtqn.config.spec import RunSpec
+from sb3_dtqn.files import atomic_write
+from sb3_dtqn.runs.folder import RunFolder
+
+
+def describe_budget(spec: RunSpec) -> str:
+    return f"{spec.n_timesteps:,} steps" if spec.minutes is None else f"{spec.minutes:g} minutes of {spec.clock} time"
+
+
+def whole_budget(spec: RunSpec) -> float:
+    """In steps, or else in seconds."""
+    return spec.n_timesteps if spec.minutes is None else 60 * spec.minutes
+
+
+def spent_budget(spec: RunSpec, model: Any) -> float:
+    """In steps, or else in seconds."""
+    return model.num_timesteps if spec.minutes is None else seconds_trained(model)[spec.clock]
+
+
+class SecondsBar(ProgressBarCallback):
+    """The progress bar of a run with a budget of minutes."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__()
+        self.spec = spec
+
+    def _on_training_start(self) -> None:
+        total = max(round(whole_budget(self.spec)), 1)
+        self.pbar = tqdm(total=total, desc=f"Seconds of {self.spec.clock} time")
+
+    def _on_step(self) -> bool:
+        self.pbar.update(min(round(spent_budget(self.spec, self.model)), self.pbar.total) - self.pbar.n)
+        return True
+
+
+def record_time(spec: RunSpec, model: Any, folder: RunFolder) -> None:
+    """Says what the run really took. One that a release without a stopwatch began has nothing to say."""
+    if seconds := seconds_trained(model):
+        record = dict(format=1, minutes=spec.minutes, clock=spec.clock, steps=model.num_timesteps, seconds=seconds)
+        with atomic_write(folder.time_file) as file:
+            file.write(json.dumps(record).encode() + b"\n")
+        times = " and ".join(f"{value / 60:.2f} minutes of {clock} time" for clock, value in seconds.items())
+        print(f"Trained for {model.num_timesteps:,} steps, in {times}")

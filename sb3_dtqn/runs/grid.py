@@ -1,0 +1,124 @@
+"""A study's folder: its settings, and a subfolder for each run of configs x games x seeds."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from sb3_dtqn.checks import check_format
+from sb3_dtqn.config.entry import Entry
+from sb3_dtqn.config.lookup import is_atari
+from sb3_dtqn.config.spec import RunSpec
+from sb3_dtqn.files import atomic_write
+from sb3_dtqn.runs.folder import RunFolder
+
+FORMAT = 1
+SETTINGS_FILE = "study.json"
+_TRIED_GAMES = 3
+
+
+@dataclass(frozen=True)
+class Grid:
+    """All that decides a study's results. How many cores or machines run it is no part of this."""
+
+    configs: dict[str, dict[str, Any]]  # by name: its "algo", and its "entries" by environment
+    envs: list[str]
+    seeds: list[int]
+    gym_packages: list[str]
+    vec_env: str
+    eval_freq: int
+    eval_episodes: int
+    held_episodes: int
+    epsilon: float
+    max_steps: int
+    minutes: float | None = None  # for each run, in place of its entry's n_timesteps
+    clock: str = "wall"
+    preset: str | None = None
+    opening: bool = False  # whether scored Atari games open with random actions
+
+    def kind(self, config: str, env: str) -> tuple[str, str]:
+        """What a dry run tries only once. Among many Atari games, one stands for all that have the same settings."""
+        many = len(self.envs) > _TRIED_GAMES and is_atari(env)
+        return config, json.dumps(self.configs[config]["entries"][env]) if many else env
+
+    def begun(self, root: Path) -> list["Job"]:
+        return [job for job in self.jobs(root) if job.run]
+
+    def flags(self, job: "Job") -> dict[str, Any]:
+        run = dict(env=job.env, algo=self.configs[job.config]["algo"], seed=job.seed, conf_file=job.config)
+        return {**RunSpec.among(vars(self)), **run, "log_folder": str(job.folder)}
+
+    def spec(self, job: "Job", **options: Any) -> RunSpec:
+        return RunSpec(entry=Entry.stored(self.configs[job.config]["entries"][job.env]), **self.flags(job), **options)
+
+    @classmethod
+    def read(cls, root: Path) -> "Grid":
+        path = root / SETTINGS_FILE
+        try:
+            settings = json.loads(path.read_bytes())
+            check_format(f"The study in {root}", settings.pop("format"), FORMAT)
+            return cls(**settings)
+        except (json.JSONDecodeError, UnicodeError, AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged ({error}): restore it, or use another folder") from error
+
+    def write(self, root: Path) -> None:
+        with atomic_write(root / SETTINGS_FILE) as file:
+            file.write(json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode())
+
+    def jobs(self, root: Path) -> list["Job"]:
+        """Seed by seed, so that a study stopped early still compares everything."""
+        return [Job(root, config, env, seed) for seed, env, config in product(self.seeds, self.envs, self.configs)]
+
+
+@dataclass(frozen=True)
+class Job:
+    root: Path
+    config: str
+    env: str
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.config} on {self.env}, seed {self.seed}"
+
+    @property
+    def folder(self) -> Path:
+        """The zoo's log folder for this one run."""
+        return self.root / "runs" / folder_name(self.config) / folder_name(self.env) / f"seed_{self.seed}"
+
+    @property
+    def run(self) -> Path | None:
+        return max(RunFolder.under(self.folder), default=None)
+
+    @property
+    def scores(self) -> Path:
+        """Written last, so it marks the job as finished."""
+        return self.folder / "scores.json"
+
+    @property
+    def error(self) -> Path:
+        return self.folder / "error.txt"
+
+    @property
+    def failed(self) -> bool:
+        """An error from an earlier try doesn't count once there are scores."""
+        return self.error.exists() and not self.scores.exists()
+
+    @property
+    def progress(self) -> Path:
+        return self.folder / "progress.txt"
+
+
+def folder_name(name: object) -> str:
+    return str(name).replace("/", "-").replace("\\", "-")
+
+
+_GAME_SETTINGS = ("env_wrapper", "vec_env_wrapper", "env_kwargs")
+
+
+def baselines_path(grid: Grid, job: Job) -> Path:
+    """Shared by all the jobs that play the same game under the same wrappers."""
+    entry = grid.configs[job.config]["entries"][job.env]
+    game = json.dumps([job.env, *map(entry.get, _GAME_SETTINGS)], sort_keys=True)
+    return job.root / "baselines" / f"{job.folder.parent.name}-{hashlib.sha256(game.encode()).hexdigest()[:8]}.json"

@@ -1,0 +1,96 @@
+"""``sb3-dtqn eval``: an agent's scores beside those of players that never look at the screen."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sb3_dtqn.agents.describe import describe
+from sb3_dtqn.agents.file import AgentFile
+from sb3_dtqn.checks import check_count
+from sb3_dtqn.evaluation.baselines import action_names, play_baselines
+from sb3_dtqn.evaluation.control import CONTROL, drops_clearly, filmed, has_screen, play_control
+from sb3_dtqn.evaluation.play import Games, as_scored, play, uses_masks
+from sb3_dtqn.evaluation.starts import RandomOpening, with_opening
+from sb3_dtqn.evaluation.statistics import number
+from sb3_dtqn.files import atomic_write
+from sb3_dtqn.runs.folder import RunFolder
+
+FORMAT = 1
+
+
+def score_run(
+    folder: RunFolder | AgentFile,
+    model_path: Path,
+    *,
+    n_games: int,
+    held_games: int,
+    epsilon: float,
+    max_steps: int,
+    seed: int,
+    device: str,
+    json_path: str | None,
+    control: bool = False,
+    opening: bool = True,
+) -> None:
+    """:param control: score an agent that sees a screen on unrelated ones too, even if ``held_games`` is 0"""
+    check_count("--held-episodes", held_games, minimum=0)
+    model, env = folder.load_model(model_path, device), folder.make_env()
+    print(f"Model: {model_path}, after {model.num_timesteps:,} steps\nNetwork: {describe(model)}", flush=True)
+    env = with_opening(env) if opening else env
+    names = action_names(env)
+    player, film = filmed(as_scored(model, env))
+    agent = play(env, player, n_games, epsilon, max_steps, seed)
+    players = {"agent": agent}
+    if held_games:
+        with Console(stderr=True).status("Finding and scoring the best blind players"):
+            players.update(play_baselines(env, n_games, held_games, max_steps, seed, uses_masks(model)))
+    if (held_games or control) and has_screen(env.observation_space):
+        with Console(stderr=True).status("Playing with unrelated screens"):
+            players[CONTROL] = play_control(env, as_scored(model, env), film, n_games, epsilon, max_steps, seed)
+    env.close()
+
+    print(f"{folder.args['env']}: raw scores of whole games, with the agent at epsilon {epsilon:g}")
+    Console().print(_table(players))
+    print(f"The agent's most-used action is {names[agent.top_action]}, on {agent.top_action_share:.0%} of steps.")
+    if agent.collapsed:
+        print("Warning: the policy has collapsed onto that action. It may be no better than holding it.")
+    if CONTROL in players:
+        print(_verdict(agent, players[CONTROL]))
+    if json_path is not None:
+        record = dict(
+            format=FORMAT, env=folder.args["env"], steps=model.num_timesteps, epsilon=epsilon, max_steps=max_steps
+        )
+        record.update(opening=isinstance(env, RandomOpening), seed=seed, actions=names)
+        record.update(players={name: asdict(games) for name, games in players.items()})
+        with atomic_write(json_path) as file:
+            file.write(json.dumps(record).encode() + b"\n")
+
+
+def _verdict(agent: Games, control: Games) -> str:
+    lead, change = (
+        "On screens that don't follow its play, the score",
+        f"from {number(agent.mean)} to {number(control.mean)}",
+    )
+    if min(len(agent.scores), len(control.scores)) < 2:
+        return f"{lead} goes {change}. One game can't show whether that is chance."
+    if drops_clearly(agent.scores, control.scores):
+        return f"{lead} drops clearly, {change}: the agent uses what it sees."
+    return f"{lead} doesn't drop clearly ({change}): the agent may have learned a rhythm and not the game."
+
+
+def _table(players: dict[str, Games]) -> Table:
+    held = [name for name in players if name.startswith("hold ")]
+    table = Table("Player", caption="Below the line: the games that chose the held action." if held[1:] else None)
+    for heading in ("Games", "Lowest", "Highest", "Mean", "Capped"):
+        table.add_column(heading, justify="right")
+    scored = sorted((name for name in players if name not in held[1:]), key=lambda name: not name.startswith("agent"))
+    for name in [*scored, *held[1:]]:
+        games = players[name]
+        scores = map(number, (min(games.scores), max(games.scores), games.mean))
+        label = Text(f"{name} (best held)" if name in held[:1] else name)
+        table.add_row(label, str(len(games.scores)), *scores, str(sum(games.capped)), end_section=name == scored[-1])
+    return table

@@ -1,0 +1,71 @@
+"""What SB3's models, policies and buffers can do, but offer no public call for."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch as th
+from stable_baselines3 import DQN
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+
+
+def wrap_as_in_training(model: BaseAlgorithm, env: GymEnv) -> VecEnv:
+    """Monitored, vectorised and with images channels-first, as the model's own environment was made."""
+    return model._wrap_env(env)
+
+
+def network_arguments(policy: DQNPolicy) -> dict[str, Any]:
+    """What a ``QNetwork`` is built from, with an extractor of its own."""
+    return policy._update_features_extractor(policy.net_args, features_extractor=None)
+
+
+def arguments_of(network: QNetwork) -> dict[str, Any]:
+    """What would build this one again, around the same extractor."""
+    return network._get_constructor_parameters()
+
+
+def count_updates(model: BaseAlgorithm) -> int:
+    return model._n_updates
+
+
+def begin_updates(model: DQN) -> None:
+    model.policy.set_training_mode(True)
+    model._update_learning_rate(model.policy.optimizer)
+
+
+def count_as_made(model: DQN, updates: int) -> None:
+    model._n_updates += updates
+    model.logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
+
+
+def check_first_action(model: BaseAlgorithm) -> None:
+    """SB3's own Q-network plays the number of its best column, wherever the actions start."""
+    if type(getattr(model, "q_net", None)) is QNetwork and getattr(model.action_space, "start", False):
+        raise ValueError(
+            f"SB3's {type(model.policy).__name__} plays actions from 0, but these are {model.action_space}: "
+            "use DTQN with one of its own policies, or renumber them with gymnasium.wrappers.TransformAction"
+        )
+
+
+def sample_on_host(buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None) -> Any:
+    """A sample that hasn't been sent to the buffer's device."""
+    device, buffer.device = buffer.device, th.device("cpu")
+    try:
+        return buffer.sample(batch_size, env=env)
+    finally:
+        buffer.device = device
+
+
+def saved_attributes(path: Path) -> dict[str, Any]:
+    """The plain attributes of a saved model, without loading the model."""
+    with zipfile.ZipFile(path) as saved:
+        return json.loads(saved.read("data"))
+
+
+def saved_attribute(path: Path, name: str) -> Any:
+    return saved_attributes(path)[name]

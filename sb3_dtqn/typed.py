@@ -1,0 +1,116 @@
+"""Settings as typed values. Each is declared once, with its type, default, bounds and help."""
+
+import difflib
+from collections.abc import Collection, Mapping, Sequence
+from math import inf
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+
+from sb3_dtqn.checks import check_limit
+
+_WHOLE = BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
+_ZERO_OR_ONE = BeforeValidator(lambda v: bool(v) if v is None or (isinstance(v, int) and v in (0, 1)) else v)
+
+# The text in a type says what it takes, for errors and for the manual's tables.
+Flag = Annotated[bool, _ZERO_OR_ONE, "True or False"]
+Whole = Annotated[int, _WHOLE, "a whole number"]
+Natural = Annotated[int, Field(ge=0), _WHOLE, "a whole number of at least 0"]
+Count = Annotated[int, Field(ge=1), _WHOLE, "a whole number of at least 1"]
+Number = Annotated[float, Field(ge=-1e38, le=1e38), "a number"]
+Size = Annotated[int | float, Field(ge=0), "a number of at least 0"]
+Positive = Annotated[float, Field(gt=0, lt=inf), "a number above 0"]
+Fraction = Annotated[float, Field(ge=0, le=1), "a number between 0 and 1"]
+Widths = Annotated[Sequence[Count], "a list of layer widths, such as [64, 64]"]
+Keywords = Annotated[Mapping[str, Any], "arguments by name"]
+
+
+def at_most(limit: int, bytes_each: float) -> AfterValidator:
+    """For a count that nobody needs so high. The error says how much memory it would take."""
+
+    def check(value: int, info: ValidationInfo) -> int:
+        check_limit(str(info.field_name), value, limit, value * bytes_each)
+        return value
+
+    return AfterValidator(check)
+
+
+class Settings(BaseModel):
+    """A wrong value raises a ``ValueError`` that names the setting and what it takes. Text is never a number."""
+
+    model_config = ConfigDict(
+        strict=True,
+        extra="forbid",
+        frozen=True,
+        defer_build=True,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+    def __init__(self, /, **given: Any) -> None:
+        try:
+            super().__init__(**{name: _native(value) for name, value in given.items()})
+        except ValidationError as failure:
+            raise ValueError(self._explain(failure.errors(), given)) from None
+
+    @classmethod
+    def _explain(cls, errors: list[Any], given: dict[str, Any]) -> str:
+        for error in errors:
+            if error["type"] == "value_error":
+                return str(error["ctx"]["error"])
+        name = errors[0]["loc"][0]
+        check_keys([name], cls.model_fields, cls.model_config.get("title") or cls.__name__)
+        return f"{cls.spelling(name)} must be {cls.takes(name)}, not {given.get(name)!r}"
+
+    @classmethod
+    def spelling(cls, name: str) -> str:
+        """The setting as its user writes it."""
+        return name
+
+    @classmethod
+    def takes(cls, name: str) -> str:
+        return _in_words(cls.model_fields[name].rebuild_annotation())
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that are settings of this class."""
+        return {name: value for name, value in values.items() if name in cls.model_fields}
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that weren't left to their defaults."""
+        return {name: copied(value) for name, value in self if name in self.model_fields_set}
+
+    def but(self, **changes: Any) -> Self:
+        return type(self)(**{**self.given, **changes})
+
+
+def check_keys(given: Collection[str], known: Collection[str], owner: str) -> None:
+    for key in given:
+        if key not in known:
+            close = difflib.get_close_matches(str(key), known, n=1)
+            advice = f"Did you mean {close[0]}?" if close else f"It takes: {', '.join(sorted(known))}"
+            raise ValueError(f"{key} is no setting of {owner}. {advice}")
+
+
+def copied(value: Any) -> Any:
+    """New dicts and lists around the same leaves, which may be a user's live objects."""
+    if type(value) is list:
+        return [copied(item) for item in value]
+    return {key: copied(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+
+
+def _native(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return type(value)(map(_native, value)) if type(value) in (list, tuple) else copied(value)
+
+
+def _in_words(kind: Any) -> str:
+    parts = get_args(kind)
+    if get_origin(kind) is Annotated:
+        return next((part for part in parts[:0:-1] if isinstance(part, str)), None) or _in_words(parts[0])
+    if get_origin(kind) is Literal:
+        return f"{'one of ' * (len(parts) > 1)}{', '.join(map(repr, parts))}"
+    return " or ".join(map(_in_words, parts)) or {type(None): "None", str: "text", bool: "True or False"}.get(kind, "")

@@ -1,0 +1,118 @@
+"""``sb3-dtqn enjoy``: the zoo's own command, with our way of finding and loading a model."""
+
+import argparse
+import os
+from inspect import signature
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
+from huggingface_sb3 import EnvironmentName
+from rl_zoo3 import ALGOS, create_test_env, get_saved_hyperparams
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dtqn.agents.describe import describe
+from sb3_dtqn.agents.file import AgentFile
+from sb3_dtqn.agents.layout import is_agent_file
+from sb3_dtqn.config.entry import as_meant
+from sb3_dtqn.config.packaged import ALGORITHMS, register
+from sb3_dtqn.evaluation.play import EPSILON, mask_reader, uses_masks
+from sb3_dtqn.runs.folder import RunFolder, open_trained, with_usable_observations
+from sb3_dtqn.sb3.zoo import call_command, latest_run_number
+
+
+def find_model(args: argparse.Namespace) -> tuple[RunFolder | AgentFile, Path]:
+    """The run or agent's file that the flags of ``enjoy`` name, and the model. Fills in ``args.algo`` and ``env``."""
+    register()
+    path = getattr(args, "agent", None) or (args.folder if is_agent_file(args.folder) else None)
+    run = _latest_run(args) if path is None else _named_run(path, args)
+    steps = run.model_steps if isinstance(run, RunFolder) else []
+    step = args.load_checkpoint
+    unfinished = isinstance(run, RunFolder) and steps and not run.final_model.exists()
+    if step is None and not args.load_best and (args.load_last_checkpoint or unfinished):
+        if not steps:
+            raise ValueError(f"{run.path} has no checkpoint: leave --load-last-checkpoint out")
+        step = max(steps)
+    return run, run.model_path(args.load_best, None if args.load_best else step)
+
+
+def _named_run(path: str, args: argparse.Namespace) -> RunFolder | AgentFile:
+    run = open_trained(path, args.gym_packages)
+    for flag, unset in dict(env=getattr(args, "default_env", None), algo=None).items():
+        if getattr(args, flag) not in (unset, run.args[flag]):
+            raise ValueError(f"{path} was trained with --{flag} {run.args[flag]}: leave out --{flag}")
+        setattr(args, flag, run.args[flag])
+    return run
+
+
+def _latest_run(args: argparse.Namespace) -> RunFolder:
+    latest = {algo: latest_run_number(Path(args.folder, algo), args.env) for algo in ALGORITHMS}
+    trained = [args.algo] if args.algo else [algo for algo, number in latest.items() if number]
+    if len(trained) > 1 and "ppo" in trained:  # a baseline, unless it is all there is
+        trained.remove("ppo")
+    if len(trained) > 1:
+        raise ValueError(f"{args.folder} has runs of {' and '.join(trained)} on {args.env}: choose with --algo")
+    if not trained:
+        raise ValueError(f"There is no run of {args.env} in {args.folder}: check --env and --folder")
+    args.algo = trained[0]
+    number = args.exp_id or latest[args.algo]
+    return RunFolder(Path(args.folder, args.algo, f"{EnvironmentName(args.env)}_{number}" if number > 0 else ""))
+
+
+def _can_draw(env_id: str) -> bool:
+    maker: Any = gym.spec(env_id).entry_point
+    parameters = signature(load_env_creator(maker) if isinstance(maker, str) else maker).parameters.values()
+    return any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def enjoy(args: argparse.Namespace) -> None:
+    """Plays a trained agent, given the flags of the zoo's ``enjoy``."""
+    run, model_path = find_model(args)
+    args.env, args.env_kwargs = EnvironmentName(args.env), {**run.env_kwargs, **(args.env_kwargs or {})}
+    if isinstance(run, RunFolder):
+        run.import_packages()
+
+    made = SimpleNamespace()  # the zoo makes the environment, and then loads the model
+
+    def read_settings(*positional: Any, **keywords: Any) -> tuple[dict[str, Any], str | None]:
+        settings, statistics = get_saved_hyperparams(*positional, **keywords)
+        settings.pop("replay_buffer_class", None)  # the zoo would search it as text
+        return with_usable_observations(as_meant(settings)), statistics
+
+    def make_env(env_id: str, **options: Any) -> VecEnv:
+        if isinstance(run, RunFolder):
+            made.env = create_test_env(env_id, **options)
+        else:
+            window = {} if args.no_render else {"render_mode": "human"}
+            made.env = run.make_envs(args.n_envs, options["log_dir"], {**window, **args.env_kwargs})
+            made.env.seed(args.seed)
+        return made.env
+
+    if not args.no_render and not _can_draw(args.env.gym_id):
+        print(f"{args.env.gym_id} can't draw itself, since it takes no render_mode, so it plays with no window")
+        args.no_render = True
+
+    def load(*positional: Any, **keywords: Any) -> Any:
+        if isinstance(run, RunFolder):
+            model: Any = ALGOS[args.algo].load(*positional, **keywords)
+        else:
+            model = run.make_model(args.device, args.seed, buffer_size=1)
+        vars(model)["exploration_rate"] = EPSILON  # not wherever training had got to
+        print(f"Network: {describe(model)}")
+        if not uses_masks(model):
+            return model
+        legal_actions = mask_reader(made.env, masked=True)
+        return SimpleNamespace(predict=lambda *seen, **how: model.predict(*seen, **how, action_masks=legal_actions()))
+
+    # The zoo unpickles the settings that it finds in this folder, so for an agent's file there must be none.
+    folder = str(run.path) if isinstance(run, RunFolder) else os.devnull
+    call_command(
+        "enjoy",
+        lambda _: args,
+        ALGOS={args.algo: SimpleNamespace(load=load)},
+        create_test_env=make_env,
+        get_model_path=lambda *_: ("", str(model_path), folder),
+        get_saved_hyperparams=read_settings,
+    )

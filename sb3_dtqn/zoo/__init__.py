@@ -1,1 +1,0 @@
-"""The RL Zoo: packaged configs, and one resumable run in one folder."""

@@ -1,0 +1,24 @@
+import pytest
+import torch as th
+
+from sb3_dtqn.sb3.torch import clipped_step, fused_step, has_native_bf16
+
+
+@pytest.mark.parametrize(("skip", "momentum"), [(False, 0.1 * 8 / 4), (True, 0)])
+def test_fused_adam_divides_by_grad_scale_and_skips_on_found_inf(skip, momentum):
+    weight = th.nn.Parameter(th.ones(1))
+    weight.grad, optimizer = th.tensor([8.0]), th.optim.AdamW([weight], fused=True)
+    fused_step(optimizer, th.tensor(4.0), th.tensor(skip))
+    assert optimizer.state[weight]["exp_avg"].item() == pytest.approx(momentum)
+    assert (weight.item() == 1) == skip and optimizer.state[weight]["step"] == (not skip)
+
+
+def test_torch_says_whether_the_cpu_has_bfloat16():
+    assert not has_native_bf16(th.device("cpu")) or th.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def test_foreach_norm_gives_each_tensors_norm():
+    weights = [th.nn.Parameter(th.zeros(1)), th.nn.Parameter(th.zeros(1))]
+    loss = (3 * weights[0] + 4 * weights[1]).sum()
+    assert clipped_step(th.optim.SGD(weights, lr=1), loss, max_grad_norm=None) == 5
+    assert [weight.item() for weight in weights] == [-3, -4]
