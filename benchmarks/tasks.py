@@ -30,7 +30,9 @@ def run(task: Task, algo: str, settings: Settings, seed: int) -> dict[str, Any]:
     task.register()
     settings = apply_flags(settings, {"env_kwargs": task.env_kwargs})
     builder = Builder(
-        RunSpec(env=task.env, algo=algo, entry=Entry.stored(settings), seed=seed, device="cpu", num_threads=1, verbose=0)
+        RunSpec(
+            env=task.env, algo=algo, entry=Entry.stored(settings), seed=seed, device="cpu", num_threads=1, verbose=0
+        )
     )
     model = builder.make_model(builder.make_env())
     model.learn(10**12, [StopTrainingOnMinutes(task.minutes, "cpu"), *builder.callbacks])

@@ -16,6 +16,7 @@ from .envs.history import HistoryWrapper as HistoryWrapper
 from .envs.make import make_atari as make_atari
 from .envs.repeat_penalty import VecRepeatPenalty as VecRepeatPenalty
 from .envs.sprites import AtariSprites as AtariSprites
+from .envs.usable import PadLists as PadLists
 from .envs.usable import usable_observations as usable_observations
 from .learning.dtqn import DTQN as DTQN
 from .learning.objectives import Objective as Objective

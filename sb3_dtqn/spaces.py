@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import iterate
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_dtqn.checks import check_limit
@@ -36,6 +37,41 @@ class FrameLayout(NamedTuple):
     needs_scaling: bool  # its pixels reach 255, and SB3 won't scale them
 
 
+class ListSpace(spaces.Box):
+    """A ``Sequence`` as a table of fixed size. A row is an item's numbers and then a 1, and padding is all zeros."""
+
+    def __init__(self, sequence: spaces.Sequence, max_length: int) -> None:
+        item = spaces.flatten_space(sequence.feature_space)
+        assert isinstance(item, spaces.Box)
+        low, high = (np.tile(np.r_[ends, flag], (max_length, 1)) for ends, flag in ((item.low, 0), (item.high, 1)))
+        with np.errstate(over="ignore"):
+            super().__init__(
+                np.minimum(low, 0).astype(np.float32), np.maximum(high, 0).astype(np.float32), dtype=np.float32
+            )
+        self.sequence = sequence
+
+    def pad(self, items: Any) -> np.ndarray:
+        """The table of one list. A table, or a batch of them, is returned as it is."""
+        if isinstance(items, np.ndarray) and items.shape[-2:] == self.shape:
+            return items
+        item, (max_length, columns) = self.sequence.feature_space, self.shape
+        try:
+            if not isinstance(item, spaces.Box):
+                each = iterate(self.sequence.stacked_feature_space, items) if self.sequence.stack else items
+                items = [spaces.flatten(item, value) for value in each]
+            rows = np.asarray(items, np.float32).reshape(len(items), columns - 1)
+        except (ValueError, TypeError, LookupError) as error:
+            raise ValueError(f"A list must hold items of {item}, as its space says, not {items!r}") from error
+        if len(rows) > max_length:
+            raise ValueError(
+                f"This list has {len(rows):,} items, and the limit is {max_length:,}. To raise it, wrap the "
+                f"environment in sb3_dtqn.PadLists(env, max_length=...), which takes up to {MAX_TOKENS:,}"
+            )
+        table = np.zeros(self.shape, np.float32)
+        table[: len(rows), :-1], table[: len(rows), -1] = rows, 1
+        return table
+
+
 def is_sb3_image(space: spaces.Space) -> bool:
     """Whether SB3 puts its channels first and scales it to 0..1: three axes of uint8, from 0 to 255."""
     return is_image_space(space)
@@ -55,6 +91,7 @@ def is_picture(space: spaces.Space) -> bool:
     """Whether to read it as images when nobody has said: it has their size, and the range of pixels."""
     return (
         isinstance(space, spaces.Box)
+        and not isinstance(space, ListSpace)
         and has_frames(space)
         and sorted(space.shape)[-2] >= _SMALLEST_PICTURE
         and space.high.max() in (1, 255)
@@ -129,6 +166,18 @@ def pick_keys(keys: Collection[str], observation: Any, path: tuple[Any, ...] = (
         return {}
     items = observation.items() if isinstance(observation, dict) else enumerate(observation)
     return {key: value for step, inner in items for key, value in pick_keys(keys, inner, (*path, step)).items()}
+
+
+def as_stored(space: spaces.Space, observation: Any) -> Any:
+    """An environment's own observation in the form of this space, which ``usable_observations`` made of its own."""
+    if isinstance(space, ListSpace):
+        return space.pad(observation)
+    if not isinstance(space, spaces.Dict):
+        return observation
+    picked = pick_keys(space.keys(), observation)
+    return (
+        {key: as_stored(part, picked[key]) for key, part in space.items()} if len(picked) == len(space) else observation
+    )
 
 
 def is_numeric(space: spaces.Space) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import DQN
 
 from sb3_dtqn import (
@@ -25,7 +26,7 @@ from tests.helpers import BREAKOUT, Toy, images, small, weights
 pytestmark = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
 
 EXTRACTORS = dict(vit=DTQNExtractor, projection=ProjectionDTQNExtractor, conv=ConvDTQNExtractor, dcqn=DCQNExtractor)
-NETWORKS = [*EXTRACTORS, "history", "sprites"]
+NETWORKS = [*EXTRACTORS, "history", "sprites", "list", "choices"]
 OPTIONS = dict(double_q=True, prioritized_replay=True, loss="hl_gauss", value_range=(-10, 10), terminal_value=-3)
 FAST = pytest.mark.parametrize("fast", [{}, dict(bf16=True, compile=True)], ids=["plain", "fast"])
 
@@ -39,6 +40,12 @@ def agent(network, device="cuda", **kwargs):
     kwargs = {**OPTIONS, "device": device, **kwargs}
     if network == "history":
         return small(DTQN, HistoryWrapper(Toy(), 5), "HistoryPolicy", **kwargs)
+    if network in ("list", "choices"):
+        env = Toy(spaces.Sequence(spaces.Box(-1, 1, (3,)), stack=True))
+        env.action_space = spaces.Discrete(5) if network == "list" else spaces.MultiDiscrete([2, 3])
+        return small(
+            DTQN, env, "AutoPolicy", policy_kwargs=dict(features_extractor_kwargs=dict(position=[0])), **kwargs
+        )
     if network == "sprites":
         return small(DTQN, make_atari(BREAKOUT, observation="sprites"), SpritePolicy, **kwargs)
     policy_kwargs = dict(features_extractor_class=EXTRACTORS[network])

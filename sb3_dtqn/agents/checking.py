@@ -20,10 +20,12 @@ from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback, EvalEpsilonCallba
 from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
 from sb3_dtqn.checks import check_choice, check_memory, check_number
 from sb3_dtqn.config.entry import listed
+from sb3_dtqn.config.lookup import is_atari
 from sb3_dtqn.config.packaged import ALGORITHMS, choose_config
 from sb3_dtqn.config.spec import NoSettingsFault, RunSpec, check_budget, naming_places, read_spec
 from sb3_dtqn.config.variants import Variant
-from sb3_dtqn.envs.sprites import check_not_normalised
+from sb3_dtqn.envs.masks import has_masks
+from sb3_dtqn.envs.usable import check_not_normalised
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.nets.q_network import HEAD_ARGUMENTS
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
@@ -85,7 +87,7 @@ def _check_model(builder: Builder, model: Any) -> None:
     """What would otherwise fail, or go wrong, only once training is under way."""
     switches = any(isinstance(callback, LossSwitchCallback | DTQNCallback) for callback in builder.callbacks)
     our_update = builder.spec.algo == "dtqn" or (builder.spec.algo == "dqn" and switches)
-    if getattr(model.action_space, "start", 0) and not (our_update and isinstance(model.policy, QPolicy)):
+    if np.any(getattr(model.action_space, "start", 0)) and not (our_update and isinstance(model.policy, QPolicy)):
         raise ValueError(f"{type(model).__name__} plays actions from 0, but these are {model.action_space}: use DTQN")
     if not isinstance(model, OffPolicyAlgorithm):
         return
@@ -121,13 +123,25 @@ def _check_policy_kwargs(builder: Builder) -> None:
 
 
 def _check_actions(spec: RunSpec, env: VecEnv) -> None:
-    if spec.algo != "ppo" and not isinstance(space := env.action_space, gym.spaces.Discrete):
-        continuous = isinstance(space, gym.spaces.Box)
-        kind, others = ("continuous", "SAC or PPO") if continuous else ("compound", "PPO")
-        raise NoSettingsFault(
-            f"{spec.env} has {kind} actions, {space}, and {spec.algo} can only choose one action from a list. "
-            f"Use SB3's {others} with one of our extractors, as in "
-            "policy_kwargs=sb3_dtqn.AutoPolicy.choose(env.observation_space), or a config for --algo ppo"
+    space, several = env.action_space, gym.spaces.MultiDiscrete | gym.spaces.MultiBinary
+    if spec.algo != "ppo" and not isinstance(space, gym.spaces.Discrete):
+        if isinstance(space, several) and spec.algo != "dtqn":
+            raise NoSettingsFault(f"{spec.env} has several choices at once, {space}, which need --algo dtqn or ppo")
+        if not isinstance(space, several):
+            kind = "continuous" if isinstance(space, gym.spaces.Box) else "compound"
+            raise NoSettingsFault(
+                f"{spec.env} has {kind} actions, {space}, and {spec.algo} can only make discrete choices. "
+                "Use SB3's SAC or PPO with one of our extractors, as in "
+                "policy_kwargs=sb3_dtqn.AutoPolicy.choose(env.observation_space), or a config for --algo ppo"
+            )
+    if (
+        spec.algo != "dtqn"
+        and isinstance(space, gym.spaces.Discrete | several)
+        and not is_atari(spec.env)
+        and has_masks(env)
+    ):
+        warnings.warn(
+            f"{spec.env} has action masks, which {spec.algo} ignores, so it will try illegal actions", stacklevel=2
         )
 
 

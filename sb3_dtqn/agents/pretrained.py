@@ -11,6 +11,7 @@ from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import get_class_by_name
 from stable_baselines3.common.utils import ConstantSchedule
 
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.agents import layout
 from sb3_dtqn.agents.layout import NETWORK, Record, Tensors, is_agent_file, restore_statistics, shapes, under
 from sb3_dtqn.config.packaged import find_config, short_name
@@ -18,6 +19,7 @@ from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.evaluation.published import game_name
 from sb3_dtqn.learning.dtqn import DTQN
 from sb3_dtqn.migrations.models import own_value_range, recipe_for_pixels, rename_weights
+from sb3_dtqn.nets.picking import PickingNetwork
 from sb3_dtqn.nets.q_network import HEAD_ARGUMENTS
 from sb3_dtqn.sb3.models import saved_attributes
 
@@ -129,7 +131,11 @@ def start_from_agent(spec: RunSpec, algorithm: Any, arguments: dict[str, Any], a
 
 def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -> str:
     """Loads the body, and the head too if its outputs mean the same here. Returns a sentence on what was kept."""
-    fresh, n_actions, seen = model.q_net.state_dict(), int(model.action_space.n), shapes(model.observation_space)
+    fresh, n_actions, seen = (
+        model.q_net.state_dict(),
+        Choices(model.action_space).n_columns,
+        shapes(model.observation_space),
+    )
     rename_weights(weights, fresh)
     # A Dict may show past actions, whose shape and embedding follow the number of actions.
     may_differ = n_actions != record.n_actions and "" not in seen
@@ -149,7 +155,7 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -
             f"its weights don't fit the network here, at {(unfit or sorted(body(weights) - body(fresh)))[0]}"
         )
 
-    if n_actions != record.n_actions:
+    if n_actions != record.n_actions and not isinstance(model.q_net, PickingNetwork):
         reason = f"it had {record.n_actions} actions and there are now {n_actions}"
     elif game_name(spec.env) != game_name(record.env) and spec.entry.given.get("action_parts"):
         reason = "another game's actions may move the joystick in other ways"

@@ -69,7 +69,7 @@ def with_trusted_classes(settings: Mapping[str, Any], env_id: str, packages: Col
             raise ValueError(f"{key}={value!r} would be run as Python")
         else:
             ready[key] = value
-            if key != "env_kwargs" or not _within(_home_of(env_id), packages):
+            if key != "picks" and (key != "env_kwargs" or not _within(_home_of(env_id), packages)):
                 _check_plain(key, value)
     return ready
 

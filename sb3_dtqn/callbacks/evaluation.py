@@ -17,7 +17,17 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_dtqn.callbacks.games import GameCallback
 from sb3_dtqn.checks import check_count, check_fraction
 from sb3_dtqn.envs.make import make_twin
-from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, as_scored, list_actions, mask_reader, play, uses_masks
+from sb3_dtqn.evaluation.play import (
+    EPSILON,
+    MAX_STEPS,
+    Games,
+    action_names,
+    as_scored,
+    list_actions,
+    mask_reader,
+    play,
+    uses_masks,
+)
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.sb3.models import saved_attribute, wrap_as_in_training
 from sb3_dtqn.sb3.wrappers import copy_normalization
@@ -70,7 +80,7 @@ class EpisodeEvalCallback(GameCallback):
         self.env = (
             make_twin(self.training_env) if self.eval_env is None else wrap_as_in_training(self.model, self.eval_env)
         )
-        self.actions = list_actions(self.env)
+        self.actions = list_actions(self.env) or action_names(self.env)
         mask_reader(self.env, uses_masks(self.model))  # refuses an environment without masks now, not in an hour
         if self.env.unwrapped is self.training_env.unwrapped:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Which actions are legal, from an environment's ``action_masks()``."""
+"""Which actions are legal, from an environment's ``action_masks()``, its info or its observation."""
 
 import warnings
 from typing import Any, SupportsFloat
@@ -8,8 +8,14 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.envs.unseen import UnseenWrapper
+from sb3_dtqn.sb3.playing import calling_loop
 
 _METHOD, _FINAL = "action_masks", "final_action_masks"
+NO_MASKS = (
+    "This agent masks its actions, but the environment has no method action_masks(), and no action_mask in its info "
+    "or observation. Give it one, with True for each action that is legal now, or pass action_masking=False"
+)
+_KEYS = ("action_mask", "action_masks")
 
 
 class FinalMasks(UnseenWrapper):
@@ -22,24 +28,13 @@ class FinalMasks(UnseenWrapper):
         return observation, reward, terminated, truncated, info
 
 
-def has_masks(env: VecEnv) -> bool:
+def _has_method(env: VecEnv) -> bool:
     if isinstance(env.unwrapped, SubprocVecEnv):  # whose get_attr would pickle the whole environment
         return env.has_attr(_METHOD)
     try:
         return all(map(callable, env.get_attr(_METHOD)))
     except Exception:  # a batched VecEnv of the user's may answer None to any name, or refuse in any way
         return False
-
-
-def prepare_masks(env: VecEnv) -> None:
-    """Checks that it has masks, and adds ``FinalMasks`` to the environments that run in this process."""
-    if not has_masks(env):
-        raise ValueError(
-            "action_masking=True needs an environment with a method action_masks(), which returns True for each "
-            "action that is legal now. Add that method, or pass action_masking=False"
-        )
-    if isinstance(inner := env.unwrapped, DummyVecEnv):
-        inner.envs = [each if isinstance(each, FinalMasks) else FinalMasks(each) for each in inner.envs]
 
 
 def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
@@ -60,37 +55,89 @@ def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
     return rows
 
 
-def read_masks(env: VecEnv) -> np.ndarray:
-    """The actions that are legal now, as booleans (n_envs, columns)."""
-    return as_masks(env.env_method(_METHOD), env.num_envs, Choices(env.action_space))
+def masks_in(holder: Any, choices: Choices, row: Any = ()) -> np.ndarray | None:
+    """The mask in an info or an observation, or in that row of a batch of observations, if it has one that fits."""
+    for key in _KEYS if isinstance(holder, dict) else ():
+        if (mask := holder.get(key)) is not None:
+            mask = np.concatenate(mask, axis=None) if isinstance(mask, tuple) else np.asarray(mask)[row]
+            if mask.size == choices.n_columns:
+                return mask.ravel()
+            warnings.warn(
+                f"{key} is ignored, as it has {mask.size} values for {choices.n_columns} actions", stacklevel=2
+            )
+    return None
 
 
 class MaskReader:
-    """Asks the environment once for each state, since working out the legal moves can be slow."""
+    """Finds the masks of a vector environment wherever it keeps them."""
 
-    observation: Any = None
+    def __init__(self, env: VecEnv) -> None:
+        self.env, self.choices, self.asks = env, Choices(env.action_space), _has_method(env)
 
-    def at(self, observation: Any, env: Any) -> np.ndarray:
-        if observation is not self.observation:
-            self.masks, self.observation = read_masks(env), observation
-        return self.masks
+    def keep_final_masks(self) -> None:
+        """Adds ``FinalMasks`` to the environments that run in this process."""
+        if self.asks and isinstance(inner := self.env.unwrapped, DummyVecEnv):
+            inner.envs = [each if isinstance(each, FinalMasks) else FinalMasks(each) for each in inner.envs]
 
+    def find(self, observations: Any, infos: Any = None, dones: Any = None) -> np.ndarray | None:
+        """What is legal (n_envs, columns) after a reset, or after the step with these infos. None without masks."""
+        if self.asks:
+            return as_masks(self.env.env_method(_METHOD), self.env.num_envs, self.choices)
+        rows = []
+        for i, at_reset in enumerate(self.env.unwrapped.reset_infos):
+            mask = masks_in(at_reset if infos is None or dones[i] else infos[i], self.choices)
+            rows.append(masks_in(observations, self.choices, i) if mask is None else mask)
+        if all(row is None for row in rows) and all(masks_in(info, self.choices) is None for info in infos or ()):
+            return None
+        rows = [self.everything()[0] if row is None else row for row in rows]
+        return as_masks(rows, len(rows), self.choices)
 
-def successor_masks(before: np.ndarray, now: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
-    """The masks of the states that a step led to. Where an episode was cut, ``now`` is the next episode's."""
-    masks = now.copy()
-    for i, info in enumerate(infos):
-        if info.get("TimeLimit.truncated"):
-            if _FINAL not in info:
+    def read(self, observations: Any, infos: Any = None, dones: Any = None) -> np.ndarray:
+        """For an agent that needs masks. An environment may give none at a reset."""
+        masks = self.find(observations, infos, dones)
+        if masks is None and infos is not None and not np.any(dones):
+            raise ValueError(NO_MASKS)
+        return self.everything() if masks is None else masks
+
+    def everything(self) -> np.ndarray:
+        return np.ones((self.env.num_envs, self.choices.n_columns), bool)
+
+    def successors(self, before: np.ndarray, now: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
+        """The masks of the states that a step led to. Where an episode was cut, ``now`` is the next episode's."""
+        masks = now.copy()
+        for i in (i for i, info in enumerate(infos) if info.get("TimeLimit.truncated")):
+            holders = infos[i], infos[i].get("terminal_observation")
+            found = [infos[i].get(_FINAL), *(masks_in(holder, self.choices) for holder in holders)]
+            if (final := next((mask for mask in found if mask is not None), None)) is None:
                 warnings.warn(
                     "The legal actions of an episode's last state were lost in the reset, so those of the state "
                     "before stand in for them. Wrap each environment in sb3_dtqn.envs.masks.FinalMasks to keep them",
                     stacklevel=2,
                 )
-            masks[i] = info.get(_FINAL, before[i])
-    return masks
+            masks[i] = before[i] if final is None else np.ravel(final)
+        return masks
 
 
-def draw_legal(masks: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """The column of one legal action for each row, each as likely as the others."""
-    return np.where(masks, random.random(masks.shape), -1).argmax(axis=1)
+def has_masks(env: VecEnv) -> bool:
+    """For an environment that is about to be reset anyway, since this may take a step in it."""
+    reader = MaskReader(env)
+    if reader.asks or reader.find(env.reset()) is not None:
+        return True
+    observations, _, dones, infos = env.step(reader.choices.best(reader.everything()))
+    return reader.find(observations, infos, dones) is not None
+
+
+def masks_unasked(observations: Any, choices: Choices) -> Any:
+    """For a ``predict`` that is given none."""
+    for key in _KEYS if isinstance(observations, dict) else ():
+        if key in observations and np.shape(observations[key])[-1:] == (choices.n_columns,):
+            return observations[key]
+    if loop := calling_loop():
+        env, infos, dones = loop
+        return MaskReader(env).read(observations, infos, dones)
+    warnings.warn(
+        "This agent was trained on legal actions alone, and predict wasn't told which those are, so it may choose an "
+        "illegal one: pass action_masks=env.action_masks(), or info['action_mask']",
+        stacklevel=3,
+    )
+    return None

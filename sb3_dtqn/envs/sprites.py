@@ -7,13 +7,12 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
 from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepReturn
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_dtqn.checks import check_choice, check_count, check_limit
 from sb3_dtqn.envs.atari import AtariRules, get_protocol
 from sb3_dtqn.envs.joystick import switches
 from sb3_dtqn.sb3.ale import FramePlayer
-from sb3_dtqn.spaces import MAX_PIECES, N_COLUMNS, N_PRESSED, N_SWITCHES, is_sprites, sprite_space
+from sb3_dtqn.spaces import MAX_PIECES, N_COLUMNS, N_PRESSED, N_SWITCHES, sprite_space
 
 MAX_SPRITES = 56
 _RULES = ("terminal_on_life_loss", "clip_reward", "fire_on_reset", "move_on_reset")
@@ -86,10 +85,3 @@ def sprite_settings(max_sprites: int = MAX_SPRITES, **overrides: bool) -> dict[s
         check_choice("an override for sprites", name, _RULES)
     protocol = get_protocol(**{"move_on_reset": False, **overrides})  # type: ignore[arg-type]
     return {"max_sprites": int(max_sprites), **{name: getattr(protocol, name) for name in _RULES}}
-
-
-def check_not_normalised(env: VecEnv | None) -> None:
-    """``VecNormalize`` keeps the space, so the network couldn't tell."""
-    normalize = None if env is None else unwrap_vec_normalize(env)
-    if normalize is not None and normalize.norm_obs and is_sprites(normalize.observation_space):
-        raise ValueError("Sprites must reach the network as they are: leave normalize out, or give it norm_obs=False")

@@ -1,46 +1,65 @@
 """Makes any observation one that SB3 can vectorise and store."""
 
 import warnings
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
-from gymnasium.wrappers import TransformObservation
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
+from sb3_dtqn.checks import check_count
 from sb3_dtqn.envs.guard import guarded
 from sb3_dtqn.envs.masks import FinalMasks
-from sb3_dtqn.spaces import is_numeric, key_of, leaves, pick_keys
+from sb3_dtqn.spaces import MAX_TOKENS, ListSpace, as_stored, check_tokens, is_numeric, is_sprites, key_of, leaves
+
+MAX_LENGTH = 256
+
+
+class PadLists(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
+    """What ``usable_observations`` wraps an environment in. Use it yourself for lists of more than 256 items.
+
+    :param max_length: the most items that a list may have. By default it is 256, or the number of actions if larger.
+    """
+
+    def __init__(self, env: gym.Env, max_length: int | None = None) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, max_length=max_length)
+        gym.ObservationWrapper.__init__(self, env)
+        if max_length is None:
+            max_length = min(max(MAX_LENGTH, int(getattr(env.action_space, "n", 0))), MAX_TOKENS)
+        check_count("max_length", max_length)
+        check_tokens("max_length", max_length)
+        space = env.observation_space
+        parts = {key_of(path): _storable(part, max_length) for path, part in leaves(space)}
+        usable = {key: part for key, part in parts.items() if is_numeric(part)}
+        if not usable:
+            raise ValueError(f"A network reads numbers, and {space} holds none: encode them with a wrapper")
+        for key in (key for key in parts if key not in usable):
+            warnings.warn(
+                f"The observation's {key!r} is left out, as a network can't read a {type(parts[key]).__name__}. "
+                "If the agent needs it, encode it as numbers with a wrapper.",
+                stacklevel=3,
+            )
+        nested = isinstance(space, spaces.Dict | spaces.Tuple)
+        self.observation_space = spaces.Dict(list(usable.items())) if nested else usable[""]
+
+    def observation(self, observation: Any) -> Any:
+        return as_stored(self.observation_space, observation)
 
 
 def usable_observations(env: Any) -> Any:
     """The environment with the observations that a network can read, or the same object if nothing needs to change.
 
-    Parts that hold no numbers, such as text, are left out with a warning. Tuples and nested Dicts become one Dict,
-    with keys such as ``"0"`` or ``"arm/angle"``. A MultiDiscrete of several axes becomes a Box. No value changes.
+    A Sequence becomes a padded table. Parts that hold no numbers, such as text, are left out with a warning. Tuples and
+    nested Dicts become one Dict, with keys such as ``"0"`` or ``"arm/angle"``. A MultiDiscrete of several axes becomes
+    a Box. No value changes.
 
     :param env: a Gymnasium environment; for several, pass this function as ``make_vec_env``'s ``wrapper_class``
     """
     if not isinstance(env, gym.Env):
         return env
     space = env.observation_space
-    parts = {key_of(path): part for path, part in leaves(space)}
-    usable = {key: _storable(part) for key, part in parts.items() if is_numeric(_storable(part))}
-    if not usable:
-        raise ValueError(f"A network reads numbers, and {space} holds none: encode them with a wrapper")
-    for key in parts:
-        if key not in usable:
-            warnings.warn(
-                f"The observation's {key!r} is left out, as a network can't read a {type(parts[key]).__name__}. "
-                "If the agent needs it, encode it as numbers with a wrapper.",
-                stacklevel=2,
-            )
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return env if usable[""] is space else TransformObservation(env, lambda values: values, usable[""])
-    if isinstance(space, spaces.Dict) and all(usable.get(key) is part for key, part in space.items()):
-        return env
-    return TransformObservation(env, partial(pick_keys, list(usable)), spaces.Dict(list(usable.items())))
+    parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
+    return env if parts and all(map(is_numeric, parts)) else PadLists(env)
 
 
 def prepared(env: Any) -> Any:
@@ -53,7 +72,22 @@ def prepared(env: Any) -> Any:
     return FinalMasks(env) if env.has_wrapper_attr("action_masks") else env
 
 
-def _storable(space: spaces.Space) -> spaces.Space:
+def _storable(space: spaces.Space, max_length: int) -> spaces.Space:
+    if isinstance(space, spaces.Sequence) and space.feature_space.is_np_flattenable:
+        return ListSpace(space, max_length)
     if isinstance(space, spaces.MultiDiscrete) and not is_numeric(space):
         return spaces.Box(space.start, space.start + space.nvec - 1, dtype=space.dtype.type)
     return space
+
+
+def check_not_normalised(env: VecEnv | None) -> None:
+    """``VecNormalize`` keeps the space, so the network couldn't tell."""
+    normalize = None if env is None else unwrap_vec_normalize(env)
+    if normalize is None or not normalize.norm_obs:
+        return
+    space: Any = normalize.observation_space
+    for part in [space[key] for key in normalize.norm_obs_keys] if normalize.norm_obs_keys else [space]:
+        if is_sprites(part) or isinstance(part, ListSpace):
+            raise ValueError(
+                "Sprites and lists must reach the network as they are: leave normalize out, or give it norm_obs=False"
+            )

@@ -7,15 +7,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.envs.masks import has_masks
-from sb3_dtqn.evaluation.play import MAX_STEPS, Games, Strategy, draw_actions, list_actions, play
+from sb3_dtqn.evaluation.play import MAX_STEPS, Games, Strategy, action_names, draw_actions, list_actions, play
 from sb3_dtqn.evaluation.search import in_turn, search
 from sb3_dtqn.evaluation.starts import is_atari
-
-
-def action_names(env: VecEnv) -> list[str]:
-    if env.has_attr("get_action_meanings"):
-        return list(env.env_method("get_action_meanings", indices=0)[0])
-    return [f"action {action}" for action in list_actions(env)]
 
 
 def _play_blind(env: VecEnv, player: Strategy, n_games: int, max_steps: int, seed: int) -> Games:
@@ -46,11 +40,13 @@ def play_baselines(
     Random play, the first held action and the cycle play the ``n_games`` games of this seed. The last two were chosen
     on other games, since the best of many scores is partly luck. The other held actions keep their ``held_games``.
 
-    :param masked: whether they keep to ``env.action_masks()``; by default, if it has that method
+    :param masked: whether they keep to the legal actions; by default, if the environment has masks
     """
     check_count("held_games", held_games)
     masked = has_masks(env) if masked is None else masked
     players = {"random": play_randomly(env, n_games, max_steps, seed, masked)}
+    if not list_actions(env):
+        return players
     names = dict(zip(list_actions(env), action_names(env), strict=True))
     held, cycle = search(env, held_games, max_steps, masked)
     best = next(iter(held))

@@ -14,8 +14,9 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.checks import check_count, check_fraction
-from sb3_dtqn.envs.masks import draw_legal, has_masks, read_masks
+from sb3_dtqn.envs.masks import NO_MASKS, MaskReader, has_masks
 from sb3_dtqn.envs.repeat_penalty import monitored
 from sb3_dtqn.envs.threaded import ThreadedAtari
 from sb3_dtqn.evaluation.starts import is_atari, start_games
@@ -93,26 +94,41 @@ def as_scored(model: BaseAlgorithm, env: VecEnv) -> Strategy:
     return own_play(model, deterministic=not (isinstance(model, OnPolicyAlgorithm) and is_atari(env)))
 
 
-def mask_reader(env: VecEnv, masked: bool) -> Callable[[], Masks]:
-    """A function that gives the actions that are legal now."""
+def mask_reader(env: VecEnv, masked: bool) -> Callable[..., Masks]:
+    """A function from the observations, and the last step's infos and dones, to the actions that are legal now."""
     if masked and not has_masks(env):
-        raise ValueError("This agent masks its actions, but the environment that it is to play has no action_masks()")
-    return lambda: read_masks(env) if masked else None
+        raise ValueError(NO_MASKS)
+    return MaskReader(env).read if masked else lambda *_: None
 
 
 def draw_actions(env: VecEnv, masks: Masks, random: np.random.Generator) -> np.ndarray:
     """One for each environment, with every legal action as likely as the others."""
-    choices = list_actions(env)
-    if masks is None:
-        return random.integers(choices.start, choices.stop, env.num_envs)
-    return choices.start + draw_legal(masks, random)
+    choices = Choices(env.action_space)
+    if masks is None and isinstance(env.action_space, spaces.Discrete):
+        return random.integers(env.action_space.start, env.action_space.start + env.action_space.n, env.num_envs)
+    return choices.draw(np.ones((env.num_envs, choices.n_columns), bool) if masks is None else masks, random)
 
 
 def list_actions(env: VecEnv) -> range:
-    if not isinstance(env.action_space, spaces.Discrete):
-        raise ValueError(f"Evaluation needs discrete actions, not {env.action_space}: use SB3's EvalCallback")
-    first = int(env.action_space.start)
-    return range(first, first + int(env.action_space.n))
+    """Those that a blind player can hold, which are none where an action is several choices."""
+    space = env.action_space
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        raise ValueError(f"Evaluation needs discrete actions, not {space}: use SB3's EvalCallback")
+    return range(space.start, space.start + space.n) if isinstance(space, spaces.Discrete) else range(0)
+
+
+def action_names(env: VecEnv) -> list[str]:
+    """One for each column."""
+    if env.has_attr("get_action_meanings"):
+        return list(env.env_method("get_action_meanings", indices=0)[0])
+    if actions := list_actions(env):
+        return [f"action {action}" for action in actions]
+    choices = Choices(env.action_space)
+    return [
+        f"{column - choices.shifts[i]} for choice {i}"
+        for i, row in enumerate(choices.options)
+        for column in np.unique(row)
+    ]
 
 
 def play(
@@ -138,13 +154,16 @@ def play(
     check_count("max_steps", max_steps)
     check_fraction("epsilon", epsilon)
     check_count("seed", seed, minimum=0)
-    env, choices, random = monitored(env), list_actions(env), np.random.default_rng(seed)
+    list_actions(env)
+    env, choices, random = monitored(env), Choices(env.action_space), np.random.default_rng(seed)
     atari = is_atari(env)
-    games = Games([], [], [], [0] * len(choices))
+    games = Games([], [], [], [0] * choices.n_columns)
     legal_actions = mask_reader(env, player.masked)
     while len(games.scores) < n_games and np.dot(games.lengths, games.capped) < patience:
         observations = start_games(env, first_seed + int(random.integers(N_SEEDS)))
         playing = np.arange(env.num_envs) < n_games - len(games.scores)
+        infos: Any = None
+        dones = None
         for step in range(1, max_steps + 1):
             if step == _ENDLESS and not atari:
                 warnings.warn(
@@ -152,14 +171,16 @@ def play(
                     "If the environment never ends one, give gym.register a max_episode_steps",
                     stacklevel=2,
                 )
-            masks = legal_actions()
+            masks = legal_actions(observations, infos, dones)
             actions = player.choose(observations, step - 1, masks)
             for action in actions[playing]:
-                if not choices.start <= action < choices.stop:
+                columns = choices.columns(action.ravel())
+                if (columns < choices.options[:, 0]).any() or (columns > choices.options[:, -1]).any():
                     raise ValueError(f"The player chose action {action}, which isn't in {env.action_space}")
-                games.action_counts[action - choices.start] += 1
+                for column in columns:
+                    games.action_counts[column] += 1
             explore = random.random(env.num_envs) < epsilon
-            observations, _, _, infos = env.step(np.where(explore, draw_actions(env, masks, random), actions))
+            observations, _, dones, infos = env.step(np.where(explore, draw_actions(env, masks, random).T, actions.T).T)
             for i in np.flatnonzero(playing):
                 over = "episode" in infos[i]  # a lost life sets done, but not this
                 if over or step == max_steps:

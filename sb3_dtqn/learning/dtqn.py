@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -18,15 +19,23 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.checks import check_format
-from sb3_dtqn.envs.masks import MaskReader, as_masks, has_masks, prepare_masks, successor_masks
+from sb3_dtqn.envs.masks import MaskReader, as_masks, masks_unasked
 from sb3_dtqn.envs.usable import prepared
 from sb3_dtqn.learning.explorer import Explorer
 from sb3_dtqn.learning.feed import sample_transitions
-from sb3_dtqn.learning.fitting import buffer_arguments, check_observations, has_own_buffer, policy_arguments
+from sb3_dtqn.learning.fitting import (
+    buffer_arguments,
+    check_actions,
+    check_observations,
+    has_own_buffer,
+    keep_masks,
+    picks_from_a_list,
+    policy_arguments,
+)
 from sb3_dtqn.learning.reward_scale import RewardScale
 from sb3_dtqn.learning.settings import DQNSettings, DTQNSettings, warn_of_short_run
 from sb3_dtqn.learning.td import q_values
-from sb3_dtqn.learning.update import Update
+from sb3_dtqn.learning.update import Draw, Update
 from sb3_dtqn.migrations.models import upgrade_model
 from sb3_dtqn.nets.auto import AutoPolicy
 from sb3_dtqn.nets.history import HistoryExtractor, check_window
@@ -34,16 +43,16 @@ from sb3_dtqn.nets.policies import ConvPolicy, HistoryPolicy, MultiInputPolicy, 
 from sb3_dtqn.replay.buffer import MASKS, NEXT_MASKS, SequentialReplayBuffer, check_fit
 from sb3_dtqn.replay.trajectories import Trajectories
 from sb3_dtqn.sb3.buffers import owning_buffers
-from sb3_dtqn.sb3.models import check_first_action
-from sb3_dtqn.sb3.rollouts import WholeSteps
-from sb3_dtqn.spaces import window_length
+from sb3_dtqn.sb3.models import check_first_action, offline_updates
+from sb3_dtqn.sb3.rollouts import AnyDiscreteActions, WholeSteps
+from sb3_dtqn.spaces import as_stored, window_length
 
 FORMAT = 2
 _SETTINGS = DTQNSettings.model_fields
 _CALIBRATION_STEPS = 256
 
 
-class DTQN(DQN, WholeSteps):
+class DTQN(DQN, WholeSteps, AnyDiscreteActions):
     """SB3's DQN with the usual improvements and a faster update. Each setting is also an attribute of the model.
 
     :param policy: ``"AutoPolicy"`` (a network that suits the observations),
@@ -108,12 +117,12 @@ class DTQN(DQN, WholeSteps):
         self.format_version = FORMAT
         self.settings = settings = DTQNSettings.model_construct(**DTQNSettings.among(vars(self)))
         self._calibrating = windows = issubclass(self.policy_class, HistoryPolicy)
-        if self.action_masking is None:
-            self.action_masking = has_own_buffer(settings) and self.env is not None and has_masks(self.env)
-        if self.action_masking and self.env is not None:
-            prepare_masks(self.env)
+        if self.action_masking is None and has_own_buffer(settings) and self.env and MaskReader(self.env).asks:
+            self.action_masking = True  # masks of other kinds show only once the environment has been reset
+        check_actions(settings, self.action_space, self.policy_class)
         if issubclass(self.policy_class, AutoPolicy):  # the choice is saved, and so never made twice
-            self.policy_kwargs = self.policy_class.choose(self.observation_space, self.policy_kwargs)
+            actions = self.action_space if settings.action_parts is None else None
+            self.policy_kwargs = self.policy_class.choose(self.observation_space, self.policy_kwargs, actions)
         self.replay_buffer_kwargs = buffer_arguments(settings, windows)
         check_observations(settings, self.observation_space, self.env, windows)
         self.policy_kwargs = policy_arguments(settings, self.policy_class, self.env)
@@ -124,7 +133,8 @@ class DTQN(DQN, WholeSteps):
 
         self.update, self.scale = Update(settings, self.policy), RewardScale()
         self.explorer = Explorer(settings, self.update.choices, self.policy_kwargs.get("action_parts"))
-        self._masks = MaskReader()
+        self._legal: Any = None
+        self._learning = False
         for part in self._parts:
             part.set_state({name: vars(self).pop(name, fresh) for name, fresh in part.get_state().items()})
 
@@ -153,7 +163,11 @@ class DTQN(DQN, WholeSteps):
     ) -> Self:
         if reset_num_timesteps:
             warn_of_short_run(self, total_timesteps)
-        super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        self._learning = True
+        try:
+            super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        finally:
+            self._learning = False
         if self.num_timesteps > self.learning_starts:
             self._warn_of_few_rewards()
         self.update.catch_up(self)
@@ -162,19 +176,32 @@ class DTQN(DQN, WholeSteps):
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
-        if self.action_masking and self.env is not None:
-            prepare_masks(self.env)
-        elif self.env is not None and has_masks(self.env):
+        resets = reset_num_timesteps or self._last_obs is None
+        if reset_num_timesteps:
+            self.explorer.waited = 0.0
+        if self.explorer.habits and resets:
+            self.explorer.habits.start(self.n_envs)
+        self._count_given_rewards()
+        ready = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+        self._reader = MaskReader(cast(VecEnv, self.env))
+        if self.action_masking is not False:
+            self._reader.keep_final_masks()
+        if self.action_masking is not False and (resets or self._legal is None or self._reader.asks):
+            self._legal = self._reader.find(self._last_obs)
+            self._heed_masks(self._legal is not None)
+        elif self.action_masking is False and (self._reader.asks or self._reader.find(self._last_obs) is not None):
             warnings.warn(
-                "The environment has action_masks(), but this agent has action_masking=False, and will try illegal "
+                "The environment has action masks, but this agent has action_masking=False, and will try illegal "
                 "actions too",
                 stacklevel=2,
             )
-        if reset_num_timesteps:
-            self.explorer.waited = 0.0
-        if self.explorer.habits and (reset_num_timesteps or self._last_obs is None):  # SB3 is about to reset
-            self.explorer.habits.start(self.n_envs)
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+        return ready
+
+    def _heed_masks(self, found: bool) -> None:
+        if found and self.action_masking is None:
+            self.action_masking = True
+            self.replay_buffer_kwargs = buffer_arguments(self.settings, self.update.windows)
+            keep_masks(self.replay_buffer)
 
     def predict(
         self,
@@ -186,8 +213,12 @@ class DTQN(DQN, WholeSteps):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Epsilon-greedy actions, with a coin for each environment where DQN throws one for all.
 
-        :param action_masks: True for each legal action, with a row for each observation. Only those are chosen.
+        :param action_masks: True for each legal action, with a row for each observation. Only those are chosen. An
+            agent that masks finds them by itself in the observation, and under SB3's ``evaluate_policy``.
         """
+        if action_masks is None and self.action_masking:
+            action_masks = masks_unasked(observation, self.explorer.choices)
+        observation = as_stored(self.observation_space, observation)
         if action_masks is not None:
             values, vectorized = self._values(self.q_net, observation)
             masks = as_masks(action_masks, len(values), self.explorer.choices)
@@ -220,7 +251,7 @@ class DTQN(DQN, WholeSteps):
             if not at_random:
                 values = self._values(partial(q_values, self.q_net), self._last_obs)[0]
                 values = explorer.habits.perturb(values) if explorer.habits else values
-        masks = self._masks.at(self._last_obs, self.env) if self.action_masking else np.ones(values.shape, bool)
+        masks = self._reader.everything() if self._legal is None else self._legal
         actions = explorer.choose(values, masks, 1.0 if at_random else self.exploration_rate)
         return actions, actions
 
@@ -233,12 +264,15 @@ class DTQN(DQN, WholeSteps):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
+        if self.action_masking is None:  # some environments give masks with each step, and none at a reset
+            self._heed_masks(self._reader.find(new_obs, infos, dones) is not None)
+            self.action_masking = bool(self.action_masking)
         if self.action_masking:
-            before = self._masks.at(self._last_obs, self.env)
-            after = successor_masks(before, self._masks.at(new_obs, self.env), infos)
+            before = self._reader.everything() if self._legal is None else self._legal
+            self._legal = self._reader.read(new_obs, infos, dones)
+            after = self._reader.successors(before, self._legal, infos)
             infos = [{**info, MASKS: before[i], NEXT_MASKS: after[i]} for i, info in enumerate(infos)]
-        if self.update.objective.scales_rewards:
-            self.scale.observe(reward)
+        self._count_rewards(reward)
         self.explorer.observe(reward, dones, self._current_progress_remaining)
         if self.explorer.habits and self.explorer.habits.unit:
             self.q_net.get_buffer("habit").copy_(th.from_numpy(self.explorer.habits.bias))
@@ -254,13 +288,38 @@ class DTQN(DQN, WholeSteps):
         super()._on_step()
         self._current_progress_remaining = left
 
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        if self.explorer.awaits_rewards(self._current_progress_remaining):
+    def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
+        """Makes so many updates. Outside ``learn``, it trains on whatever has been added to the replay buffer.
+
+        The learning rate then follows its schedule over this call, and the target network is refreshed as often for
+        each update as it is in ``learn``.
+        """
+        left = self._current_progress_remaining
+        draw = partial(self._draw, batch_size or self.batch_size, 1 - (1 - self.settings.priority_beta) * left)
+        if self._learning:
+            if not self.explorer.awaits_rewards(left):
+                self._warn_of_few_rewards()
+                self._update(draw, gradient_steps)
             return
-        self._warn_of_few_rewards()
+        self._count_given_rewards()
+        for _ in offline_updates(self, gradient_steps):
+            self._update(draw, 1)
+
+    def _update(self, draw: Draw, gradient_steps: int) -> None:
         if self._calibrating:
             self._calibrate()
-        self.update.train(self, partial(self._draw, batch_size), gradient_steps, self.reward_scale)
+        self.update.train(self, draw, gradient_steps, self.reward_scale)
+
+    def _count_given_rewards(self) -> None:
+        """A model that has had no reward of its own takes its unit from those that the user has put in the buffer."""
+        if not self.explorer.rewards_seen and (filled := self.replay_buffer.size()):
+            rewards, normalize = self.replay_buffer.rewards[:filled].ravel(), self.get_vec_normalize_env()
+            self._count_rewards(rewards if normalize is None else normalize.normalize_reward(rewards))
+
+    def _count_rewards(self, rewards: np.ndarray) -> None:
+        self.explorer.rewards_seen += int(np.count_nonzero(rewards))
+        if self.update.objective.scales_rewards:
+            self.scale.observe(rewards)
 
     def _warn_of_few_rewards(self) -> None:
         """For when the wait ends without them, at half of the run or because the run was stopped."""
@@ -283,13 +342,12 @@ class DTQN(DQN, WholeSteps):
                     windows, self.replay_buffer.size() * self.n_envs >= _CALIBRATION_STEPS
                 )
 
-    def _draw(self, batch_size: int) -> tuple[Trajectories, float | np.ndarray]:
+    def _draw(self, batch_size: int, beta: float) -> tuple[Trajectories, float | np.ndarray]:
         buffer, settings, normalize = self.replay_buffer, self.settings, self._vec_normalize_env
         marked = self.action_masking or settings.lost_life_value is not None
         needs_trajectories = marked or settings.prioritized_replay or self.update.windows
         if type(buffer).sample is not SequentialReplayBuffer.sample and not needs_trajectories:
             return sample_transitions(buffer, batch_size, normalize, self.gamma)  # it samples in its own way
-        beta = 1 - (1 - settings.priority_beta) * self._current_progress_remaining
         drawn = buffer.sample_trajectories(
             batch_size, self.n_steps, beta if settings.prioritized_replay else None, normalize, self.update.windows
         )
@@ -309,14 +367,16 @@ class DTQN(DQN, WholeSteps):
 
     def _excluded_save_params(self) -> list[str]:
         # bf16 and compile suit a machine, not a model: ask for them again with load(..., bf16=True).
-        parts = ["settings", "update", "explorer", "scale", "_masks", "_calibrating"]
+        parts = ["settings", "update", "explorer", "scale", "_reader", "_legal", "_learning", "_calibrating"]
         return [*super()._excluded_save_params(), *parts, "bf16", "compile"]
 
     @classmethod
-    def load(cls, path: Any, *args: Any, **kwargs: Any) -> Self:
-        """As SB3's, with the settings that it is given checked like the constructor's."""
+    def load(cls, path: Any, env: Any = None, *args: Any, **kwargs: Any) -> Self:
+        """As SB3's, with its settings checked. An agent that picks from a list takes any number of actions."""
         DTQNSettings(**DTQNSettings.among(kwargs))
-        return super().load(path, *args, **kwargs)
+        if isinstance(getattr(env, "action_space", None), spaces.Discrete) and picks_from_a_list(path):
+            kwargs["custom_objects"] = {"action_space": env.action_space, **(kwargs.get("custom_objects") or {})}
+        return super().load(path, env, *args, **kwargs)
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         with owning_buffers(self):

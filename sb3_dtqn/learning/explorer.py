@@ -52,6 +52,5 @@ class Explorer:
         return actions
 
     def observe(self, rewards: np.ndarray, dones: np.ndarray, left: float) -> None:
-        self.rewards_seen += int(np.count_nonzero(rewards))
         if self.habits and self.habits.unit:  # which is 0 in the warm-up
             self.habits.observe(rewards, dones, pace=min(2 * left, 1))

@@ -1,6 +1,9 @@
 """What ``DTQN``'s settings ask of its policy and its replay buffer. What can't be met is refused here."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 from gymnasium import spaces
@@ -8,12 +11,13 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_dtqn.checks import check_choice, check_memory
 from sb3_dtqn.envs.joystick import switches
-from sb3_dtqn.envs.sprites import check_not_normalised
+from sb3_dtqn.envs.usable import check_not_normalised
 from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
 from sb3_dtqn.learning.settings import DTQNSettings
 from sb3_dtqn.nets.history import check_window
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
+from sb3_dtqn.sb3.models import saved_attributes
 from sb3_dtqn.spaces import MAX_CHANNELS, is_shiftable
 
 
@@ -82,6 +86,15 @@ def _parts_of_actions(settings: DTQNSettings, env: VecEnv | None) -> Any:
     return closed[:, closed.any(axis=0)].astype(int).tolist()
 
 
+def check_actions(settings: DTQNSettings, space: spaces.Space, policy: type) -> None:
+    if isinstance(space, spaces.Discrete):
+        return
+    if len(space.shape or ()) != 1:
+        raise ValueError(f"SB3 stores actions of one axis, not {space}: flatten them with a wrapper")
+    if not issubclass(policy, QPolicy) or settings.action_parts is not None:
+        raise ValueError(f"Several choices at once, {space}, need one of DTQN's policies and no action_parts")
+
+
 def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv | None, windows: bool) -> None:
     check_not_normalised(env)
     check_memory(f"batch_size={settings.batch_size}", 4 * settings.batch_size * spaces.flatdim(space))
@@ -94,3 +107,23 @@ def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv 
         check_window(space)
         if env is not None and getattr(unwrap_vec_normalize(env), "norm_obs", False):
             raise ValueError("HistoryPolicy scales its own inputs: give VecNormalize norm_obs=False")
+
+
+def keep_masks(buffer: SequentialReplayBuffer) -> None:
+    """For masks that turn up only after the buffer was made."""
+    if not buffer.keep_masks:
+        if buffer.size():
+            raise ValueError(
+                "The environment has action masks, and the steps in the replay buffer were stored without: "
+                "make the agent with action_masking=True, or with False to ignore them"
+            )
+        buffer.keep_masks = True
+        buffer.reset()
+
+
+def picks_from_a_list(path: Any) -> bool:
+    """Whether no weight of this saved model depends on its number of actions."""
+    with suppress(OSError, KeyError, BadZipFile):  # loading it will say what is wrong
+        saved = saved_attributes(path if hasattr(path, "read") or Path(path).is_file() else Path(f"{path}.zip"))
+        return bool(saved["policy_kwargs"].get("picks")) and not saved.get("habit_noise")
+    return False

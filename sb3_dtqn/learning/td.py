@@ -28,8 +28,11 @@ def td_targets(
 
 
 def with_gaps(targets: th.Tensor, values: th.Tensor, batch: Batch, gap_weight: float) -> th.Tensor:
-    """Lowers targets (batch, steps, 1) by how far the values (batch, steps, columns) of the options taken trail."""
+    """Each choice's target (batch, steps, choices), by how far its option trails in values (batch, steps, columns)."""
     gaps = (_by_choice(values, batch, batch.legal).amax(dim=-1) - values.gather(-1, batch.columns)).clamp(min=0)
+    if batch.options is not None:
+        # The choices' gaps add up, so each option learns the return that it would have had beside the best others.
+        targets = targets + (1 - gap_weight) * (gaps.sum(dim=-1, keepdim=True) - gaps)
     return targets - gap_weight * gaps
 
 

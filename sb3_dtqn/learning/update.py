@@ -87,15 +87,16 @@ class Update:
     def step(self, batch: Batch) -> tuple[th.Tensor, dict[str, th.Tensor]]:
         """One gradient step, in which nothing waits for a GPU. Gives each sample's error, and the vital signs."""
         settings, policy, objective = self.settings, self.policy, self.objective
+        uses_gaps = settings.gap_weight or batch.options is not None
         if settings.compile and self.device.type == "cuda":
             th.compiler.cudagraph_mark_step_begin()
         with self.precision():
             endings = settings.terminal_value, settings.lost_life_value
             targets = self._fast(td_targets)(policy, batch, settings.double_q, *endings)[..., None]
-            if settings.gap_weight and not settings.online_gap:
+            if uses_gaps and not settings.online_gap:
                 judged = self._fast(step_values)(policy.q_net_target, batch)
             every_output = self._fast(step_outputs)(policy.q_net, batch, objective.n_outputs)
-        if settings.gap_weight:
+        if uses_gaps:
             judged = objective.values(every_output.detach()) if settings.online_gap else judged
             targets = with_gaps(targets, judged, batch, settings.gap_weight)  # (batch, steps, choices)
         outputs = every_output.take_along_dim(batch.columns[..., None], dim=-2)  # (batch, steps, choices, outputs)

@@ -63,7 +63,7 @@ class ProjectionDTQNExtractor(Transformer):
         and the others in docs/reference.md
     """
 
-    tokenizer = ProjectionTokenizer
+    tokenizer, takes_bytes = ProjectionTokenizer, False
     presets: ClassVar = {
         "small": dict(width=96, depth=2, heads=4, readout="attention"),
         "paper": dict(

@@ -17,6 +17,7 @@ from sb3_dtqn.nets.scaling import NumberOptions, Standardised, needs_standardisi
 from sb3_dtqn.nets.tokens import Tokenizer, Tokens, check_batch
 from sb3_dtqn.spaces import (
     MAX_CODES,
+    ListSpace,
     as_box,
     guess_channel_axis,
     has_axes,
@@ -34,11 +35,13 @@ _MOST_TOKENS = 25  # unless the user sets the patches: an update's time grows wi
 class _CellPatches(nn.Module):
     """(batch, height, width, channels) -> (batch, tokens, width)"""
 
-    def __init__(self, board: tuple[int, int, int], spec: tuple[int, int, int]) -> None:
+    def __init__(self, board: tuple[int, int, int], spec: tuple[int, int, int], centred: bool) -> None:
         super().__init__()
         check_weights(f"width={spec[0]} and patch_size={spec[1]}", int(spec[0]) * int(spec[1]) ** 2 * board[2])
         self.conv, shape = make_conv((board[2], *board[:2]), spec)
-        self.layout = shape[1:]
+        self.layout = board[:2] if centred else shape[1:]
+        if centred:
+            self.conv.padding = (1, 1)
 
     def forward(self, cells: th.Tensor) -> th.Tensor:
         return self.conv(cells.permute(0, 3, 1, 2)).relu().permute(0, 2, 3, 1).flatten(1, 2)
@@ -58,6 +61,8 @@ class GridTokenizer(Tokenizer):
         """The side of a token's patch, in cells. By default, a board of over 25 cells gets up to 25 patches."""
         stride: Count | None = None
         """The distance between patches."""
+        neighbours: Flag = False
+        """Whether each cell is a token that also sees the eight around it. It takes the place of the patches."""
 
     offsets: th.Tensor
 
@@ -80,7 +85,9 @@ class GridTokenizer(Tokenizer):
         else:
             cells = self._cells(th.from_numpy(needs_standardising(space, options.standardise))[None])
             chosen = cells.flatten(0, 2).any(dim=0).numpy()
-        patches = _CellPatches((*self.board[:2], len(chosen)), (width, options.patch_size, options.stride))
+        patches = _CellPatches(
+            (*self.board[:2], len(chosen)), (width, options.patch_size, options.stride), options.neighbours
+        )
         self.embed, self.layout = Standardised(patches, chosen), patches.layout
 
     def _cells(self, grids: th.Tensor) -> th.Tensor:
@@ -107,7 +114,7 @@ class GridTokenizer(Tokenizer):
 
     @staticmethod
     def fits(space: spaces.Space) -> bool:
-        if not has_axes(space):
+        if isinstance(space, ListSpace) or not has_axes(space):
             return False
         box = as_box(space)
         # A board's cells are all alike, where a table's columns have their own bounds, or none.
@@ -165,6 +172,8 @@ def _channel_axis(box: spaces.Box, stated: int | None) -> int | None:
 
 def _patches(sides: tuple[int, ...], options: Any) -> dict[str, int]:
     """By default, single cells on a small board, and overlapping patches on a larger one."""
+    if options.neighbours:
+        return dict(patch_size=3, stride=1)
     stride = options.stride or options.patch_size
     stride = stride or next(step for step in count(1) if prod(ceil(side / step) for side in sides) <= _MOST_TOKENS)
     overlap = 0 if stride == 1 else 2 if (max(sides) - 2) % stride == 0 else 1  # 2 where that needs no padding

@@ -14,21 +14,24 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.checks import check_count, check_flag
 from sb3_dtqn.migrations.models import upgrade_policy_arguments
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
 from sb3_dtqn.nets.history import HistoryExtractor
 from sb3_dtqn.nets.limits import check_weights, dense_weights
+from sb3_dtqn.nets.picking import PickingNetwork
 from sb3_dtqn.nets.q_network import HEAD_ARGUMENTS, HistoryQNetwork, QHeadNetwork
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.sb3.models import network_arguments
 from sb3_dtqn.sb3.torch import accept_compiled_names
-from sb3_dtqn.spaces import MASK, pick_keys
+from sb3_dtqn.spaces import MASK, as_stored
 
 
 class QPolicy(DQNPolicy):
     """SB3's ``DQNPolicy`` with fused AdamW, and no hidden layers after an extractor that has its own.
 
+    :param picks: whether action ``i`` picks token ``i``, and takes its value from it: True, a Dict's key, or ``Picks``
     :param kwargs: the other arguments of ``DQNPolicy``, and those of ``QHeadNetwork``, which ``DTQN`` sets
     """
 
@@ -47,6 +50,7 @@ class QPolicy(DQNPolicy):
         features_extractor_kwargs: dict[str, Any] | None = None,
         optimizer_class: type[th.optim.Optimizer] = th.optim.AdamW,
         optimizer_kwargs: dict[str, Any] | None = None,
+        picks: Any = False,
         **kwargs: Any,
     ) -> None:
         extractor = features_extractor_class or self.extractor
@@ -61,6 +65,7 @@ class QPolicy(DQNPolicy):
             optimizer_kwargs = {"fused": True, "eps": self.adam_eps, **(optimizer_kwargs or {})}
         kwargs = upgrade_policy_arguments(kwargs)
         self.head_kwargs = {name: kwargs.pop(name) for name in HEAD_ARGUMENTS if name in kwargs}
+        self.head_kwargs |= {"picks": picks} if picks else {}
         super().__init__(
             observation_space,
             action_space,
@@ -76,9 +81,11 @@ class QPolicy(DQNPolicy):
 
     def make_q_net(self) -> QNetwork:
         arguments = network_arguments(self)
-        widths = [arguments["features_dim"], *arguments["net_arch"], int(arguments["action_space"].n)]
+        widths = [arguments["features_dim"], *arguments["net_arch"], Choices(self.action_space).n_columns]
         check_weights(f"net_arch={arguments['net_arch']} with {widths[-1]} actions", dense_weights(widths))
-        return self.network(**arguments, **self.head_kwargs).to(self.device)
+        return (PickingNetwork if "picks" in self.head_kwargs else self.network)(**arguments, **self.head_kwargs).to(
+            self.device
+        )
 
     def set_training_mode(self, mode: bool) -> None:
         # SB3 asks at every step, and Module.train takes a tenth as long as a small network's forward pass.
@@ -91,6 +98,9 @@ class QPolicy(DQNPolicy):
                 self.q_net.set_training_mode(mode)
         self.training = mode
 
+    def predict(self, observation: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(self._as_trained(observation), *args, **kwargs)
+
     def is_vectorized_observation(self, observation: Any) -> bool:
         return super().is_vectorized_observation(self._as_trained(observation))
 
@@ -99,11 +109,7 @@ class QPolicy(DQNPolicy):
 
     def _as_trained(self, observation: Any) -> Any:
         """So that ``predict`` takes the environment's own observations, which ``usable_observations`` hasn't seen."""
-        space = self.observation_space
-        if not isinstance(space, spaces.Dict) or (isinstance(observation, dict) and observation.keys() == space.keys()):
-            return observation
-        picked = pick_keys(space.keys(), observation)
-        return picked if picked.keys() == space.keys() else observation
+        return as_stored(self.observation_space, observation)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), **self.head_kwargs}

@@ -1,21 +1,24 @@
 """The Q-network of our policies: SB3's, with optional dueling and histogram outputs."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.checks import check_count, check_flag, check_limit
 from sb3_dtqn.nets.discrete import discrete_starts, from_zero
 from sb3_dtqn.nets.heads import Head, Histogram
 from sb3_dtqn.nets.limits import MAX_BINS, WEIGHT_BYTES, check_weights, dense_weights
+from sb3_dtqn.sb3.torch import has_free_shapes
 from sb3_dtqn.spaces import is_sb3_image
 
-HEAD_ARGUMENTS = ("dueling", "head", "action_parts", "habit")
+HEAD_ARGUMENTS = ("dueling", "head", "action_parts", "habit")  # which DTQN sets
 
 
 def _mixing(action_parts: Any, n_actions: int, dueling: bool) -> th.Tensor:
@@ -41,12 +44,15 @@ class QHeadNetwork(QNetwork):
     :param habit: add to the Q-values a number for each action, which ``DTQN`` sets and no gradient reaches
     """
 
-    first_action = 0  # the action that column 0 stands for
+    options: th.Tensor  # as in ``Choices``
+    starts_at: th.Tensor  # each choice's first value
     habit: th.Tensor | None
     mixing: th.Tensor | None  # (actions, 1 + parts): from the value and the parts' advantages to the actions
 
     def __init__(
         self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
         *args: Any,
         dueling: bool = False,
         head: Head | None = None,
@@ -57,13 +63,16 @@ class QHeadNetwork(QNetwork):
         check_flag("dueling", dueling)
         if head is not None and (not hasattr(head, "n_outputs") or isinstance(head, type)):
             raise ValueError(f"head must be an instance of Head, such as an Objective, not {head!r}")
-        super().__init__(*args, **kwargs)
+        choices = Choices(action_space)
+        super().__init__(observation_space, spaces.Discrete(n_actions := choices.n_columns), *args, **kwargs)
+        self.action_space = cast(spaces.Discrete, action_space)
+        self.register_buffer("options", th.from_numpy(choices.options), persistent=False)
+        self.register_buffer("starts_at", th.from_numpy(choices.options[:, 0] - choices.shifts), persistent=False)
         self.dueling, self.head = bool(dueling), head or Head()
         check_count("the head's n_outputs", self.head.n_outputs)
-        self.first_action = int(self.action_space.start)
         self.starts = discrete_starts(self.observation_space)
         self.scales_images = self.normalize_images and is_sb3_image(self.observation_space)
-        self.action_parts, n_actions = action_parts, int(self.action_space.n)
+        self.action_parts = action_parts
         mixing = None if action_parts is None else _mixing(action_parts, n_actions, self.dueling)
         self.register_buffer("mixing", mixing, persistent=False)
         self.register_buffer("habit", th.zeros(n_actions) if habit else None)
@@ -72,7 +81,7 @@ class QHeadNetwork(QNetwork):
             rows = n_actions + self.dueling if mixing is None else mixing.shape[1]
             widths = [self.features_dim, *self.net_arch][-1], rows * each
             check_limit(name, each, MAX_BINS, WEIGHT_BYTES * dense_weights(widths))
-            check_weights(f"{name}={each} with {self.action_space.n} actions", dense_weights(widths))
+            check_weights(f"{name}={each} with {n_actions} actions", dense_weights(widths))
             self.q_net[-1] = nn.Linear(*widths)
             for parameter in self.q_net[-1].parameters():
                 parameter.data *= self.head.initial_scale
@@ -83,7 +92,7 @@ class QHeadNetwork(QNetwork):
             obs = from_zero(obs, self.starts)
         if not (self.scales_images and isinstance(obs, th.Tensor)):
             return super().extract_features(obs, features_extractor)
-        if obs.is_cpu and obs.dtype == th.uint8 and not (th.compiler.is_compiling() or th.jit.is_tracing()):
+        if obs.dtype == th.uint8 and has_free_shapes(obs):
             if th.is_autocast_enabled("cpu") and getattr(features_extractor, "takes_bytes", False):
                 return features_extractor(obs)
             # Several times faster: NumPy's cast from uint8 is vectorised, and PyTorch's isn't.
@@ -91,7 +100,7 @@ class QHeadNetwork(QNetwork):
         return features_extractor(obs.float() / 255)
 
     def outputs(self, obs: PyTorchObs) -> th.Tensor:
-        """(batch, actions, the head's outputs)"""
+        """(batch, columns, the head's outputs), with a column for each option of each choice"""
         outputs = super().forward(obs).float().unflatten(-1, (-1, self.head.n_outputs))
         if self.mixing is not None:
             with th.autocast(outputs.device.type, enabled=False):  # bfloat16 would round small advantages away
@@ -112,8 +121,9 @@ class QHeadNetwork(QNetwork):
         return values if self.habit is None else values + self.habit
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
-        columns = super()._predict(observation, deterministic)
-        return columns + self.first_action if self.first_action else columns
+        return (self(observation)[:, self.options].argmax(dim=-1) + self.starts_at).reshape(
+            -1, *(self.action_space.shape or ())
+        )
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = dict(dueling=self.dueling, head=self.head, action_parts=self.action_parts, habit=self.habit is not None)

@@ -1,5 +1,6 @@
 """The tokenizers for tables and vectors."""
 
+from collections.abc import Sequence
 from math import inf
 from typing import Annotated, Any
 
@@ -12,8 +13,12 @@ from torch import nn
 from sb3_dtqn.nets.limits import check_weights, dense_weights
 from sb3_dtqn.nets.scaling import NumberOptions, Standardised, needs_standardising
 from sb3_dtqn.nets.tokens import Tokenizer, Tokens, check_batch
-from sb3_dtqn.spaces import as_box, has_axes, is_numeric, is_sb3_image
-from sb3_dtqn.typed import Flag
+from sb3_dtqn.sb3.torch import has_free_shapes
+from sb3_dtqn.spaces import ListSpace, as_box, has_axes, is_numeric, is_sb3_image
+from sb3_dtqn.typed import Flag, Natural
+
+_ORDER_SCALES = (0.5, 2.0, 8.0, 32.0)  # rows; an item knows its distance from each end of the list at these scales
+_SPREAD, _FARTHEST = 50.0, 2_000.0  # a standard deviation of positions, and their limit, in the unit of places
 
 
 def row_embedding(chosen: np.ndarray, width: int) -> Standardised:
@@ -24,27 +29,63 @@ def row_embedding(chosen: np.ndarray, width: int) -> Standardised:
 
 
 class RowTokenizer(Tokenizer):
-    """A token for each row. All rows share the weights, and the statistics of each column."""
+    """A token for each row of a table, or item of a list. All share the weights, and the statistics of each column."""
 
     class Options(NumberOptions):
         ordered: Flag = True
         """Whether the network knows which row is which. With False the rows are a set, whose order changes nothing."""
         padding: Annotated[float, Field(ge=-inf), "a number"] | None = 0.0
-        """A row that holds only this number is ignored. None makes every row count."""
+        """A row of a table that holds only this number is ignored. None makes every row count."""
+        position: Annotated[Sequence[Natural], Field(max_length=3), "up to three column numbers"] = ()
+        """The columns that say where a thing is. Attention then knows where each is relative to the others."""
+        as_list: Flag = False
+        """Whether a table is read as a `Sequence` is: the rows are pooled, and one knows its order only roughly."""
+
+    decays: th.Tensor
+    position: th.Tensor
 
     def __init__(self, space: spaces.Space, width: int, options: Options) -> None:
         super().__init__()
-        self.cut, space = self.describe(space, options), as_box(space)
+        self.cut, self.flagged, space = self.describe(space, options), isinstance(space, ListSpace), as_box(space)
         self.shape, self.layout, self.padding = space.shape, space.shape[:1], options.padding
-        self.ordered, self.readout = options.ordered, "flatten" if options.ordered else "attention"
-        self.embed = row_embedding(needs_standardising(space, options.standardise).max(axis=0), width)
+        self.as_list, self.n_axes = options.as_list, len(options.position)
+        self.register_buffer("position", th.tensor(options.position, dtype=th.long), persistent=False)
+        self.ordered, self.n_summary = options.ordered and not self.as_list, int(self.as_list)
+        self.readout = "set" if self.as_list else "flatten" if self.ordered else "attention"
+        chosen = needs_standardising(space, options.standardise).max(axis=0)[: self.shape[1] - self.flagged]
+        chosen[list(options.position)] = True  # for their statistics
+        self.embed, self.order = row_embedding(chosen, width), None
+        if self.as_list and options.ordered:  # it starts at zero, so that order counts only where it proves to matter
+            self.order = nn.Parameter(th.zeros(2 * len(_ORDER_SCALES), width))
+            self.register_buffer("decays", -1 / th.tensor(_ORDER_SCALES), persistent=False)
 
     def forward(self, rows: th.Tensor) -> Tokens:
         check_batch(rows, self.shape)
-        if self.padding is None:
+        if self.flagged:
+            rows, present = rows[..., :-1], rows[..., -1] > 0
+        elif self.padding is not None:
+            present = (rows != self.padding).any(dim=-1)
+        elif self.as_list or self.n_axes:
+            present = th.ones_like(rows[..., 0], dtype=th.bool)
+        else:
             return Tokens(self.embed(rows.float()))
-        present = (rows != self.padding).any(dim=-1)
-        return Tokens(self.embed(th.where(present[..., None], rows.float(), 0), present), present)
+        if self.as_list and has_free_shapes(rows):
+            longest = int(present.any(dim=0).nonzero().max()) + 1 if present.any() else 1
+            rows, present = rows[:, :longest], present[:, :longest]
+        rows = th.where(present[..., None], rows.float(), 0)
+        tokens, count = self.embed(rows, present), present.sum(dim=1, keepdim=True)
+        if self.order is not None:
+            before = present.cumsum(dim=1) - present.long()  # (batch, rows)
+            from_ends = th.stack([before, (count - 1 - before).clamp(min=0)], dim=-1)
+            tokens = tokens + (from_ends[..., None] * self.decays).exp().flatten(-2) @ self.order
+        summary = (count / (count + 8.0)) if self.as_list else None  # which pooling would lose
+        return Tokens(tokens, present, self._places(rows) if self.n_axes else None, summary)
+
+    def _places(self, rows: th.Tensor) -> th.Tensor:
+        """All axes share one unit, so that distances keep their proportions."""
+        variance = self.embed.running_var[self.position].mean()
+        centred = rows[..., self.position] - self.embed.running_mean[self.position]
+        return (centred * (_SPREAD * th.where(variance > 0, variance, 1).rsqrt())).clamp(-_FARTHEST, _FARTHEST)
 
     fits = staticmethod(has_axes)
 
@@ -52,11 +93,16 @@ class RowTokenizer(Tokenizer):
     def settle(cls, space: spaces.Space, options: Any) -> Any:
         if not (isinstance(space, spaces.Box | spaces.MultiBinary) and len(space.shape) == 2):
             raise ValueError(f'A table is a Box of shape (rows, features), not {space}: try "AutoPolicy"')
-        return options
+        columns = space.shape[1] - isinstance(space, ListSpace)
+        if any(column >= columns for column in options.position):
+            raise ValueError(f"position={options.position} names a column that isn't among 0 to {columns - 1}")
+        return options.but(as_list=True) if isinstance(space, ListSpace) else options
 
     @classmethod
     def describe(cls, space: spaces.Space, options: Any) -> str:
         rows, features = as_box(space).shape
+        if isinstance(space, ListSpace):
+            return f"a list of up to {rows} items of {features - 1}"
         return f"{rows} {'ordered' if options.ordered else 'unordered'} rows of {features}"
 
 

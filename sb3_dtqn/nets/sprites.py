@@ -10,6 +10,7 @@ from sb3_dtqn import spaces as columns
 from sb3_dtqn.nets.settings import Layers
 from sb3_dtqn.nets.tokens import Tokenizer, Tokens
 from sb3_dtqn.nets.transformer import Transformer
+from sb3_dtqn.sb3.torch import has_free_shapes
 from sb3_dtqn.spaces import COLOUR, HEIGHT, LEFT, N_COLOURS, N_COLUMNS, N_PRESSED, RANK, TOP, WIDTH, as_box, is_sprites
 from sb3_dtqn.typed import Count, Settings
 
@@ -59,8 +60,7 @@ class SpriteTokenizer(Tokenizer):
         present = table[:, :-1, WIDTH] > 0
         keys = (table[:, :-1, RANK] * 256 + table[:, :-1, TOP]) * 256 + table[:, :-1, LEFT]  # the place breaks ties
         order = th.where(present, keys, th.inf).argsort(dim=1)
-        # A GPU would have to be waited for, and a compiled or exported graph has one size.
-        if table.is_cpu and not (th.compiler.is_compiling() or th.jit.is_tracing()):
+        if has_free_shapes(table):
             order = order[:, : max(int(present.sum(dim=1).max()), 1)]
         return table[th.arange(table.shape[0], device=table.device)[:, None], order]
 

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsIndex
 
@@ -13,6 +14,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.checks import check_count, check_flag, check_format, check_fraction, check_memory, check_number
 from sb3_dtqn.replay.priorities import Priorities
 from sb3_dtqn.replay.snapshot import PickledChunk
@@ -24,7 +26,7 @@ from sb3_dtqn.sb3.rollouts import is_reshaped
 from sb3_dtqn.spaces import window_length
 
 FORMAT = 1
-MASKS, NEXT_MASKS = "own_action_masks", "next_action_masks"  # in a step's info, for a buffer that keeps masks
+MASKS, NEXT_MASKS = "own_action_masks", "action_mask"  # in a step's info, for a buffer that keeps masks
 _LARGEST_COPY = 2**30  # bytes of observations to decompress for one who reads the attribute
 
 
@@ -93,10 +95,15 @@ class SequentialReplayBuffer(ReplayBuffer):
         store = WindowStore if window_length(space) else StepStore
         extras: list[tuple] = [("lost_life", "?")] if self.keep_lives else []
         if self.keep_masks:
-            bits = "u1", ((spaces.flatdim(self.action_space) + 7) // 8,)  # one for each action
+            bits = "u1", ((self.n_columns + 7) // 8,)  # one for each action
             extras += [("choices", *bits), ("legal", *bits)]
         self.store = store(self.buffer_size, self.n_envs, keys, action, self.folder, extras)
         self.priorities: Priorities | None = None  # made by the first prioritized draw
+
+    @cached_property
+    def n_columns(self) -> int:
+        """Of a mask."""
+        return Choices(self.action_space).n_columns
 
     @property
     def nbytes(self) -> int:
@@ -141,9 +148,9 @@ class SequentialReplayBuffer(ReplayBuffer):
         if self.keep_lives:
             extras["lost_life"] = [info.get("lost_life", False) for info in infos]
         if self.keep_masks:
-            unmasked = np.ones(spaces.flatdim(self.action_space), bool)
-            for column, key in (("choices", MASKS), ("legal", NEXT_MASKS)):
-                extras[column] = np.packbits([info.get(key, unmasked) for info in infos], axis=1)
+            unmasked = np.ones(self.n_columns, bool)
+            extras["choices"] = np.packbits([info.get(MASKS, unmasked) for info in infos], axis=1)
+            extras["legal"] = np.packbits([info.get(NEXT_MASKS, unmasked) for info in infos], axis=1)
         self.store.append(
             obs if isinstance(obs, dict) else {"": obs},
             next_obs if isinstance(next_obs, dict) else {"": next_obs},
@@ -204,7 +211,7 @@ class SequentialReplayBuffer(ReplayBuffer):
 
     def _masks(self, column: str, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
         bits = self.store.get(column, steps, envs[:, None])
-        return np.unpackbits(bits, axis=-1, count=spaces.flatdim(self.action_space)).view(bool)
+        return np.unpackbits(bits, axis=-1, count=self.n_columns).view(bool)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
         """Transitions drawn uniformly; with ``n_steps`` above 1, returns that stop at an episode's end."""

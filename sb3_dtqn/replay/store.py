@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 
 from sb3_dtqn.checks import check_memory
 from sb3_dtqn.replay.segment import Segment
-from sb3_dtqn.spaces import stack_axis
+from sb3_dtqn.spaces import ListSpace, stack_axis
 
 Observations = dict[str, np.ndarray]
 Stack = tuple[list[bytes], list[tuple[int, int]]]  # an observation's frames, and where each starts and ends
@@ -32,9 +32,10 @@ class Layout:
         self.shape, self.dtype = shape, np.dtype(space.dtype)
         self.nbytes = prod(shape) * self.dtype.itemsize
         self.inline = self.nbytes <= _INLINE_BYTES
-        self.axis = stack_axis(shape)  # a wrong guess costs space, never correctness
+        self.axis = 0 if isinstance(space, ListSpace) else stack_axis(shape)  # a wrong guess only costs space
         self.order = (self.axis, *(axis for axis in range(len(shape)) if axis != self.axis))
         splits = not self.inline and self.nbytes // shape[self.axis] >= _INLINE_BYTES // 2
+        splits = splits and not isinstance(space, ListSpace)
         self.n_frames = shape[self.axis] if splits else 1
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.agents import layout
 from sb3_dtqn.agents.file import AgentFile
 from sb3_dtqn.agents.layout import NETWORK, STATISTICS, Record, shapes
@@ -39,7 +40,7 @@ def write_agent(
     env.close()
     settings = _settings(trained, model, normalize)
     packages = list(dict.fromkeys([*trained.args["gym_packages"], *gym_packages, *foreign_modules(settings)]))
-    observations, n_actions = shapes(model.observation_space), int(model.action_space.n)
+    observations, n_actions = shapes(model.observation_space), Choices(model.action_space).n_columns
     record = Record(
         str(trained.args["env"]), trained.args["algo"], model.num_timesteps, settings, observations, n_actions, packages
     )

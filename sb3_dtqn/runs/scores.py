@@ -11,9 +11,9 @@ from rich.text import Text
 from sb3_dtqn.agents.describe import describe
 from sb3_dtqn.agents.file import AgentFile
 from sb3_dtqn.checks import check_count
-from sb3_dtqn.evaluation.baselines import action_names, play_baselines
+from sb3_dtqn.evaluation.baselines import play_baselines
 from sb3_dtqn.evaluation.control import CONTROL, drops_clearly, filmed, has_screen, play_control
-from sb3_dtqn.evaluation.play import Games, as_scored, play, uses_masks
+from sb3_dtqn.evaluation.play import Games, action_names, as_scored, play, uses_masks
 from sb3_dtqn.evaluation.starts import RandomOpening, with_opening
 from sb3_dtqn.evaluation.statistics import number
 from sb3_dtqn.files import atomic_write

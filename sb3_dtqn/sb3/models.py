@@ -2,14 +2,18 @@
 
 import json
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
@@ -45,7 +49,7 @@ def count_as_made(model: DQN, updates: int) -> None:
 
 def check_first_action(model: BaseAlgorithm) -> None:
     """SB3's own Q-network plays the number of its best column, wherever the actions start."""
-    if type(getattr(model, "q_net", None)) is QNetwork and getattr(model.action_space, "start", False):
+    if type(getattr(model, "q_net", None)) is QNetwork and np.any(getattr(model.action_space, "start", False)):
         raise ValueError(
             f"SB3's {type(model.policy).__name__} plays actions from 0, but these are {model.action_space}: "
             "use DTQN with one of its own policies, or renumber them with gymnasium.wrappers.TransformAction"
@@ -69,3 +73,20 @@ def saved_attributes(path: Path) -> dict[str, Any]:
 
 def saved_attribute(path: Path, name: str) -> Any:
     return saved_attributes(path)[name]
+
+
+def offline_updates(model: DQN, updates: int) -> Iterator[None]:
+    """Yields for each update, and does what only ``learn`` would: the logger, the schedule and the target's refresh."""
+    if not hasattr(model, "_logger"):
+        model._logger = Logger(None, [])
+    left, frequency = model._current_progress_remaining, getattr(model.train_freq, "frequency", 1)
+    interval = max(model.target_update_interval * max(model.gradient_steps, 1) // (model.n_envs * frequency), 1)
+    try:
+        for done in range(updates):
+            model._current_progress_remaining = 1 - done / updates
+            yield
+            if model._n_updates % interval == 0:
+                polyak_update(model.q_net.parameters(), model.q_net_target.parameters(), model.tau)
+                polyak_update(model.batch_norm_stats, model.batch_norm_stats_target, 1.0)
+    finally:
+        model._current_progress_remaining = left

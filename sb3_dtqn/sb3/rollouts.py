@@ -118,3 +118,11 @@ def running_learn(model: OffPolicyAlgorithm) -> FrameType | None:
     while frame and not (frame.f_code.co_name == "learn" and frame.f_locals.get("self") is model):
         frame = frame.f_back
     return frame
+
+
+class AnyDiscreteActions(OffPolicyAlgorithm):
+    """A mixin to list after ``DQN``, whose constructor tells its base to refuse all but ``Discrete``."""
+
+    def __init__(self, *args: Any, supported_action_spaces: Any, **kwargs: Any) -> None:
+        kinds = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+        super().__init__(*args, supported_action_spaces=kinds, **kwargs)  # type: ignore[misc]

@@ -47,3 +47,8 @@ def fused_step(optimizer: th.optim.Optimizer, divisor: th.Tensor, skip: th.Tenso
         optimizer.step()
     finally:
         del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+
+
+def has_free_shapes(tensor: th.Tensor) -> bool:
+    """Whether a shape may depend on values. A GPU would have to be waited for, and a traced graph has one size."""
+    return tensor.is_cpu and not (th.compiler.is_compiling() or th.jit.is_tracing())

@@ -83,6 +83,10 @@ class SearchSpace:
         entry["learning_rate"] = f"lin_{rate}" if str(entry.get("learning_rate")).startswith("lin_") else rate
         entry["target_update_interval"] = trial.suggest_int("target_update_interval", 100, 10_000, log=True)
         entry["n_steps"] = trial.suggest_categorical("n_steps", (1, 3, 5, 10))
+        entry["gamma"] = 1 - 1 / trial.suggest_int("horizon", 10, 1_000, log=True)
+        entry["batch_size"] = trial.suggest_categorical("batch_size", (32, 64, 128))
+        if self.algo == "dtqn" and entry.get("value_range") in (None, "auto"):  # wider gaps need a wider range
+            entry["gap_weight"] = trial.suggest_float("gap_weight", 0, 0.9)
 
         callbacks = entry["callback"] = _callback_list(entry.get("callback"))
         self._sample_loss(trial, entry, _settings_of(callbacks, "LossSwitchCallback", "DTQNCallback"))

@@ -18,7 +18,7 @@ from sb3_dtqn.agents.file import AgentFile
 from sb3_dtqn.agents.layout import is_agent_file
 from sb3_dtqn.config.entry import as_meant
 from sb3_dtqn.config.packaged import ALGORITHMS, register
-from sb3_dtqn.evaluation.play import EPSILON, mask_reader, uses_masks
+from sb3_dtqn.evaluation.play import EPSILON
 from sb3_dtqn.runs.folder import RunFolder, open_trained, with_usable_observations
 from sb3_dtqn.sb3.zoo import call_command, latest_run_number
 
@@ -74,8 +74,6 @@ def enjoy(args: argparse.Namespace) -> None:
     if isinstance(run, RunFolder):
         run.import_packages()
 
-    made = SimpleNamespace()  # the zoo makes the environment, and then loads the model
-
     def read_settings(*positional: Any, **keywords: Any) -> tuple[dict[str, Any], str | None]:
         settings, statistics = get_saved_hyperparams(*positional, **keywords)
         settings.pop("replay_buffer_class", None)  # the zoo would search it as text
@@ -83,12 +81,11 @@ def enjoy(args: argparse.Namespace) -> None:
 
     def make_env(env_id: str, **options: Any) -> VecEnv:
         if isinstance(run, RunFolder):
-            made.env = create_test_env(env_id, **options)
-        else:
-            window = {} if args.no_render else {"render_mode": "human"}
-            made.env = run.make_envs(args.n_envs, options["log_dir"], {**window, **args.env_kwargs})
-            made.env.seed(args.seed)
-        return made.env
+            return create_test_env(env_id, **options)
+        window = {} if args.no_render else {"render_mode": "human"}
+        env = run.make_envs(args.n_envs, options["log_dir"], {**window, **args.env_kwargs})
+        env.seed(args.seed)
+        return env
 
     if not args.no_render and not _can_draw(args.env.gym_id):
         print(f"{args.env.gym_id} can't draw itself, since it takes no render_mode, so it plays with no window")
@@ -101,10 +98,7 @@ def enjoy(args: argparse.Namespace) -> None:
             model = run.make_model(args.device, args.seed, buffer_size=1)
         vars(model)["exploration_rate"] = EPSILON  # not wherever training had got to
         print(f"Network: {describe(model)}")
-        if not uses_masks(model):
-            return model
-        legal_actions = mask_reader(made.env, masked=True)
-        return SimpleNamespace(predict=lambda *seen, **how: model.predict(*seen, **how, action_masks=legal_actions()))
+        return model
 
     # The zoo unpickles the settings that it finds in this folder, so for an agent's file there must be none.
     folder = str(run.path) if isinstance(run, RunFolder) else os.devnull

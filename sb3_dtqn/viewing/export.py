@@ -14,11 +14,13 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.agents.describe import q_network
 from sb3_dtqn.agents.file import AgentFile
 from sb3_dtqn.agents.pretrained import as_named
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.runs.folder import RunFolder
+from sb3_dtqn.spaces import ListSpace
 
 OPSET = 20
 
@@ -42,9 +44,10 @@ def export_onnx(model: Any, path: Path, preprocessing: Mapping[str, Any] | None 
     """
     if not find_spec("onnxscript"):
         raise ValueError("export needs ONNX: install sb3-dtqn with its [onnx] extra")
-    if not isinstance(model.action_space, spaces.Discrete) or not hasattr(model, "exploration_schedule"):
+    if not hasattr(model, "exploration_schedule"):
         raise ValueError(f"export needs a model with Q-values, such as DTQN, DQN or QR-DQN, not {type(model).__name__}")
-    space, first = model.observation_space, int(model.action_space.start)
+    space, choices = model.observation_space, Choices(model.action_space)
+    first = int(-choices.shifts[0])
     inputs: dict[str, Any] = dict(space) if isinstance(space, spaces.Dict) else {"observations": space}
     # A batch of two, since the exporter takes a size of one for a constant.
     examples = [th.from_numpy(np.zeros((2, *part.shape), part.dtype)) for part in inputs.values()]
@@ -64,13 +67,20 @@ def export_onnx(model: Any, path: Path, preprocessing: Mapping[str, Any] | None 
     inputs = {f"{name}_input" if name == "q_values" else name: part for name, part in inputs.items()}
     _tidy(program.model, list(inputs))
     program.model.metadata_props.update(first_action=str(first), preprocessing=json.dumps(preprocessing, default=repr))
+    program.model.metadata_props.update(choices=json.dumps(choices.sizes.tolist()))
     content = program.model_proto.SerializeToString()
     import_module("onnx.checker").check_model(content, full_check=True)
     with atomic_write(path) as file:
         file.write(content)
     described = (f"{name} {part.dtype} {('batch', *part.shape)}".replace("'", "") for name, part in inputs.items())
-    print(f"Saved {path}. It takes {', '.join(described)}, and gives q_values (batch, {model.action_space.n})")
-    if first:
+    print(f"Saved {path}. It takes {', '.join(described)}, and gives q_values (batch, {choices.n_columns})")
+    if getattr(model, "action_masking", False):
+        print("It gives a value for illegal actions too, so mask those before you take the argmax")
+    if any(isinstance(part, ListSpace) for part in inputs.values()):
+        print("A list is a table with a row for each item, which ends in a 1, and then rows of zeros")
+    if len(choices) > 1:
+        print(f"The columns are the options of each choice in turn: take an argmax within runs of {choices.sizes}")
+    elif first:
         print(f"The first column is action {first}: play q_values.argmax(axis=1) {first:+}")
 
 

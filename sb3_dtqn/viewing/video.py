@@ -53,11 +53,10 @@ def record(args: argparse.Namespace) -> None:
     env = _drawing_env(run, args.env_kwargs or {})
     set_random_seed(args.seed)
     model.action_space.seed(args.seed)
-    env.seed(args.seed)
     is_atari = env.has_attr("ale")
     deterministic = not args.stochastic and (args.deterministic or not is_atari)  # as the zoo chooses
     fps: Any = _ATARI_FPS if is_atari else env.metadata.get("render_fps", 30)
-    screens = _play(model, env, args.n_timesteps, own_play(model, deterministic, args.seed), attention)
+    screens = _play(model, env, args.n_timesteps, own_play(model, deterministic, args.seed), attention, args.seed)
     shown = track(screens, "Recording", args.n_timesteps, transient=True, disable=not args.progress)
     with tempfile.TemporaryDirectory() as scratch, atomic_write(path) as file:
         draft = Path(scratch, f"video{path.suffix}")  # ffmpeg would read a user's file name as an option or a URL
@@ -76,9 +75,16 @@ def _drawing_env(run: Any, env_kwargs: dict[str, Any]) -> VecEnv:
 
 
 def _play(
-    model: BaseAlgorithm, env: VecEnv, steps: int, player: Strategy, attention: AttentionMap | SpriteAttention | None
+    model: BaseAlgorithm,
+    env: VecEnv,
+    steps: int,
+    player: Strategy,
+    attention: AttentionMap | SpriteAttention | None,
+    seed: int,
 ) -> Iterator[np.ndarray]:
-    observations, legal_actions = env.reset(), mask_reader(env, player.masked)
+    legal_actions = mask_reader(env, player.masked)
+    env.seed(seed)
+    observations, infos, dones = env.reset(), None, None
     step = 0  # of the episode
     cropped = env.has_attr("protocol") and env.get_attr("protocol")[0].centre_crop
     for _ in range(steps):
@@ -93,7 +99,9 @@ def _play(
                 attention.overlay(screen, cropped) if isinstance(attention, AttentionMap) else attention.overlay(screen)
             )
         yield screen
-        observations, _, dones, _ = env.step(player.choose(observations, step, legal_actions()))
+        observations, _, dones, infos = env.step(
+            player.choose(observations, step, legal_actions(observations, infos, dones))
+        )
         step = 0 if dones[0] else step + 1
 
 

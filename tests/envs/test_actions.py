@@ -19,8 +19,8 @@ from sb3_dtqn import (
     HistoryWrapper,
     StopTrainingOnGames,
 )
-from sb3_dtqn.evaluation.baselines import action_names, hold_action, play_baselines
-from sb3_dtqn.evaluation.play import Strategy, play
+from sb3_dtqn.evaluation.baselines import hold_action, play_baselines
+from sb3_dtqn.evaluation.play import Strategy, action_names, play
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.viewing.export import export_onnx
 from tests.helpers import SPACES, Toy, small, weights

@@ -6,8 +6,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from sb3_dtqn import AtariPreprocessing, make_atari
 from sb3_dtqn.envs.atari import get_protocol
 from sb3_dtqn.envs.threaded import ThreadedAtari
-from sb3_dtqn.evaluation.baselines import action_names, hold_action, play_randomly
-from sb3_dtqn.evaluation.play import Strategy, play
+from sb3_dtqn.evaluation.baselines import hold_action, play_randomly
+from sb3_dtqn.evaluation.play import Strategy, action_names, play
 from tests.helpers import BREAKOUT, Toy
 
 INVADERS = "SpaceInvadersNoFrameskip-v4"

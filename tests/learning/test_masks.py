@@ -1,13 +1,20 @@
+from functools import partial
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
-from sb3_dtqn import DTQN, HistoryWrapper, ResumableCheckpointCallback, load_checkpoint
-from sb3_dtqn.envs.masks import successor_masks
+from sb3_dtqn import DTQN, HistoryWrapper, ResumableCheckpointCallback, load_checkpoint, make_agent
+from sb3_dtqn.envs.masks import MaskReader
+from sb3_dtqn.evaluation.play import own_play, play
 from sb3_dtqn.replay.buffer import MASKS, NEXT_MASKS
 from sb3_dtqn.replay.trajectories import n_step_returns
 from tests.helpers import Toy, small, update
@@ -130,7 +137,7 @@ def test_a_wrong_mask_is_named(masks, message):
 
 def test_what_cannot_be_masked_is_refused():
     with pytest.raises(ValueError, match=r"action_masks\(\)"):
-        masked("CartPole-v1")
+        masked("CartPole-v1").learn(4)
     with pytest.raises(ValueError, match="SequentialReplayBuffer"):
         masked(replay_buffer_class=ReplayBuffer, n_steps=1)
     model = masked()
@@ -142,7 +149,8 @@ def test_what_cannot_be_masked_is_refused():
 def test_a_final_mask_that_was_lost_gives_a_warning():
     before, now = np.array([[[True, False]], [[False, True]]])
     with pytest.warns(UserWarning, match="FinalMasks"):
-        assert successor_masks(before, now, [{"TimeLimit.truncated": True}]).tolist() == [[True, False]]
+        masks = MaskReader(make_vec_env(Toy)).successors(before, now, [{"TimeLimit.truncated": True}])
+    assert masks.tolist() == [[True, False]]
 
 
 def test_masks_are_used_unasked_and_pointed_out_if_refused():
@@ -170,3 +178,57 @@ def test_a_vector_environment_that_answers_none_to_any_name_has_no_masks():
             return [None]
 
     assert small(DTQN, Batched([Toy])).learn(24)._n_updates > 0
+
+
+class Elsewhere(gym.Wrapper):
+    """Has no ``action_masks()``, and puts the mask in one of the other places that environments use."""
+
+    def __init__(self, place):
+        self.strict, self.place = Strict(), place
+        super().__init__(Toy(self.strict.observation_space))
+        self.action_space = self.strict.action_space
+        if place == "observation":
+            self.observation_space = gym.spaces.Dict(x=self.observation_space, action_mask=gym.spaces.MultiBinary(11))
+
+    def told(self, observation, *rest, fresh=False):
+        mask = self.strict.legal.astype(np.int8)
+        if self.place == "observation":
+            return dict(x=observation, action_mask=mask), *rest, {}
+        if fresh and self.place == "info of steps":
+            self.strict.legal[:] = True
+            return np.ones_like(observation), {}
+        return observation, *rest, {"action_mask": mask}
+
+    def reset(self, seed=None, options=None):
+        return self.told(self.strict.reset(seed=seed)[0], fresh=True)
+
+    def step(self, action):
+        return self.told(*self.strict.step(action)[:-1])
+
+
+PLACES = {"method": Strict, **{place: partial(Elsewhere, place) for place in ("info", "info of steps", "observation")}}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.filterwarnings("error:The legal actions", "error:This agent was trained on legal")
+def test_masks_are_found_wherever_they_are_and_sb3s_own_evaluations_keep_to_them(place):
+    model = make_agent(PLACES[place], seed=0, learning_starts=100)
+    model.learn(400, EvalCallback(make_vec_env(PLACES[place], 2), eval_freq=50, verbose=0))
+    drawn = model.replay_buffer.sample_trajectories(500, 1)
+    shown = drawn.next_observations["x"] if place == "observation" else drawn.next_observations
+    assert model.action_masking and np.array_equal(drawn.legal[~drawn.terminal, 0], shown[~drawn.terminal])
+    model.save("model")
+    for deterministic in (True, False):
+        assert evaluate_policy(DTQN.load("model"), Monitor(PLACES[place]()), deterministic=deterministic)[0] > 0
+    assert play(make_vec_env(PLACES[place], 3), own_play(model), 9, epsilon=0.5).mean > 0
+
+
+def test_predict_says_so_when_it_cannot_know_what_is_legal():
+    with pytest.warns(UserWarning, match="may choose an illegal one"):
+        masked().predict(np.zeros(11))
+
+
+def test_a_stock_algorithm_is_said_to_ignore_masks():
+    Path("plain.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 9}")
+    with pytest.warns(UserWarning, match="has action masks, which ppo ignores"):
+        make_agent("Taxi-v4", "plain.yml", algo="ppo")

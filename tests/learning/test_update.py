@@ -211,6 +211,7 @@ def test_a_saved_automatic_range_refuses_another():
 
 def test_returns_beyond_the_automatic_range_give_a_warning():
     model = constant([0.0] * 102, [0.0] * 102, 1e4, done=True, **AUTO)
+    model.explorer.rewards_seen = 1  # or this reward would set the unit
     with pytest.warns(UserWarning, match="605 times the mean reward"):
         for _ in range(20):
             update(model)

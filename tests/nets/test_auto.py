@@ -65,8 +65,10 @@ def test_the_choice_holds_every_guess_and_can_be_overruled(capsys):
     assert chosen["features_extractor_kwargs"] == {
         "normalize_images": False,
         "keys": {
-            "board": dict(kind="grid", channel_axis=0, codes=True, patch_size=3, stride=2, standardise=False),
-            "cars": dict(kind="rows", ordered=False, padding=0, standardise=True),
+            "board": dict(
+                kind="grid", channel_axis=0, codes=True, patch_size=3, stride=2, neighbours=False, standardise=False
+            ),
+            "cars": dict(kind="rows", ordered=False, padding=0, position=(), as_list=False, standardise=True),
         },
     }
     assert "'cars' as 5 unordered rows" in capsys.readouterr().out

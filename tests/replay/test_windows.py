@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -35,14 +36,14 @@ def test_training_sees_the_very_windows_that_acting_saw(seed):
     envs = [Toy(SPACES["dict" if seed % 2 else "box"], int(length)) for length in random.integers(1, 14, seed % 3 + 1)]
     ours, stock = fill(envs, int(random.integers(1, 8)), int(random.integers(1, 60)), int(random.integers(1, 20)), True)
     for buffer in (ours, pickle.loads(pickle.dumps(ours))):
-        for every_step in (False, True):
+        for sample in (buffer.sample, partial(buffer.sample_trajectories, n_steps=1, every_step=True)):
             np.random.seed(seed)
             expected = stock.sample(100)
             np.random.seed(seed)
-            actual = buffer.sample(100, every_step=every_step)
+            actual = sample(100)
             for key in expected.observations:
-                assert np.array_equal(actual.observations[key].cpu(), expected.observations[key])
-                assert np.array_equal(actual.next_observations[key].cpu(), expected.next_observations[key])
+                assert np.array_equal(actual.observations[key], expected.observations[key])
+                assert np.array_equal(actual.next_observations[key], expected.next_observations[key])
 
 
 def test_returns_by_hand():
@@ -62,17 +63,18 @@ def test_returns_by_hand():
 @pytest.mark.parametrize("n_steps", [1, 3, 6])
 def test_every_valid_step_gets_its_own_transition(n_steps, truncate):
     (buffer,) = fill([Counter(7, truncate)], context_length=4, steps=45, capacity=30, n_steps=n_steps, gamma=0.5)
-    batch = buffer.sample(200, every_step=True)
+    batch = buffer.sample_trajectories(200, n_steps, every_step=True)
+    returns = n_step_returns(batch, 0.5)
     end_to_end = np.concatenate([batch.observations["vector"], batch.next_observations["vector"]], axis=1)
     newest = 1 + 45 + 45 // 7  # each reset counts too
-    for sample, position in batch.observations["history_mask"].nonzero().tolist():
+    for sample, position in np.argwhere(batch.observations["history_mask"]):
         count = int(end_to_end[sample, position, 0])
         last = min((count - 1) // 8 * 8 + 8, newest)
         successor = min(count + n_steps, last)
-        assert end_to_end[sample, batch.next_positions[sample, position, 0], 0] == successor
-        assert batch.rewards[sample, position] == sum(10 * (count + 1 + k) / 2**k for k in range(successor - count))
-        assert batch.discounts[sample, position] == 0.5 ** (successor - count)
-        assert batch.dones[sample, position] == (successor % 8 == 0 and not truncate)
+        assert end_to_end[sample, returns.next_positions[sample, position], 0] == successor
+        assert returns.rewards[sample, position] == sum(10 * (count + 1 + k) / 2**k for k in range(successor - count))
+        assert returns.discounts[sample, position] == 0.5 ** (successor - count)
+        assert returns.dones[sample, position] == (successor % 8 == 0 and not truncate)
         if position < 3:
             assert batch.observations["previous_action"][sample, position + 1, batch.actions[sample, position, 0]] == 1
 

@@ -21,7 +21,8 @@ from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.cli import main
 from sb3_dtqn.config.lookup import read_entry
 from sb3_dtqn.config.packaged import find_config
-from sb3_dtqn.evaluation.baselines import action_names, hold_action
+from sb3_dtqn.evaluation.baselines import hold_action
+from sb3_dtqn.evaluation.play import action_names
 from sb3_dtqn.runs.folder import RunFolder
 from tests.helpers import BREAKOUT, ROOT, cli, python, refused
 
