@@ -1,5 +1,6 @@
 from .agents.file import load_agent as load_agent
 from .agents.make import make_agent as make_agent
+from .agents.save import save_agent as save_agent
 from .callbacks.checkpoint import ResumableCheckpointCallback as ResumableCheckpointCallback
 from .callbacks.epsilon import EpisodeEpsilonCallback as EpisodeEpsilonCallback
 from .callbacks.epsilon import EvalEpsilonCallback as EvalEpsilonCallback

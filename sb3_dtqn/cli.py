@@ -80,7 +80,7 @@ def _add_scoring_flags(parser: Parser, with_defaults: bool) -> None:
 
 
 def _add_model_flags(parser: Parser) -> None:
-    parser.add_argument("folder", metavar="AGENT", help="a run's folder, or a .safetensors file")
+    parser.add_argument("folder", metavar="AGENT", help="a run's folder, a .safetensors file, or trained/GAME")
     parser.add_argument("--gym-packages", nargs="+", default=[], help="modules to import, and to trust in a file")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--load-best", action="store_true", help="use the best model, not the final one")
@@ -102,7 +102,7 @@ def _enjoy_flags(enjoy: Parser) -> None:
 
     _add_zoo_flags(enjoy, "enjoy")
     add = enjoy.add_argument
-    add("agent", nargs="?", metavar="AGENT", help="a run's folder or a .safetensors file, in place of --env and -f")
+    add("agent", nargs="?", metavar="AGENT", help="a run's folder, a .safetensors file, or trained/GAME")
     enjoy.set_defaults(default_env=DEFAULT_ENV)
     add("--algo", choices=ALGORITHMS, help="default: the one that the folder has runs of")
     add("-f", "--folder", default="logs", help="log folder (default: %(default)s)")
@@ -111,9 +111,12 @@ def _enjoy_flags(enjoy: Parser) -> None:
 
 
 def _eval_flags(score: Parser) -> None:
+    from rl_zoo3.utils import StoreDict
+
     _add_model_flags(score)
     _add_scoring_flags(score, with_defaults=True)
     score.add_argument("--control", action="store_true", help="play on unrelated screens even with --held-episodes 0")
+    score.add_argument("--env-kwargs", nargs="+", action=StoreDict, help="change the environment, as in mode:1")
     score.add_argument("--seed", type=int, default=0, help="seeds the games (0)")
     score.add_argument("--num-threads", type=int, default=1, help="PyTorch threads (1)")
     score.add_argument("--json", metavar="FILE", help="also write every game's score to this file")
@@ -196,6 +199,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             "A setting is name:value, as in gamma:0.9. Values are Python, "
             f"so text needs inner quotes, as in policy:\"'CnnPolicy'\" ({error})"
         ) from error
+    from sb3_dtqn.agents.layout import find_agent
     from sb3_dtqn.config.lookup import split_module
     from sb3_dtqn.config.packaged import register
     from sb3_dtqn.config.spec import check_device
@@ -205,6 +209,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         named = [split_module(env) for env in (given if isinstance(given, list) else [given])]
         args.env = [name for name, _ in named] if isinstance(given, list) else named[0][0]
         args.gym_packages = list(dict.fromkeys([*args.gym_packages, *(each for _, found in named for each in found)]))
+    for name in {"agent", "folder", "trained_agent"} & vars(args).keys() if args.command != "report" else ():
+        setattr(args, name, find_agent(getattr(args, name)))
     check_device(getattr(args, "device", "auto"))
     return args
 
@@ -244,6 +250,7 @@ def _eval(args: argparse.Namespace) -> None:
         device=args.device,
         json_path=args.json,
         control=args.control,
+        env_changes=args.env_kwargs,
         opening=args.opening is not False,
     )
 
@@ -275,13 +282,12 @@ def _dispatch(argv: list[str]) -> None:
         case "export":
             from sb3_dtqn.agents.layout import is_agent_file
             from sb3_dtqn.runs.folder import open_trained
-            from sb3_dtqn.runs.publish import write_agent
-            from sb3_dtqn.viewing.export import export_run
+            from sb3_dtqn.viewing.export import export_agent, export_run
 
             folder = open_trained(args.folder, args.gym_packages)
             model_path = folder.model_path(args.load_best, args.load_checkpoint)
             if is_agent_file(args.out or ""):
-                write_agent(folder, model_path, args.out, args.gym_packages)
+                export_agent(folder, model_path, args.out, args.gym_packages)
             else:
                 export_run(folder, model_path, args.out)
         case "tune":

@@ -1,6 +1,7 @@
 import ast
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -96,7 +97,7 @@ print(sorted({"rl_zoo3", "ray", "optuna", "matplotlib", "numba"} & (set(sys.modu
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(source, tmp_path):
     copy, site = tmp_path / "copy", tmp_path / "site"
-    for name in ("sb3_dtqn", "hyperparams"):
+    for name in ("sb3_dtqn", "hyperparams", "agents"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
@@ -116,4 +117,9 @@ def test_installed_outside_the_checkout(source, tmp_path):
     output = python(site / "bin/sb3-dtqn", "train", *flags, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
     assert f"Config: {site}/sb3_dtqn/hyperparams/dqn/vit.yml" in output
     assert (tmp_path / f"logs/dqn/{BREAKOUT}_1/{BREAKOUT}.zip").exists()
+    snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    shortened = re.sub(r"learn\([\d_]+\)", "learn(600)", snippet)
+    shortened += "import sb3_dtqn; print(sb3_dtqn.__file__, sb3_dtqn.load_agent('trained/Breakout').num_timesteps)"
+    output = python("-c", shortened, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
+    assert "Score" in output and f"{site}/sb3_dtqn/__init__.py" in output
     assert (site / f"sb3_dtqn-{sb3_dtqn.__version__}.dist-info").exists()

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_dtqn.agents import layout
 from sb3_dtqn.agents.build import Builder
 from sb3_dtqn.agents.layout import NETWORK, restore_statistics, under
+from sb3_dtqn.agents.make import ORIGINS, with_an_id
 from sb3_dtqn.config.entry import Entry, ZooSettings, as_meant, setting_names
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.evaluation.play import EPSILON
@@ -21,13 +23,17 @@ class AgentFile:
     """Has those parts of ``RunFolder`` that scoring, watching and exporting use.
 
     :param gym_packages: modules to import, and whose classes the file may name
+    :param env_id: plays this in place of the environment that the file names
     """
 
-    def __init__(self, path: str | Path, gym_packages: Collection[str] = ()) -> None:
+    def __init__(self, path: str | Path, gym_packages: Collection[str] = (), env_id: str | None = None) -> None:
         self.path = Path(path)
-        self.record, self.tensors = record, _ = layout.read(path)
+        record, self.tensors = layout.read(path)
+        self.record = record = replace(record, env=env_id or record.env)
         for package in gym_packages:
             importlib.import_module(package)
+        if record.env == layout.NO_ENV:
+            raise ValueError(f"{path} names no environment, since its own had no id: use load_agent(path, env=...)")
         if record.env not in gym.registry:
             packages = " ".join(map(str, record.gym_packages))
             advice = f"If you trust that code, pass --gym-packages {packages}" if packages else "Try --gym-packages"
@@ -44,17 +50,18 @@ class AgentFile:
             raise ValueError(f"{self.path} holds one model: leave out --load-best and the checkpoint flags")
         return self.path
 
-    def load_model(self, path: Path, device: str = "auto") -> Any:
-        return self.make_model(device, buffer_size=1)
+    def load_model(self, path: Path, device: str = "auto", env: VecEnv | None = None) -> Any:
+        return self.make_model(device, env=env, buffer_size=1)
 
-    def make_model(self, device: str, seed: int = 0, **overrides: Any) -> Any:
+    def make_model(self, device: str, seed: int = 0, env: VecEnv | None = None, **overrides: Any) -> Any:
         """The model, with one environment."""
-        env = self.make_env()
+        env = env or self.make_env()
         with self._blaming_the_file():
             model = self._builder(self.env_kwargs).make_model(env, device=device, seed=seed, **overrides)
             model.q_net.load_state_dict(under(NETWORK, self.tensors))
         model.q_net_target.load_state_dict(model.q_net.state_dict())
         model.num_timesteps, model.exploration_rate = self.record.steps, EPSILON
+        ORIGINS[model] = self.record.env, self.record.settings, self.record.gym_packages
         return model
 
     def make_env(self, **env_kwargs: Any) -> VecEnv:
@@ -80,12 +87,20 @@ class AgentFile:
             raise ValueError(f"The settings in {self.path} don't rebuild its agent: {error}") from error
 
 
-def load_agent(path: str | Path, device: str = "auto", seed: int = 0, gym_packages: Collection[str] = ()) -> Any:
-    """The model in a ``.safetensors`` file that ``sb3-dtqn export`` wrote. Its ``get_env()`` is the game that it plays.
+def load_agent(
+    path: str | Path, device: str = "auto", seed: int = 0, gym_packages: Collection[str] = (), env: Any = None
+) -> Any:
+    """The model in a ``.safetensors`` file. Its ``get_env()`` is the environment that it plays.
 
     Nothing in the file is unpickled, evaluated or imported.
 
+    :param path: a file that ``save_agent`` or ``sb3-dtqn export`` wrote, or a name such as ``"trained/Breakout"``
     :param seed: seeds the game and the global random generators, as a model's ``seed`` does in SB3
     :param gym_packages: modules that you trust, for an agent whose environment, wrappers or network they define
+    :param env: what it is to play in place of its own, as ``make_agent`` takes it. The file's wrappers are added.
     """
-    return AgentFile(path, [gym_packages] if isinstance(gym_packages, str) else gym_packages).make_model(device, seed)
+    path, packages = layout.find_agent(path), [gym_packages] if isinstance(gym_packages, str) else gym_packages
+    if env is None:
+        return AgentFile(path, packages).make_model(device, seed)
+    with with_an_id(env) as env_id:
+        return AgentFile(path, packages, env_id).make_model(device, seed)

@@ -14,11 +14,16 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.agents.trust import with_trusted_classes
 from sb3_dtqn.checks import check_choice, check_format
+from sb3_dtqn.evaluation.published import game_name
 from sb3_dtqn.migrations.models import upgrade_agent_settings
 
 FORMAT = 2
 SUFFIX = ".safetensors"
 ALGORITHMS = ("dtqn", "dqn")
+NO_ENV = ""  # in place of the id of an environment that had none
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the trained agents inside the package; a checkout holds them beside it.
+_TRAINED = _PACKAGE / "trained" if (_PACKAGE / "trained").is_dir() else _PACKAGE.parent / "agents"
 NETWORK, STATISTICS = "q_net.", "normalize."  # how the tensors' names begin
 
 Tensors = dict[str, th.Tensor]
@@ -47,12 +52,25 @@ def is_agent_file(path: str | Path) -> bool:
     return Path(path).suffix.lower() == SUFFIX
 
 
+def find_agent(path: Any) -> Any:
+    """The file of a name such as ``trained/Breakout``, and any other path as it is."""
+    if not str(path).startswith("trained/") or Path(path).exists() or is_agent_file(path):
+        return path
+    packaged = {f"trained/{game_name(file.stem)}": str(file) for file in sorted(_TRAINED.glob(f"*{SUFFIX}"))}
+    check_choice("A packaged agent", str(path), packaged)
+    return packaged[str(path)]
+
+
 def encode(record: Record, tensors: Tensors) -> bytes:
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=th.contiguous_format) for name, tensor in tensors.items()
     }
-    text = json.dumps({"format": FORMAT, **asdict(record)})
-    return safetensors.torch.save(tensors, {"sb3_dtqn": text, "sha256": _checksum(text, tensors)})
+    text = json.dumps({"format": FORMAT, **asdict(record)}, sort_keys=True)
+    content = safetensors.torch.save(tensors, {"sb3_dtqn": text, "sha256": _checksum(text, tensors)})
+    # The library writes the metadata in a random order, and one agent should always be the same bytes.
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    return content[:8] + header.encode().ljust(end - 8) + content[end:]
 
 
 def read(path: str | Path) -> tuple[Record, Tensors]:
@@ -63,7 +81,7 @@ def read(path: str | Path) -> tuple[Record, Tensors]:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             if "sb3_dtqn" not in metadata:
-                raise ValueError(f"{path} holds tensors, but no agent: only `sb3-dtqn export` writes the settings")
+                raise ValueError(f"{path} holds tensors, but no agent: write it with save_agent or `sb3-dtqn export`")
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         stored = json.loads(metadata["sb3_dtqn"])
         check_format(str(path), stored["format"], FORMAT)

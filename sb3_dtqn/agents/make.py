@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
@@ -15,6 +16,8 @@ from sb3_dtqn.config.lookup import split_module
 from sb3_dtqn.sb3.callbacks import attach_callbacks
 
 _OPTIONS = ("algo", "device", "verbose", "vec_env", "tensorboard_log")
+# The id, entry and packages that each living model was made from, which say how to preprocess for it again.
+ORIGINS: WeakKeyDictionary[Any, tuple[str, dict[str, Any], list[str]]] = WeakKeyDictionary()
 
 
 def make_agent(
@@ -35,13 +38,14 @@ def make_agent(
         env_id, options["gym_packages"] = split_module(env_id)
     elif isinstance(env_id, gym.Env) and overrides.setdefault("n_envs", 1) != 1:
         raise ValueError("One environment can't be n_envs of them: give make_agent a function that makes each")
-    with _named(env_id) as name:
+    with with_an_id(env_id) as name:
         builder = Builder(make_spec(name, config, hyperparams=overrides, seed=-1 if seed is None else seed, **options))
         evaluation: Any = builder.give_evaluation_env(builder.callbacks)
         if isinstance(env_id, gym.Env) and evaluation and _is_borrowed(evaluation.eval_env):
             raise ValueError("Evaluating in the one environment would spoil its episodes: give make_agent a function")
         model = builder.make_model(builder.make_env())
     attach_callbacks(model, builder.callbacks)
+    ORIGINS[model] = name, builder.spec.entry.given, list(builder.spec.gym_packages)
     return model
 
 
@@ -57,7 +61,7 @@ class _Borrowed(gym.Wrapper):
 
 
 @contextmanager
-def _named(env: str | gym.Env | Callable[..., gym.Env]) -> Iterator[str]:
+def with_an_id(env: str | gym.Env | Callable[..., gym.Env]) -> Iterator[str]:
     if isinstance(env, str):
         yield env
     elif isinstance(env, gym.Env):

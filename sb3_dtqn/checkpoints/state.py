@@ -5,6 +5,7 @@ import random
 import struct
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -185,3 +186,15 @@ def _set_random_states(model: BaseAlgorithm, states: dict[str, Any]) -> None:
     th.set_rng_state(th.from_numpy(states["torch"]))
     if states["cuda"] is not None and model.device.type == "cuda":
         th.cuda.set_rng_state(th.from_numpy(states["cuda"]), model.device)
+
+
+@contextmanager
+def keeping_random_states() -> Iterator[None]:
+    """Building a model seeds the global generators, which another model may be training with."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with th.random.fork_rng(range(th.cuda.device_count()) if th.cuda.is_initialized() else []):
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)

@@ -73,7 +73,8 @@ class RunFolder:
             values = yaml.load(path.read_bytes(), self.loader)
         except (yaml.YAMLError, ValueError, TypeError, IndexError) as error:  # some from building a cut-off object
             raise ValueError(f"{path} is damaged or cut off, so restore it: {error}") from error
-        if missing := [key for key in required if not isinstance(values, dict) or key not in values]:
+        missing = [key for key in required if key not in values] if isinstance(values, dict) else ["its settings"]
+        if missing:
             raise ValueError(f"{path} is damaged or cut off, so restore it: it lacks {', '.join(missing)}")
         return dict(values)
 
@@ -85,7 +86,7 @@ class RunFolder:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self._read(self.config_file, "policy")
+        return self._read(self.config_file, *([] if self.loader is _InertLoader else ["policy"]))
 
     @property
     def spec(self) -> RunSpec:
@@ -130,8 +131,9 @@ class RunFolder:
             raise ValueError(f"{self.path} has no {path.name}. Its models: {models}")
         return path
 
-    def load_model(self, path: Path, device: str = "auto") -> BaseAlgorithm:
-        return ALGOS[self.args["algo"]].load(path, device=device, buffer_size=1)
+    def load_model(self, path: Path, device: str = "auto", env: VecEnv | None = None) -> BaseAlgorithm:
+        """:param env: a changed environment, to whose number of actions an agent that picks from a list adapts"""
+        return ALGOS[self.args["algo"]].load(path, env, device=device, buffer_size=1)
 
     def import_packages(self) -> None:
         for package in self.args["gym_packages"]:

@@ -29,6 +29,7 @@ from sb3_dtqn.runs.budget import SecondsBar, describe_budget, record_time, spent
 from sb3_dtqn.runs.extension import check_extension, describe_schedules, reopen, with_budget
 from sb3_dtqn.runs.folder import RunFolder
 from sb3_dtqn.runs.logs import RunCheckpointCallback, continue_logs
+from sb3_dtqn.runs.status import StatusLine
 from sb3_dtqn.sb3.logs import numbered_logger
 from sb3_dtqn.sb3.zoo import latest_run_number
 
@@ -204,7 +205,7 @@ def _train(spec: RunSpec, folder: RunFolder, model: Any, callbacks: Sequence[Bas
         with closing(model.env):
             model.learn(
                 spec.n_timesteps - (model.num_timesteps if resumed else 0),
-                callback=[*callbacks, *([progress] if spec.progress else [])],
+                callback=[*callbacks, StatusLine(spec), *([progress] if spec.progress else [])],
                 reset_num_timesteps=not resumed,
                 **logging,
             )

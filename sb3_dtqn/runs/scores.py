@@ -3,21 +3,26 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.agents.describe import describe
 from sb3_dtqn.agents.file import AgentFile
+from sb3_dtqn.agents.layout import shapes
 from sb3_dtqn.checks import check_count
+from sb3_dtqn.config.stored import plain
 from sb3_dtqn.evaluation.baselines import play_baselines
 from sb3_dtqn.evaluation.control import CONTROL, drops_clearly, filmed, has_screen, play_control
 from sb3_dtqn.evaluation.play import Games, action_names, as_scored, play, uses_masks
-from sb3_dtqn.evaluation.starts import RandomOpening, with_opening
+from sb3_dtqn.evaluation.starts import RandomOpening, is_atari, with_opening
 from sb3_dtqn.evaluation.statistics import number
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.runs.folder import RunFolder
+from sb3_dtqn.sb3.models import wrap_as_in_training
 
 FORMAT = 1
 
@@ -35,10 +40,21 @@ def score_run(
     json_path: str | None,
     control: bool = False,
     opening: bool = True,
+    env_changes: dict[str, Any] | None = None,
 ) -> None:
-    """:param control: score an agent that sees a screen on unrelated ones too, even if ``held_games`` is 0"""
+    """Plays the agent and its baselines, prints their table, and may write every score to a file.
+
+    :param control: score an agent that sees a screen on unrelated ones too, even if ``held_games`` is 0
+    :param env_changes: arguments of the environment that replace those of training
+    """
     check_count("--held-episodes", held_games, minimum=0)
-    model, env = folder.load_model(model_path, device), folder.make_env()
+    model, env = folder.load_model(model_path, device), _changed_env(folder, env_changes or {})
+    if env.action_space != model.action_space:
+        model = folder.load_model(model_path, device, env)
+    if env_changes and shapes(wrap_as_in_training(model, env).observation_space) != shapes(model.observation_space):
+        raise ValueError(
+            f"With --env-kwargs the observations are {env.observation_space}, a shape that the agent can't read"
+        )
     print(f"Model: {model_path}, after {model.num_timesteps:,} steps\nNetwork: {describe(model)}", flush=True)
     env = with_opening(env) if opening else env
     names = action_names(env)
@@ -53,8 +69,11 @@ def score_run(
             players[CONTROL] = play_control(env, as_scored(model, env), film, n_games, epsilon, max_steps, seed)
     env.close()
 
-    print(f"{folder.args['env']}: raw scores of whole games, with the agent at epsilon {epsilon:g}")
-    Console().print(_table(players))
+    changes = ", ".join(f"{name}={value!r}" for name, value in (env_changes or {}).items())
+    played = f"{folder.args['env']}, changed from training by {changes}" if changes else folder.args["env"]
+    counted = "games" if is_atari(env) else "episodes"
+    print(f"{played}: raw scores of whole {counted}, with the agent at epsilon {epsilon:g}")
+    Console().print(_table(players, counted))
     print(f"The agent's most-used action is {names[agent.top_action]}, on {agent.top_action_share:.0%} of steps.")
     if agent.collapsed:
         print("Warning: the policy has collapsed onto that action. It may be no better than holding it.")
@@ -65,9 +84,19 @@ def score_run(
             format=FORMAT, env=folder.args["env"], steps=model.num_timesteps, epsilon=epsilon, max_steps=max_steps
         )
         record.update(opening=isinstance(env, RandomOpening), seed=seed, actions=names)
+        record.update(env_changes=plain(env_changes or {}))
         record.update(players={name: asdict(games) for name, games in players.items()})
         with atomic_write(json_path) as file:
             file.write(json.dumps(record).encode() + b"\n")
+
+
+def _changed_env(folder: RunFolder | AgentFile, changes: dict[str, Any]) -> VecEnv:
+    try:
+        return folder.make_env(**changes)
+    except (TypeError, RuntimeError) as error:
+        if not changes:
+            raise
+        raise ValueError(f"{folder.args['env']} can't be made with --env-kwargs {changes}: {error}") from error
 
 
 def _verdict(agent: Games, control: Games) -> str:
@@ -82,10 +111,10 @@ def _verdict(agent: Games, control: Games) -> str:
     return f"{lead} doesn't drop clearly ({change}): the agent may have learned a rhythm and not the game."
 
 
-def _table(players: dict[str, Games]) -> Table:
+def _table(players: dict[str, Games], counted: str) -> Table:
     held = [name for name in players if name.startswith("hold ")]
-    table = Table("Player", caption="Below the line: the games that chose the held action." if held[1:] else None)
-    for heading in ("Games", "Lowest", "Highest", "Mean", "Capped"):
+    table = Table("Player", caption=f"Below the line: the {counted} that chose the held action." if held[1:] else None)
+    for heading in (counted.title(), "Lowest", "Highest", "Mean", "Capped"):
         table.add_column(heading, justify="right")
     scored = sorted((name for name in players if name not in held[1:]), key=lambda name: not name.startswith("agent"))
     for name in [*scored, *held[1:]]:

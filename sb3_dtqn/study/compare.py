@@ -1,5 +1,6 @@
 """``sb3-dtqn compare``: runs what a study's folder still lacks, then reports on it."""
 
+import re
 import signal
 import time
 from contextlib import closing, suppress
@@ -13,6 +14,7 @@ from sb3_dtqn.checks import check_count
 from sb3_dtqn.report.write import write_report
 from sb3_dtqn.runs.budget import whole_budget
 from sb3_dtqn.runs.grid import Grid, Job
+from sb3_dtqn.runs.status import INTERVAL, PREFIX
 from sb3_dtqn.study.estimate import print_estimates
 from sb3_dtqn.study.plan import check_folder, plan
 from sb3_dtqn.study.presets import describe_protocol
@@ -66,7 +68,11 @@ def _watch(grid: Grid, jobs: list[Job], workers: LocalWorkers | RayWorkers) -> N
     try:
         with closing(workers), Progress(*columns) as progress:
             overall = progress.add_task("Runs", total=len(jobs))
+            shown = time.monotonic()
             while left:
+                if time.monotonic() > shown + INTERVAL:
+                    shown = time.monotonic()
+                    progress.console.out(_status(left, len(jobs)), highlight=False)
                 for job, ending in workers.poll().items():
                     if not job.scores.exists() and not job.error.exists():
                         job.folder.mkdir(parents=True, exist_ok=True)
@@ -89,3 +95,13 @@ def _watch(grid: Grid, jobs: list[Job], workers: LocalWorkers | RayWorkers) -> N
         raise
     finally:
         signal.signal(signal.SIGTERM, theirs)
+
+
+def _status(left: dict[Job, TaskID | None], n_jobs: int) -> str:
+    """The last line of progress of each run that is under way."""
+    lines = [f"{PREFIX}{n_jobs - len(left)} of {n_jobs} runs have ended"]
+    for job in (job for job, bar in left.items() if bar is not None):
+        with suppress(OSError):
+            own = re.findall(f"^{PREFIX}(.*)", (job.folder / "log.txt").read_text("utf-8", "replace"), re.MULTILINE)
+            lines += [f"  {job}: {line}" for line in own[-1:]]
+    return "\n".join(lines)

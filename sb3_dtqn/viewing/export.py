@@ -1,9 +1,10 @@
-"""``sb3-dtqn export``: a Q-network as ONNX, from raw observations to Q-values, at any batch size."""
+"""``sb3-dtqn export``: a Q-network as ONNX, from raw observations to Q-values, or a run's agent as one file."""
 
 import json
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import closing
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,12 +13,17 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from torch import nn
 
 from sb3_dtqn.actions import Choices
+from sb3_dtqn.agents import layout
 from sb3_dtqn.agents.describe import q_network
 from sb3_dtqn.agents.file import AgentFile
 from sb3_dtqn.agents.pretrained import as_named
+from sb3_dtqn.agents.save import write_agent
+from sb3_dtqn.checks import check_choice
+from sb3_dtqn.config.entry import apply_flags
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.runs.folder import RunFolder
 from sb3_dtqn.spaces import ListSpace
@@ -109,3 +115,14 @@ def export_run(run: RunFolder | AgentFile, model_path: Path, path: str | None) -
     }
     out = Path(path) if path else model_path.with_suffix(".onnx")
     export_onnx(run.load_model(model_path, "cpu"), out, preprocessing)
+
+
+def export_agent(run: RunFolder | AgentFile, model_path: Path, path: str, gym_packages: Collection[str] = ()) -> None:
+    if isinstance(run, AgentFile):
+        raise ValueError(f"{run.path} is in that format already: copy it, or export it to a file ending in .onnx")
+    check_choice("To export as .safetensors, the run's algorithm", run.args["algo"], layout.ALGORITHMS)
+    with closing(run.make_env()) as env:
+        model, packages = run.load_model(model_path, "cpu"), [*run.args["gym_packages"], *gym_packages]
+        write_agent(
+            model, unwrap_vec_normalize(env), str(run.args["env"]), apply_flags(run.config, run.args), packages, path
+        )

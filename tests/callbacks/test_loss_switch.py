@@ -48,7 +48,7 @@ def test_a_td_error_of_three(loss, expected):
 def test_a_switch_changes_the_weights_and_is_logged(tmp_path, capsys):
     model = small(tensorboard_log=str(tmp_path), verbose=1).learn(200, DTQNCallback(**EAGER), log_interval=1)
     unswitched = small().learn(200, DTQNCallback())
-    assert unswitched.loss_switches == () and not th.equal(weights(model), weights(unswitched))
+    assert unswitched.loss_switches == [] and not th.equal(weights(model), weights(unswitched))
     assert [(switch["step"], switch["loss"]) for switch in model.loss_switches] == [(60, "mse")]
     assert "Switched to mse at step 60: the loss is flat" in capsys.readouterr().out
     events = EventAccumulator(str(tmp_path / "DQN_1")).Reload()

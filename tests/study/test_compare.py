@@ -96,7 +96,7 @@ def test_the_zoos_ppo_is_a_config_like_any_other():
 
 
 def test_the_papers_grid():
-    with patch("sb3_dtqn.study.compare.print_estimates") as estimates, patch("sb3_dtqn.runs.grid.checked"):
+    with patch("sb3_dtqn.study.compare.print_estimates") as estimates, patch("sb3_dtqn.study.plan.checked"):
         cli("compare", "--paper", "--dry-run")
     grid, jobs, _ = estimates.call_args.args
     assert (len(jobs), grid.seeds, grid.eval_episodes, grid.epsilon) == (12, [42], 5, 0)

@@ -1,0 +1,128 @@
+"""Writing an agent to a ``.safetensors`` file."""
+
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+from stable_baselines3 import DQN
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+
+from sb3_dtqn.actions import Choices
+from sb3_dtqn.agents import layout
+from sb3_dtqn.agents.file import AgentFile
+from sb3_dtqn.agents.layout import NETWORK, STATISTICS, Record, shapes
+from sb3_dtqn.agents.make import ORIGINS
+from sb3_dtqn.agents.pretrained import OPTIMIZER, as_named, network_of
+from sb3_dtqn.agents.trust import foreign_modules
+from sb3_dtqn.checkpoints.state import keeping_random_states
+from sb3_dtqn.config.stored import plain
+from sb3_dtqn.envs.guard import Guard
+from sb3_dtqn.envs.masks import FinalMasks
+from sb3_dtqn.envs.usable import PadLists
+from sb3_dtqn.files import atomic_write
+from sb3_dtqn.learning.dtqn import DTQN
+from sb3_dtqn.replay.buffer import SequentialReplayBuffer
+from sb3_dtqn.sb3.wrappers import stack_depth
+
+# They change nothing in how an agent plays, and most can hold code.
+_LEFT_OUT = (
+    "callback monitor_kwargs learning_rate n_timesteps n_envs bf16 compile "
+    "replay_buffer_class replay_buffer_kwargs optimize_memory_usage"
+)
+_SHAPING = "dueling loss value_range n_bins action_parts habit_noise action_masking gamma gap_weight"  # DTQN's outputs
+_UNASKED = (Monitor, Guard, FinalMasks, OrderEnforcing, PassiveEnvChecker, TimeLimit)  # they come back by themselves
+
+
+def save_agent(model: DQN, path: str | Path, gym_packages: Collection[str] = ()) -> None:
+    """Writes what ``load_agent`` reads: a ``DTQN``'s or ``DQN``'s network, and what it plays. It holds no pickle.
+
+    If the environment has no id, or wrappers that no config named, whoever loads the file must give it one.
+
+    :param gym_packages: the modules that register its environment, which are named to whoever loads it
+    """
+    if not isinstance(model, DQN):
+        raise ValueError(f"save_agent takes a DTQN or a DQN, not {type(model).__name__}")
+    if not layout.is_agent_file(path):
+        raise ValueError(f"An agent's file must end in {layout.SUFFIX}, unlike {path}")
+    env_id, entry, packages = ORIGINS.get(model) or (*_how_made(model.get_env()), [])
+    env_id = env_id if env_id in gym.registry else layout.NO_ENV
+    packages = [*packages, *([gym_packages] if isinstance(gym_packages, str) else gym_packages)]
+    write_agent(model, model.get_vec_normalize_env(), env_id, entry, packages, path)
+
+
+def _how_made(env: VecEnv | None) -> tuple[str, dict[str, Any]]:
+    """The id and the entry that would make this environment again, as far as it shows them."""
+    if env is None:
+        return layout.NO_ENV, {}
+    entry: dict[str, Any] = {"frame_stack": depth} if (depth := stack_depth(env)) > 1 else {}
+    if env.has_attr("game_spec"):
+        spec, sprites = env.get_attr("game_spec", 0)[0], env.has_attr("sprite_settings")
+        arguments = env.get_attr("sprite_settings", 0)[0] if sprites else vars(env.get_attr("protocol", 0)[0])
+        entry["env_wrapper"] = [{f"sb3_dtqn.{'AtariSprites' if sprites else 'AtariPreprocessing'}": arguments}]
+    else:
+        layer: Any = env.unwrapped.envs[0] if isinstance(env.unwrapped, DummyVecEnv) else None
+        while isinstance(layer, (*_UNASKED, PadLists)):
+            layer = layer.env
+        if layer is None or isinstance(layer, gym.Wrapper) or (spec := layer.spec) is None:
+            return layout.NO_ENV, entry
+    usual = gym.registry[spec.id].kwargs if spec.id in gym.registry else {}
+    changed = {key: value for key, value in spec.kwargs.items() if key != "render_mode" and value != usual.get(key)}
+    return spec.id, {**entry, "env_kwargs": changed}
+
+
+def write_agent(
+    model: Any, normalize: VecNormalize | None, env_id: str, entry: Mapping[str, Any], packages: list[str], path: Any
+) -> None:
+    """Writes the file only once a draft of it has rebuilt the network."""
+    algo = "dtqn" if isinstance(model, DTQN) else "dqn"
+    settings = _settings(entry, model, algo, normalize)
+    packages = list(dict.fromkeys([*packages, *foreign_modules(settings)]))
+    observations, n_actions = shapes(model.observation_space), Choices(model.action_space).n_columns
+    record = Record(env_id, algo, model.num_timesteps, settings, observations, n_actions, packages)
+    parts = {NETWORK: model.q_net.state_dict(), STATISTICS: layout.statistics_of(normalize)}
+    content = layout.encode(record, {prefix + name: part[name] for prefix, part in parts.items() for name in part})
+    with tempfile.TemporaryDirectory() as scratch, keeping_random_states():
+        (draft := Path(scratch, "agent.safetensors")).write_bytes(content)
+        try:
+            if env_id:
+                AgentFile(draft, packages).load_model(draft, "cpu").env.close()
+            else:
+                record.trusted_settings(draft, packages)
+        except ValueError as error:
+            cause = str(error).replace(str(draft), "the file")
+            raise ValueError(f"This agent can't be exported as .safetensors: {cause}") from error
+    with atomic_write(path) as file:
+        file.write(content)
+    plays = env_id or "your environment"
+    print(f"Saved {path} ({len(content) / 1e6:.1f} MB): the agent for {plays} after {record.steps:,} steps")
+    if not env_id:
+        print("The file can't name that environment, so load it with load_agent(path, env=...)")
+    if packages:
+        print(f"Whoever loads it must pass --gym-packages {' '.join(packages)}")
+
+
+def _settings(entry: Mapping[str, Any], model: Any, algo: str, normalize: Any) -> dict[str, Any]:
+    """The entry's, with what a config may give as Python taken from the objects that it made."""
+    settings = {key: value for key, value in entry.items() if key not in _LEFT_OUT.split()}
+    network = network_of(model, algo)
+    network["policy_kwargs"] = {key: value for key, value in network["policy_kwargs"].items() if key not in OPTIMIZER}
+    settings.update(network, normalize=False)
+    if algo == "dtqn":  # what the model made of these, whatever a later release would
+        settings.update({name: getattr(model, name) for name in _SHAPING.split()})
+    if normalize is not None and normalize.norm_obs:
+        kept = {name: getattr(normalize, name) for name in ("clip_obs", "epsilon", "norm_obs_keys")}
+        settings["normalize"] = {**kept, "norm_reward": False}
+    if model.replay_buffer_class is SequentialReplayBuffer:  # SB3's would ask for gigabytes
+        settings["replay_buffer_class"] = SequentialReplayBuffer
+    else:
+        settings.update(buffer_size=min(model.buffer_size, 10_000))
+    for key, value in settings.items():
+        try:
+            settings[key] = plain(as_named(value))
+        except ValueError as error:
+            raise ValueError(f"This agent can't be exported as .safetensors, because of its {key}. {error}") from error
+    return settings

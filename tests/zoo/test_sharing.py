@@ -1,0 +1,90 @@
+"""Agents that are saved from Python, scored in changed environments, and watched while they train."""
+
+import json
+import re
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3 import DQN, PPO
+
+from examples.knapsack import Knapsack
+from sb3_dtqn import DTQN, HistoryWrapper, load_agent, make_agent, make_atari, save_agent
+from tests.helpers import BREAKOUT, Toy, cli, refused, small, weights
+
+FILE = "agent.safetensors"
+MODELS = {
+    "config": lambda: make_agent(BREAKOUT, n_envs=1),
+    "id": lambda: small(DTQN, loss="hl_gauss", value_range=(0, 9), n_bins=5),
+    "stock": lambda: small(DQN, gym.make("FrozenLake-v1", map_name="8x8")),
+    "pixels": lambda: small(DTQN, make_atari(BREAKOUT, show_action=True), "CnnPolicy"),
+    "sprites": lambda: small(DTQN, make_atari(BREAKOUT, observation="sprites", max_sprites=9), "AutoPolicy"),
+    "masks in the info": lambda: make_agent("Taxi-v4"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_load_agent_reads_what_save_agent_writes(name):
+    save_agent(model := MODELS[name]().learn(24), FILE)
+    loaded = load_agent(FILE, device="cpu")
+    assert type(loaded) is type(model) and loaded.observation_space == model.observation_space
+    seen = model.policy.obs_to_tensor(loaded.get_env().reset())[0]
+    assert th.equal(loaded.q_net(seen), model.q_net(seen))
+
+
+@pytest.mark.parametrize(
+    "make", [Knapsack, lambda: HistoryWrapper(gym.make("CartPole-v1"), 3)], ids=["no id", "wrapped"]
+)
+def test_an_environment_that_the_file_cannot_name_is_asked_for(make):
+    model = make_agent(make) if make is Knapsack else small(DTQN, make(), "HistoryPolicy")
+    save_agent(model.learn(24), FILE)
+    with pytest.raises(ValueError, match=r"load_agent\(path, env=...\)"):
+        load_agent(FILE)
+    assert th.equal(weights(load_agent(FILE, "cpu", env=make)), weights(model))
+
+
+def test_the_same_agent_gives_the_same_bytes_and_saving_leaves_training_as_it_was():
+    model, twin = (small(DTQN).learn(24) for _ in range(2))
+    state, files = (np.random.get_state()[2], th.get_rng_state()), set()
+    for each in [model, twin] * 4:
+        save_agent(each, FILE)
+        files.add(Path(FILE).read_bytes())
+    assert len(files) == 1 and state[0] == np.random.get_state()[2] and th.equal(state[1], th.get_rng_state())
+    save_agent(load_agent(FILE), "again.safetensors")
+    assert {Path("again.safetensors").read_bytes()} == files
+
+
+def test_what_cannot_be_saved_is_named():
+    with pytest.raises(ValueError, match="a DTQN or a DQN, not PPO"):
+        save_agent(PPO("MlpPolicy", Toy()), FILE)
+    with pytest.raises(ValueError, match=r"must end in \.safetensors"):
+        save_agent(small(DTQN), "agent.zip")
+
+
+def test_a_packaged_agent_plays_by_its_name(capsys):
+    cli("enjoy", "trained/Breakout", "-n", 5, "--video", "out.gif")
+    assert Path("out.gif").exists() and "'trained/Asteroids', 'trained/Breakout'" in refused(
+        capsys, "eval", "trained/Pong"
+    )
+
+
+@pytest.mark.parametrize("agent", ["logs/dtqn/Sack-v0_1", FILE])
+def test_eval_plays_a_longer_list_and_says_so(agent, monkeypatch, capsys):
+    monkeypatch.setitem(gym.registry, "Sack-v0", gym.envs.registration.EnvSpec("Sack-v0", Knapsack))
+    cli("train", "--env", "Sack-v0", "-n", 16, "--env-kwargs", "fewest:3", "most:5", "--no-progress")
+    cli("export", "logs/dtqn/Sack-v0_1", "-o", FILE)
+    cli("eval", agent, "--env-kwargs", "fewest:40", "most:40", "--held-episodes", 0, "--json", "scores.json")
+    scores = json.loads(Path("scores.json").read_text())
+    assert scores["env_changes"] == dict(fewest=40, most=40) and len(scores["actions"]) == 40
+    assert (
+        "Sack-v0, changed from training by fewest=40, most=40: raw scores of whole episodes" in capsys.readouterr().out
+    )
+    assert "gravity" in refused(capsys, "eval", agent, "--env-kwargs", "gravity:3")
+
+
+def test_a_run_shows_its_score_and_the_time_left_without_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr("sb3_dtqn.runs.status.INTERVAL", 0)
+    cli("train", "--env", "CartPole-v1", "-n", 400, "--verbose", 0)
+    assert re.search(r"Progress: step 400 \(100%\), recent score [\d.]+, about 0:00:00 left", capsys.readouterr().out)
