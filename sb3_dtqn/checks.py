@@ -48,7 +48,7 @@ def check_fraction(name: str, value: float) -> None:
 
 
 def check_limit(name: str, value: int, limit: int, nbytes: float) -> None:
-    """For a count that nobody needs so high, and that would take ``nbytes``. docs/limits.md lists the limits."""
+    """For a count that nobody needs so high, and that would take ``nbytes``. docs/formats.md lists the limits."""
     if value > limit:
         raise ValueError(
             f"{name} is {value:,}, which would take about {decimal(int(nbytes))} of memory. The limit is {limit:,}"

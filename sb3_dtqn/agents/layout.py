@@ -1,4 +1,4 @@
-"""A trained agent in one ``.safetensors`` file: tensors, and a record in JSON. docs/agents.md has the layout."""
+"""A trained agent in one ``.safetensors`` file: tensors, and a record in JSON. docs/formats.md has the layout."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""The files of a run's checkpoints. A checkpoint exists once its manifest does; docs/checkpoints.md has the format."""
+"""The files of a run's checkpoints. A checkpoint exists once its manifest does; docs/formats.md has the format."""
 
 import json
 import zlib

@@ -5,6 +5,7 @@ from ast import literal_eval
 from collections.abc import Mapping
 from contextlib import suppress
 from inspect import Parameter, signature
+from math import inf
 from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -13,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.config.packaged import register
 from sb3_dtqn.envs.make import MAX_ENVS
-from sb3_dtqn.learning.settings import DQNSettings, DTQNSettings, Rate, Schedule
+from sb3_dtqn.learning.settings import DQNSettings, DTQNSettings, Schedule
 from sb3_dtqn.typed import Count, Flag, Keywords, Settings, at_most, check_keys, copied
 
 MAX_FRAME_STACK = 4096
@@ -21,7 +22,9 @@ SCHEDULES = ("learning_rate", "clip_range")
 _GIVEN_BY_FLAGS = {"env", "seed", "device", "verbose", "tensorboard_log", "_init_setup_model"}
 # The zoo takes any prefix for `lin_`, so that `cos_1e-3` would silently fall in a straight line.
 _Falling = Annotated[str, Field(pattern=r"^lin_(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")]
-_Rate = Annotated[Rate | Schedule | _Falling, "a number such as 1e-4, or lin_1e-4 to fall to zero"]
+_Rate = Annotated[
+    Annotated[float, Field(ge=0, lt=inf)] | Schedule | _Falling, "a number such as 1e-4, or lin_1e-4 to fall to zero"
+]
 _Code = Annotated[str, Field(pattern=r"^\s*(dict|\{)")]
 _Parts = Annotated[Any, "a class's dotted name with any arguments beneath it, or a list of those"]
 
@@ -111,7 +114,7 @@ def _as_meant(value: Any) -> Any:
     if isinstance(value, str):
         with suppress(ValueError, SyntaxError):
             value = literal_eval(value) if re.fullmatch(r"None|\(.*\)", value) else float(value)
-    if isinstance(value, float) and value.is_integer():
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**63:
         return int(value)
     return list(value) if isinstance(value, tuple) else value
 

@@ -61,7 +61,7 @@ class _FindSprites(MaxAndSkipEnv):
 
 
 class AtariSprites(AtariRules):
-    """Observes a table with a row for each sprite on the screen, every four frames. docs/sprites.md has its columns.
+    """Observes a table with a row for each sprite on the screen, every four frames. docs/atari.md has its columns.
 
     It reads only the screen, and knows nothing of any one game. The last row holds the last four actions.
 

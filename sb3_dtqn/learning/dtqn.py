@@ -179,8 +179,8 @@ class DTQN(DQN, WholeSteps, AnyDiscreteActions):
         resets = reset_num_timesteps or self._last_obs is None
         if reset_num_timesteps:
             self.explorer.waited = 0.0
-        if self.explorer.habits and resets:
-            self.explorer.habits.start(self.n_envs)
+        if resets:
+            self.explorer.start(self.n_envs)
         self._count_given_rewards()
         ready = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         self._reader = MaskReader(cast(VecEnv, self.env))
@@ -245,14 +245,14 @@ class DTQN(DQN, WholeSteps, AnyDiscreteActions):
         explorer = self.explorer
         at_random = explorer.is_warming_up(self.num_timesteps, self._current_progress_remaining)
         with self.update.precision():
-            if not (self.action_masking or explorer.habits):
+            if not (self.action_masking or explorer.habits or self.settings.longest_hold > 1):
                 return super()._sample_action(self.num_timesteps + at_random, *args, **kwargs)
             values = np.zeros((self.n_envs, explorer.choices.n_columns))
             if not at_random:
                 values = self._values(partial(q_values, self.q_net), self._last_obs)[0]
                 values = explorer.habits.perturb(values) if explorer.habits else values
         masks = self._reader.everything() if self._legal is None else self._legal
-        actions = explorer.choose(values, masks, 1.0 if at_random else self.exploration_rate)
+        actions = explorer.act(values, masks, 1.0 if at_random else self.exploration_rate)
         return actions, actions
 
     def _store_transition(

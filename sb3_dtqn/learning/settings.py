@@ -98,6 +98,8 @@ class DTQNSettings(DQNSettings, title="DTQN"):
     """That gap comes from the online network, which saves a pass through the target network."""
     warm_up_rewards: Natural = 0
     """The warm-up goes on until so many rewards weren't zero, but for at most half of the run."""
+    longest_hold: Annotated[Count, at_most(1_000_000, 8)] = 1
+    """A random action is held for up to so many steps, and mostly for few. Epsilon stays the share of random steps."""
     action_masking: Flag | None = None
     """The agent keeps to legal actions. By default it does so if the environment has masks."""
     bf16: Flag | Literal["auto"] = False

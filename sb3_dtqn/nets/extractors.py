@@ -89,7 +89,7 @@ class ConvDTQNExtractor(_OnPatches):
 
 class DCQNSettings(StemOptions, Dense):
     batch_norm: Flag = False
-    """Whether batch norm replaces a group norm of each sample."""
+    """For DCQN: whether batch norm replaces a group norm of each sample."""
 
 
 class DCQNExtractor(BaseFeaturesExtractor):

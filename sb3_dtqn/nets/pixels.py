@@ -91,7 +91,7 @@ class ProjectionTokenizer(Tokenizer):
         centre_pixels: Flag = False
         """Whether pixels are mapped to -1..1."""
         standardise: Flag = False
-        """Whether each pixel is scaled by its own mean and spread. Otherwise a still background drowns what moves."""
+        """For the projection: each pixel is scaled by its own mean and spread, or a still background drowns motion."""
 
     def __init__(self, space: spaces.Space, width: int, options: Options) -> None:
         super().__init__()

@@ -75,7 +75,7 @@ class SpriteTokenizer(Tokenizer):
 
 class SpriteLayers(Layers):
     attending: Count = 12
-    """So many of the liveliest sprites attend to all the others, and are read out."""
+    """For sprites: so many of the liveliest attend to all the others, and are read out."""
 
 
 class SpriteDTQNExtractor(Transformer):

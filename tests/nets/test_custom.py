@@ -1,10 +1,14 @@
+import textwrap
+
 import pytest
 import torch as th
 from gymnasium import spaces
 from torch import nn
 
 from sb3_dtqn import DTQN, TokenDTQNExtractor
-from tests.helpers import Toy, small, weights
+from sb3_dtqn.nets.kinds import KINDS
+from sb3_dtqn.nets.tokens import Tokenizer, Tokens
+from tests.helpers import ROOT, Toy, small, weights
 
 
 def one_token_a_number(space, width):
@@ -29,3 +33,17 @@ def test_a_users_tokenizer_trains_and_loads():
 def test_tokens_of_the_wrong_shape_are_named():
     with pytest.raises(ValueError, match=r"\(1, tokens, 32\), not \(1, 32\)"):
         TokenDTQNExtractor(spaces.Box(0, 1, (3,)), lambda space, width: nn.Linear(3, width))
+
+
+def test_the_manuals_new_kind_of_token_is_one_class_and_one_line(monkeypatch):
+    page, names = (
+        (ROOT / "docs/architecture.md").read_text(),
+        dict(nn=nn, spaces=spaces, Tokenizer=Tokenizer, Tokens=Tokens),
+    )
+    exec(textwrap.dedent(page[page.index("    class BitTokenizer") : page.index("    KINDS = ")]), names)
+    for kind, tokenizer in {"bits": names["BitTokenizer"], **KINDS}.items():
+        monkeypatch.delitem(KINDS, kind, raising=False)
+        monkeypatch.setitem(KINDS, kind, tokenizer)
+    for space in (spaces.MultiBinary(5), spaces.Dict(bits=spaces.MultiBinary(5), speed=spaces.Box(0, 1, (2,)))):
+        small(DTQN, Toy(space), "AutoPolicy").learn(24).save("model")
+        assert type(DTQN.load("model").q_net.features_extractor.tokenizers[0]) is names["BitTokenizer"]

@@ -1,0 +1,65 @@
+"""Writes docs/reference.md from the typed settings. Run it after you change one."""
+
+from pathlib import Path
+from typing import Any
+
+import sb3_dtqn
+from sb3_dtqn.config.entry import ZooSettings
+from sb3_dtqn.learning.settings import DTQNSettings
+from sb3_dtqn.nets.extractors import DCQNSettings
+from sb3_dtqn.nets.grids import GridTokenizer
+from sb3_dtqn.nets.history import HistoryExtractor
+from sb3_dtqn.nets.picking import Picks
+from sb3_dtqn.nets.pixels import PatchTokenizer, ProjectionTokenizer
+from sb3_dtqn.nets.rows import RowTokenizer
+from sb3_dtqn.nets.sprites import SpriteLayers
+from sb3_dtqn.typed import Settings
+
+PAGE = Path(__file__).parents[1] / "docs/reference.md"
+INTRODUCTION = """# Settings
+
+`scripts/reference.py` writes this page from the code. A wrong value raises a `ValueError` that says what the setting
+takes. `sb3-dtqn COMMAND --help` lists the flags of a command.
+"""
+SECTIONS: list[tuple[str, str, list[type[Settings]]]] = [
+    (
+        "DTQN",
+        "These are the constructor's defaults, which a config replaces. DQN's other arguments work too.",
+        [DTQNSettings],
+    ),
+    ("A config's entry", "Beside `policy` and the algorithm's arguments, an entry takes these.", [ZooSettings]),
+    (
+        "Layers",
+        "These and the next three tables' settings go in `features_extractor_kwargs`. `features_dim` replaces the "
+        "last default width of `dense`. Networks without attention take only the first three.",
+        [SpriteLayers],
+    ),
+    ("Images", "", [PatchTokenizer.Options, ProjectionTokenizer.Options, DCQNSettings]),
+    ("Grids", "", [GridTokenizer.Options]),
+    ("Tables and lists", "They take the first two settings of grids too.", [RowTokenizer.Options]),
+    ("Picks", "These go in `policy_kwargs=dict(picks=dict(...))`.", [Picks]),
+]
+PRESETS: list[Any] = [
+    getattr(sb3_dtqn, f"{name}Extractor") for name in ("SpriteDTQN", "ConvDTQN", "DTQN", "ProjectionDTQN", "DCQN")
+]
+PRESETS += [sb3_dtqn.GridDTQNExtractor, HistoryExtractor]
+
+
+def page() -> str:
+    lines, shown = [INTRODUCTION], set()
+    for title, lead, kinds in SECTIONS:
+        lines += [f"## {title}\n", *([f"{lead}\n"] if lead else []), "| Setting and default | Meaning |", "|---|---|"]
+        for name, field in (item for kind in kinds for item in kind.model_fields.items()):
+            if field.description and (name, field.description) not in shown:
+                shown.add((name, field.description))
+                lines.append(f"| `{name}={field.default!r}` | {' '.join(field.description.split())} |")
+        lines.append("")
+    lines += ["## Presets\n", "Each extractor changes these defaults. Tables, lists and Dicts do as grids do.\n"]
+    for extractor in PRESETS:
+        own = ", ".join(f"`{name}={value!r}`".replace(" ", "") for name, value in extractor.presets["small"].items())
+        lines.append(f"- `{extractor.__name__}`: {own}")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
