@@ -62,7 +62,7 @@ class Explorer:
         return actions
 
     def act(self, values: np.ndarray, masks: np.ndarray, epsilon: float) -> np.ndarray:
-        """As ``choose``, in training. Holding an action gets further than dithering (Dabney et al., arXiv 2006.01782)."""
+        """As ``choose``, in training. Holding an action gets further than dithering (arXiv 2006.01782)."""
         if self.settings.longest_hold == 1:
             return self.choose(values, masks, epsilon)
         if len(self.steps_left) != len(masks):  # a loaded model that goes on in its episodes
