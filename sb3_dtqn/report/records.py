@@ -9,7 +9,7 @@ import warnings
 import zipfile
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,17 @@ class Record:
         return (self.top_action_share or 0) >= COLLAPSE_SHARE
 
 
+class _ReportedRun(RunFolder):
+    """A run that is only read about, so its settings needn't be enough to build an agent."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, trusted=False)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self._read(self.config_file)
+
+
 def read_records(root: Path) -> list[Record]:
     """Every run under the folder, and every one that a study there has yet to start."""
     if not root.is_dir():
@@ -72,7 +83,7 @@ def read_records(root: Path) -> list[Record]:
         for job in grid.jobs(study):
             record = Record(job.config, job.env, job.seed, job.folder.relative_to(root).as_posix())
             if job.run is not None:
-                _read_run(record, RunFolder(job.run, trusted=False), job.scores, baselines_path(grid, job))
+                _read_run(record, _ReportedRun(job.run), job.scores, baselines_path(grid, job))
             config = grid.configs[job.config]
             record.settings = [config["algo"], config["entries"][job.env], grid.vec_env, grid.epsilon, grid.max_steps]
             record.settings.append(_time_budget(vars(grid)))
@@ -84,7 +95,7 @@ def read_records(root: Path) -> list[Record]:
     for run in RunFolder.under(root):
         if not any(run.is_relative_to(study / "runs") for study in studies):
             records.append(Record("", "", None, run.relative_to(root).as_posix()))
-            _read_run(records[-1], folder := RunFolder(run, trusted=False), folder.scores_file)
+            _read_run(records[-1], folder := _ReportedRun(run), folder.scores_file)
     if not records:
         raise ValueError(f"There is no run under {root}: give a study's folder, or a log folder such as logs")
     _tell_settings_apart(records)
