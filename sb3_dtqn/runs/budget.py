@@ -1,10 +1,18 @@
 """How long a run trains: so many steps, or so many minutes by one clock."""
 
 import json
+import os
+import platform
+from pathlib import Path
 from typing import Any
 
+import ale_py
+import gymnasium as gym
+import stable_baselines3 as sb3
+import torch as th
 from stable_baselines3.common.callbacks import ProgressBarCallback, tqdm
 
+from sb3_dtqn import __version__
 from sb3_dtqn.callbacks.minutes import seconds_trained
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.files import atomic_write
@@ -42,10 +50,31 @@ class SecondsBar(ProgressBarCallback):
 
 
 def record_time(spec: RunSpec, model: Any, folder: RunFolder) -> None:
-    """Says what the run really took. One that a release without a stopwatch began has nothing to say."""
+    """Says what the run really took, and on what. One that a release without a stopwatch began has nothing to say."""
     if seconds := seconds_trained(model):
         record = dict(format=1, minutes=spec.minutes, clock=spec.clock, steps=model.num_timesteps, seconds=seconds)
         with atomic_write(folder.time_file) as file:
-            file.write(json.dumps(record).encode() + b"\n")
+            file.write(json.dumps({**record, "machine": _machine(model.device)}).encode() + b"\n")
         times = " and ".join(f"{value / 60:.2f} minutes of {clock} time" for clock, value in seconds.items())
         print(f"Trained for {model.num_timesteps:,} steps, in {times}")
+
+
+def _machine(device: th.device) -> dict[str, Any]:
+    """For a report's methods, which may be written on another machine."""
+    cpuinfo = Path("/proc/cpuinfo")  # on Linux, `platform` knows only the architecture
+    lines = cpuinfo.read_text(errors="replace").splitlines() if os.access(cpuinfo, os.R_OK) else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "versions": {
+            "sb3_dtqn": __version__,
+            "Stable-Baselines3": sb3.__version__,
+            "PyTorch": th.__version__,
+            "Gymnasium": gym.__version__,
+            "ale-py": ale_py.__version__,
+            "Python": platform.python_version(),
+        },
+        "cpu": next(names, platform.processor() or platform.machine()),
+        "cores": os.cpu_count(),
+        "threads": th.get_num_threads(),
+        "device": th.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+    }
