@@ -3,10 +3,11 @@
 from sb3_dtqn.evaluation.benchmarks import BENCHMARKS, Benchmark
 from sb3_dtqn.evaluation.published import game_name, human_normalised
 from sb3_dtqn.evaluation.statistics import bootstrap
-from sb3_dtqn.report.cells import EMPTY, Cell, Cells, poolable, sources_of
+from sb3_dtqn.report.cells import EMPTY, Cell, Cells, comparable, poolable, sources_of
 from sb3_dtqn.report.formats import span
-from sb3_dtqn.report.records import Record
+from sb3_dtqn.report.records import STICKY, Record
 from sb3_dtqn.report.tables import INTERVALS, Row, Table, mark_best, sprite_note
+from sb3_dtqn.report.wording import budget_note
 
 _BOLD = "The best of the configs here is in bold."
 _ASPECTS = {
@@ -27,18 +28,24 @@ def benchmark_tables(games: Cells) -> list[Table]:
         entrants = poolable({env: games[env] for env in envs})
         cells = {name: [games[env].get(name, EMPTY) for env in envs] for name, pooled in entrants.items() if pooled}
         rows = [_score_row(benchmark, name, envs, own) for name, own in cells.items()]
-        for column in benchmark.measures:
-            mark_best(rows, column)
+        if comparable(cell for own in cells.values() for cell in own):
+            for column in benchmark.measures:
+                mark_best(rows, column)
         rows += [
             {**_blank(benchmark), **row, "player": f"{row['player']} (published)"} for row in benchmark.published()
         ]
         runs = [run for own in cells.values() for cell in own for run in cell.scored]
         protocol = _protocol_rows(benchmark, runs)
+        budget = budget_note(runs)
+        caption = f"{benchmark.explanation} {_BOLD} {INTERVALS}{sprite_note(runs)}"
         tables += [
+            Table(benchmark.name, benchmark.title, caption + budget, rows),
             Table(
-                benchmark.name, benchmark.title, f"{benchmark.explanation} {_BOLD} {INTERVALS}{sprite_note(runs)}", rows
+                f"{benchmark.name}_protocol",
+                f"{benchmark.title} protocol",
+                _caption(benchmark, protocol) + budget,
+                protocol,
             ),
-            Table(f"{benchmark.name}_protocol", f"{benchmark.title} protocol", _caption(benchmark, protocol), protocol),
         ]
     return [table for table in tables if table.rows]
 
@@ -73,6 +80,7 @@ def _score_row(benchmark: Benchmark, config: str, envs: list[str], cells: list[C
 
 def _protocol_rows(benchmark: Benchmark, runs: list[Record]) -> list[Row]:
     rows, protocols = [], [{**run.protocol, "steps": run.steps} for run in runs]
+    protocols += [{"sticky": run.env_changes[STICKY]} for run in runs if STICKY in run.env_changes]
     for aspect, theirs in benchmark.protocol.items():
         if ours := [protocol[aspect] for protocol in protocols if aspect in protocol]:
             here = span(ours, "{:,.12g}".format)

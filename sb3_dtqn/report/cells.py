@@ -45,6 +45,19 @@ def group(records: list[Record]) -> Cells:
     return {env: {config: _cell(runs) for config, runs in configs.items()} for env, configs in grouped.items()}
 
 
+def all_cells(games: Cells) -> list[Cell]:
+    return [cell for cells in games.values() for cell in cells.values()]
+
+
+def scored_runs(games: Cells) -> list[Record]:
+    return [run for cell in all_cells(games) for run in cell.scored]
+
+
+def comparable(cells: Iterable[Cell]) -> bool:
+    """Whether their finished runs were all scored in one way."""
+    return len(sources_of(cell for cell in cells if cell.means)) <= 1
+
+
 def sources_of(cells: Iterable[Cell]) -> set[str]:
     """Their sources, each with the way in which it was measured if there are several."""
     cells = list(cells)

@@ -12,19 +12,24 @@ from sb3_dtqn.report.cells import Cell
 from sb3_dtqn.report.records import Record
 from sb3_dtqn.report.style import WIDTH, Looks, add_legend
 
-STEPS, TIME = AXES = ("steps", "time")
+STEPS, EVALUATION, TIME = VIEWS = ("steps", "evaluation", "time")
 _POINTS = 150  # for each line, which keeps the page small however long the runs were
 _SWITCH_MARKERS = {"mse": "^", "huber": "v"}
 _BLIND_DASHES = {"random": ":", "hold": "--", "cycle": "-."}
 
 
 def curves_figure(env: str, cells: dict[str, Cell], look: Looks, by: str, single_seeds: bool) -> Figure:
-    """One game's training scores, by ``STEPS`` or by ``TIME``."""
+    """One game's training scores, by ``STEPS`` or by ``TIME``, or its scores in ``EVALUATION`` by steps."""
     figure = Figure(figsize=(WIDTH, 2.9))
     axes = figure.subplots()
     axes.set_title(env)
     add_legend(figure, _plot(axes, cells, look, by, single_seeds))
     return figure
+
+
+def drawn_runs(cell: Cell, by: str) -> list[Record]:
+    """Those that have something to show in this view."""
+    return [run for run in cell.runs if _points(run, by)]
 
 
 def mean_curve(lines: list[np.ndarray]) -> np.ndarray:
@@ -37,8 +42,14 @@ def mean_curve(lines: list[np.ndarray]) -> np.ndarray:
     return np.vstack([shared, mean_band([np.array([np.interp(shared, x, y) for x, y in lines])])])
 
 
+def _points(run: Record, by: str) -> int:
+    return len(run.evaluations if by == EVALUATION else run.curve)
+
+
 def _line(run: Record, by: str) -> np.ndarray:
-    """The x and the running mean score of each game: (2, games)."""
+    """The x and the running mean score of each game, or the step and the mean of each evaluation: (2, points)."""
+    if by == EVALUATION:
+        return run.evaluations.T
     steps, seconds, scores = run.curve.T
     smooth = pd.Series(scores).rolling(int(np.clip(len(scores) // 5, 1, 100)), min_periods=1).mean()
     return np.array([steps if by == STEPS else seconds / 60, smooth])
@@ -48,10 +59,10 @@ def _plot(axes: Axes, cells: dict[str, Cell], look: Looks, by: str, single_seeds
     """Returns the legend's entries."""
     legend, marks, clocks = {}, {}, set()
     for config, cell in cells.items():
-        if not (played := [run for run in cell.runs if len(run.curve)]):
+        if not (played := drawn_runs(cell, by)):
             continue
         colour, legend[config] = look[config]["color"], Line2D([], [], **look[config])
-        averaged = [run for run in cell.scored if len(run.curve)] or played
+        averaged = [run for run in cell.scored if _points(run, by)] or played
         x, mean, low, high = mean_curve([_line(run, by) for run in averaged])
         axes.fill_between(x, low, high, color=colour, alpha=0.16, linewidth=0)
         axes.plot(x, mean, **look[config], markevery=slice(_POINTS - 1, None, -_POINTS // 5))
@@ -60,9 +71,9 @@ def _plot(axes: Axes, cells: dict[str, Cell], look: Looks, by: str, single_seeds
             own = _line(run, by)
             clocks.add(run.clock)
             if alone:
-                shown = own[:, np.unique(np.linspace(0, len(run.curve) - 1, _POINTS).astype(int))]
-                axes.plot(*shown, color=colour, linewidth=0.7, alpha=0.7, marker="." if len(run.curve) == 1 else "")
-            for switch in run.switches:
+                shown = own[:, np.unique(np.linspace(0, own.shape[1] - 1, _POINTS).astype(int))]
+                axes.plot(*shown, color=colour, linewidth=0.7, alpha=0.7, marker="." if own.shape[1] == 1 else "")
+            for switch in run.switches if by != EVALUATION else ():  # one may lie outside the evaluated steps
                 at, marker = np.interp(switch["step"], run.curve[:, 0], own[0]), _SWITCH_MARKERS[switch["loss"]]
                 height = np.interp(at, *own) if alone else np.interp(at, x, mean)
                 axes.plot(at, height, marker=marker, color=colour, markeredgecolor="black")
@@ -70,9 +81,9 @@ def _plot(axes: Axes, cells: dict[str, Cell], look: Looks, by: str, single_seeds
 
     for name, games in next((cell.blind_players for cell in cells.values() if cell.blind_players), {}).items():
         marks[name] = axes.axhline(games.mean, color="grey", linestyle=_BLIND_DASHES[name.split()[0]], linewidth=1)
-    axes.set_xlabel("steps" if by == STEPS else f"minutes of {' or '.join(sorted(clocks))} time")
-    axes.set_ylabel("score in training")
+    axes.set_xlabel("steps" if by != TIME else f"minutes of {' or '.join(sorted(clocks))} time")
+    axes.set_ylabel("score in evaluation" if by == EVALUATION else "score in training")
     axes.set_xlim(left=0)
-    if by == STEPS:
+    if by != TIME:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return {**legend, **marks}

@@ -28,7 +28,8 @@ from sb3_dtqn.runs.scores import FORMAT
 from sb3_dtqn.sb3.logs import monitor_files, read_monitor
 
 FINAL, DURING, TRAINING = SOURCES = ("final model", "last evaluation", "last training games")  # best first
-_TRAINING_GAMES = 20
+TRAINING_GAMES = 20
+STICKY = "repeat_action_probability"  # the emulator's argument
 _CONTROLS = (CONTROL, "agent, blanked screen")  # older score files hold the second
 
 
@@ -57,6 +58,22 @@ class Record:
     scoring: str = ""  # what two final scores must share to be ranked together
     sprites: bool = False  # whether it saw those, and not pixels
     protocol: dict[str, float] = field(default_factory=dict)  # what published scores must share to be comparable
+    evaluations: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))  # the step and mean score of each
+    budget: str = ""  # in words
+    atari: bool = False
+    pixels: bool = False  # whether it saw an Atari game's screen
+    opening: bool = False  # whether random actions began the final model's games
+    env_changes: dict[str, Any] = field(default_factory=dict)  # the arguments that were changed for those games
+    versions: dict[str, str] = field(default_factory=dict)  # of the software that trained it, by name
+    hardware: str = ""
+
+    @property
+    def settings_lost(self) -> bool:
+        return "sticky" not in self.protocol
+
+    @property
+    def changes(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in sorted(self.env_changes.items()))
 
     @property
     def collapsed(self) -> bool:
@@ -147,6 +164,13 @@ def _read_settings(run: RunFolder, record: Record, _: Path) -> None:
     record.settings = {**config, "n_timesteps": _time_budget(args) or steps, "flags": flags}
     record.protocol = {"sticky": _sticky_actions(args, config), "n_envs": config.get("n_envs", 1)}
     record.sprites = "AtariSprites" in str(config.get("env_wrapper"))
+    spec = gym.registry.get(args["env"])
+    record.atari = "Atari" in f"{spec and spec.entry_point} {config.get('env_wrapper')}"
+    record.pixels = record.atari and not record.sprites and _env_options(args, config).get("obs_type") != "ram"
+    if timed := _time_budget(args):
+        record.budget = f"{timed[0]:g} minute{'s' * (timed[0] != 1)} of {timed[1]} time"
+    elif steps:
+        record.budget = f"{int(float(steps)):,} steps"  # YAML reads 1e7 as text
     if record.seed is None:  # a study names its runs itself
         file = Path(args.get("conf_file") or args["algo"])
         group = "paper" if file.parent.name == "paper" else args["algo"]
@@ -158,12 +182,15 @@ def _time_budget(options: dict[str, Any]) -> tuple[float, str] | None:
     return (options["minutes"], options["clock"]) if options.get("minutes") else None
 
 
+def _env_options(args: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    spec = gym.registry.get(args["env"])
+    return {**(spec.kwargs if spec else {}), **(config.get("env_kwargs") or {}), **(args.get("env_kwargs") or {})}
+
+
 def _sticky_actions(args: dict[str, Any], config: dict[str, Any]) -> float:
     """The chance that an Atari game repeats the last action: the emulator's, or else that of SB3's wrapper."""
-    spec = gym.registry.get(args["env"])
-    options = {**(spec.kwargs if spec else {}), **(config.get("env_kwargs") or {}), **(args.get("env_kwargs") or {})}
     wrapper = re.search(r"action_repeat_probability': ([\d.]+)", str(config.get("env_wrapper")))
-    return options.get("repeat_action_probability") or (float(wrapper[1]) if wrapper else 0.0)
+    return _env_options(args, config).get(STICKY) or (float(wrapper[1]) if wrapper else 0.0)
 
 
 def _read_curve(record: Record, run: Path) -> None:
@@ -188,7 +215,7 @@ def _read_curve(record: Record, run: Path) -> None:
         skip = FRAME_SKIP if in_frames else 1
         record.curve = np.column_stack([lengths.cumsum() // skip, seconds, scores])
         record.seconds = float(seconds[-1])
-        record.steps, record.scores[TRAINING] = int(record.curve[-1, 0]), scores[-_TRAINING_GAMES:].tolist()
+        record.steps, record.scores[TRAINING] = int(record.curve[-1, 0]), scores[-TRAINING_GAMES:].tolist()
         # The environments step together, so each has gone as far as the furthest, whose games are all in its file.
         furthest = max((rows for _, rows in monitors), key=lambda rows: sum(length for _, length, _ in rows))
         if furthest and (elapsed := max(furthest)[0]) > 0:
@@ -208,18 +235,28 @@ def _read_speed(record: Record, run: Path) -> None:
 
 
 def _read_time(record: Record, path: Path) -> None:
-    """A finished run's own count, by the clock of its budget. Unlike the monitors', it leaves evaluations out."""
+    """A finished run's own count, by the clock of its budget. Unlike the monitors', it leaves evaluations out.
+
+    Newer files also describe the machine.
+    """
     content = json.loads(path.read_bytes())
     seconds = content["seconds"][content["clock"]]
     if record.status == "finished" and seconds:
         record.curve[:, 1] *= seconds / (record.seconds or seconds)
         record.seconds, record.clock, record.steps_per_second = seconds, content["clock"], content["steps"] / seconds
+    if machine := content.get("machine"):
+        record.versions = dict(machine["versions"])
+        cpu = f"{machine['cpu']} (logical cores: {machine['cores']}, PyTorch threads: {machine['threads']})"
+        record.hardware = f"{cpu} with {'no GPU' if machine['device'] == 'cpu' else machine['device']}"
 
 
 def _read_model(record: Record, path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         data = json.loads(archive.read("data"))  # plain values stand in it as they are
         weights = th.load(io.BytesIO(archive.read("policy.pth")), map_location="cpu", weights_only=True)
+        if "system_info.txt" in archive.namelist():  # SB3's own note, which stands in for that in time.json
+            lines = archive.read("system_info.txt").decode(errors="replace")
+            record.versions = dict(re.findall(r"^(?:- )?([\w-]+): (\S+)", lines, re.MULTILINE))
     # A shared tensor counts once, and neither a target network nor running statistics count.
     learned = {name: value for name, value in weights.items() if "_target." not in name and value.is_floating_point()}
     statistics = (".running_mean", ".running_var", ".running_count", ".habit")
@@ -244,6 +281,8 @@ def _read_evaluations(record: Record, path: Path) -> None:
     with np.load(path) as evaluations:
         for scores in evaluations["results"][-1:]:
             record.scores.setdefault(DURING, scores.tolist())
+        means = [scores.mean() for scores in evaluations["results"]]
+        record.evaluations = np.column_stack([evaluations["timesteps"], means])
 
 
 def _read_scores(record: Record, path: Path) -> None:
@@ -261,7 +300,9 @@ def _read_scores(record: Record, path: Path) -> None:
             record.protocol["games"] = len(agent["scores"])
             record.protocol.update({name: content[name] for name in ("epsilon", "max_steps") if name in content})
             record.scoring = f"at epsilon {content.get('epsilon')} for up to {content.get('max_steps')} steps"
-            record.scoring += " after a random opening" if content.get("opening") else ""
+            record.opening, record.env_changes = bool(content.get("opening")), dict(content.get("env_changes") or {})
+            record.scoring += " after a random opening" if record.opening else ""
+            record.scoring += f" with {record.changes}" if record.env_changes else ""
         else:
             record.note += f"{path.name} is left out, as it scores step {content['steps']:,}: run eval again. "
     record.baselines.update({name: Games(**games) for name, games in players.items()})

@@ -15,8 +15,20 @@ from sb3_dtqn.evaluation.statistics import (
     probability_of_improvement,
     standard_error,
 )
-from sb3_dtqn.report.cells import EMPTY, Cell, Cells, best_source, group, poolable, sources_of
+from sb3_dtqn.report.cells import (
+    EMPTY,
+    Cell,
+    Cells,
+    all_cells,
+    best_source,
+    comparable,
+    group,
+    poolable,
+    scored_runs,
+    sources_of,
+)
 from sb3_dtqn.report.records import FINAL, TRAINING, Record
+from sb3_dtqn.report.wording import budget_note
 
 Row = dict[str, Any]
 ALL_GAMES = "all, human-normalised"
@@ -82,11 +94,16 @@ def make_tables(records: list[Record]) -> list[Table]:
             [_training_row(cell) for cells in games.values() for cell in cells.values() if cell.scored],
         ),
     ]
-    return [table for table in tables if table.rows]
+    scored, every = budget_note(scored_runs(games)), budget_note(records)
+    return [
+        table._replace(caption=table.caption + (every if table.name == "runs" else scored))
+        for table in tables
+        if table.rows
+    ]
 
 
 def sprite_note(runs: list[Record]) -> str:
-    """For the end of a caption. It names no config, since captions aren't escaped as users' text is."""
+    """For the end of a caption."""
     note = (
         " Some of these agents see sprites, which a designed program finds for them. "
         "Their scores aren't comparable with those of methods that learn from pixels alone."
@@ -196,10 +213,11 @@ def _iqm_rows(games: Cells) -> list[Row]:
             scores = [[literature.human_normalised(env, mean) for mean in own[env].means] for env in games]
             estimate = bootstrap(scores, balanced_iqm)
             overall.append({"game": ALL_GAMES, "config": config, **_interval("iqm", estimate, list(own.values()))})
-    rows = mark_best(overall, "iqm")
+    rows = mark_best(overall, "iqm") if comparable(all_cells(games)) else overall
     for env, cells in games.items():
         each = {name: _interval("iqm", bootstrap([cell.means], balanced_iqm), [cell]) for name, cell in cells.items()}
-        rows += mark_best([{"game": env, "config": config, **row} for config, row in each.items()], "iqm")
+        own_rows = [{"game": env, "config": config, **row} for config, row in each.items()]
+        rows += mark_best(own_rows, "iqm") if comparable(cells.values()) else own_rows
     return rows
 
 

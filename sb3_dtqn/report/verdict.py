@@ -10,6 +10,7 @@ from sb3_dtqn.report.cells import Cells, poolable
 from sb3_dtqn.report.formats import span
 from sb3_dtqn.report.ranking import Ranking
 from sb3_dtqn.report.records import FINAL, Record
+from sb3_dtqn.report.wording import listed
 
 _NAMES = 6  # a longer list would push the figure off the first screen
 _UNEVEN = 1.5  # timed runs differ this much in steps only if the machine's speed changed
@@ -106,5 +107,5 @@ def _needs_the_screen(run: Record) -> bool:
 
 def _listed(names: Iterable[str], word: str = "and") -> str:
     names = list(names)
-    *most, last = names if len(names) <= _NAMES else [*names[: _NAMES - 1], f"{len(names) - _NAMES + 1} others"]
-    return f"{', '.join(most)} {word} {last}" if most else last
+    shown = names if len(names) <= _NAMES else [*names[: _NAMES - 1], f"{len(names) - _NAMES + 1} others"]
+    return listed(shown, word)

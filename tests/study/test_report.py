@@ -1,14 +1,18 @@
 import csv
 import json
+import platform
 import re
 import runpy
 import tarfile
+import zipfile
 from collections import Counter, OrderedDict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
+import sb3_dtqn
 from sb3_dtqn.report.records import read_records
 from sb3_dtqn.report.tables import make_tables
 from tests.helpers import BREAKOUT, ROOT, cli, python, refused, small
@@ -36,6 +40,10 @@ def table(name):
         return list(csv.DictReader(file))
 
 
+def methods():
+    return Path("logs/report.md").read_text().split("## Methods\n\n")[1].splitlines()[0]
+
+
 @pytest.mark.filterwarnings("ignore:Leaving .*zip")
 def test_scores_flags_and_statistics():
     for seed in (1, 2, 3):
@@ -60,7 +68,7 @@ def test_scores_flags_and_statistics():
     )
     linked = {Path("logs", name) for name in re.findall(r'href="([^#].*?)"', page)}
     assert linked == set(Path("logs").glob("report_*"))
-    assert Counter(path.suffix for path in linked) == {".pdf": 6, ".csv": 6, ".tex": 6}
+    assert Counter(path.suffix for path in linked) == {".pdf": 6, ".csv": 6, ".tex": 7}
     pdf = Path("logs/report_iqm.pdf").read_bytes()
     assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
 
@@ -110,6 +118,9 @@ def test_users_text_stays_text():
     assert "&lt;img src=x onerror=f()&gt;\\|" in Path("logs/report.md").read_text()
     assert table("runs")[0]["game"] == "'=SUM(1)"
     assert not Path("ran").exists()
+    assert "We trained dqn/&lt;img src=x onerror=f()&gt;\\|\\$\\\\frac\\$ on =SUM(1)." in methods()
+    escaped = r"We trained dqn/\textless{}img src=x onerror=f()\textgreater{}\textbar{}\$\textbackslash{}frac\$ on"
+    assert escaped in Path("logs/report_methods.tex").read_text()
 
 
 def test_a_real_run_of_the_stock_zoo():
@@ -120,6 +131,12 @@ def test_a_real_run_of_the_stock_zoo():
     (run,), (scores,) = table("runs"), table("scores")
     assert (run["status"], run["source"], run["loss_switches"]) == ("finished", "last evaluation", "1")
     assert int(scores["parameters"]) == 5 * 256 + 257 * 256 + 257 * 2
+    assert "a budget of 300 steps, and took 512 steps. Each run used the environment's own observations." in methods()
+    assert "last evaluation in training, over 5 episodes" in methods() and "game" not in methods()
+    assert (
+        f"Python {platform.python_version()}, and left no record of the version of sb3\\_dtqn or ale-py." in methods()
+    )
+    assert Path("logs/report_curves_CartPole-v1_evaluation.pdf").exists()
 
 
 def test_speed_counts_the_steps_of_unfinished_games():
@@ -210,10 +227,96 @@ def test_runs_with_a_budget_of_minutes():
         (run / "time.json").write_text(json.dumps(dict(clock="cpu", steps=steps, seconds=dict(cpu=60 * minutes))))
     first = read_records(Path("logs"))[0]
     assert (first.curve.tolist(), first.steps_per_second) == ([[50, 30, 1], [100, 60, 2]], 100 / 60)
+    assert first.budget == "1 minute of cpu time"
     assert [list(row.values())[1:] for row in rows("logs", "training")] == [
         ["dqn/mine", 2, 100, 150, 1, "cpu"],
         ["dqn/mine (2)", 1, 300, 300, 2, "cpu"],
     ]
+
+
+def scored_run(name="mine", seed=1, **scoring):
+    """Finished and scored, with the model deleted."""
+    run = fake_run(name, seed=seed, scores=[seed, seed + 2], n_timesteps=100)
+    (run / f"{BREAKOUT}.zip").unlink()
+    change_json(run / "scores.json", epsilon=0.01, max_steps=27000, opening=True, **scoring)
+    return run
+
+
+def test_the_methods_come_from_the_runs_files():
+    versions = {
+        "sb3_dtqn": "7",
+        "Stable-Baselines3": "6",
+        "PyTorch": "5",
+        "Gymnasium": "4",
+        "ale-py": "3",
+        "Python": "2",
+    }
+    machine = dict(versions=versions, cpu="Z80", cores=8, threads=2, device="Voodoo 2")
+    for seed in (1, 2, 3):
+        run = scored_run(seed=seed, env_changes={})
+        (run / "time.json").write_text(json.dumps(dict(clock="cpu", steps=100, seconds=dict(cpu=6), machine=machine)))
+        np.savez(run / "evaluations.npz", timesteps=[50, 100], results=[[0, 2], [4, 6 * seed]])
+    cli("report", "logs")
+    assert Path("logs/report_methods.tex").read_text().splitlines()[1] == (
+        "We trained dqn/mine on BreakoutNoFrameskip-v4. Each configuration used seeds 1, 2 and 3. "
+        "Each run had a budget of 100 steps. Each run observed pixels. "
+        "Each run had no sticky actions in training and scoring. "
+        "Each run was scored by the mean raw return of the final model over 2 games, with epsilon 0.01, "
+        "a cap of 27,000 steps per game and an opening of random actions. "
+        "We report means over seeds with their standard errors and, given at least 3 seeds, the interquartile mean "
+        r"(IQM) with 95\% percentile intervals from a stratified bootstrap of 5,000 resamples "
+        "(Agarwal et al., 2021, arXiv:2108.13264). "
+        r"Each run used sb3\_dtqn 7, Stable-Baselines3 6, PyTorch 5, Gymnasium 4, ale-py 3 and Python 2. "
+        "Each run trained on Z80 (logical cores: 8, PyTorch threads: 2) with Voodoo 2."
+    )
+    assert read_records(Path("logs"))[1].evaluations.tolist() == [[50, 1], [100, 8]]
+    page = Path("logs/report.html").read_text()
+    figures, tables = re.findall("<figcaption>(.*?) <a", page), re.findall("<p>(.*?) <a [^>]*>CSV", page)
+    assert (len(figures), len(tables)) == (5, 5)
+    assert all(caption.endswith(" Each run had a budget of 100 steps.") for caption in figures + tables)
+    assert figures[2].startswith("Scores on BreakoutNoFrameskip-v4 in evaluation, by steps.")
+
+
+def test_a_run_records_its_own_machine():
+    Path("mine.yml").write_text("CartPole-v1: {policy: MlpPolicy, n_timesteps: 20}")
+    cli("train", "--algo", "dqn", "--env", "CartPole-v1", "-conf", "mine.yml", "--eval-freq", -1, "--device", "cpu")
+    (record,) = read_records(Path("logs"))
+    assert json.loads(Path("logs", record.folder, "time.json").read_text())["format"] == 1
+    assert list(record.versions) == ["sb3_dtqn", "Stable-Baselines3", "PyTorch", "Gymnasium", "ale-py", "Python"]
+    assert (record.versions["sb3_dtqn"], record.versions["Python"]) == (sb3_dtqn.__version__, platform.python_version())
+    assert re.fullmatch(r".+ \(logical cores: \d+, PyTorch threads: \d+\) with no GPU", record.hardware)
+
+
+def test_a_model_without_system_info_and_an_empty_evaluation_file():
+    run = fake_run()
+    small().save("model.zip")
+    with zipfile.ZipFile("model.zip") as source, zipfile.ZipFile(run / f"{BREAKOUT}.zip", "w") as copy:
+        for name in ("data", "policy.pth"):
+            copy.writestr(name, source.read(name))
+    np.savez(run / "evaluations.npz", timesteps=[], results=[])
+    (record,) = read_records(Path("logs"))
+    assert (record.versions, record.hardware, record.evaluations.shape, record.note) == ({}, "", (0, 2), "")
+
+
+def test_scores_from_a_changed_environment_are_not_ranked_with_others(capsys):
+    for seed in (1, 2, 3):
+        scored_run("plain", seed)
+        scored_run("changed", seed, env_changes={"repeat_action_probability": 0.25, "mode": 4})
+    cli("report", "logs")
+    assert "can't be ranked" in capsys.readouterr().out and "<b>" not in Path("logs/report.html").read_text()
+    assert "The runs of dqn/changed had no sticky actions in training. " in methods()
+    assert (
+        "The runs of dqn/changed were scored by the mean raw return of the final model over 2 games, with epsilon "
+        "0.01, a cap of 27,000 steps per game and an opening of random actions, in an environment changed from that "
+        r"of training by mode=4, repeat\_action\_probability=0.25."
+    ) in methods()
+
+
+def test_the_kind_of_observation_is_read_from_a_runs_settings():
+    for config in ({}, {"env_wrapper": ["sb3_dtqn.AtariSprites"]}, {"env_kwargs": {"obs_type": "ram"}}):
+        (fake_run() / BREAKOUT / "config.yml").write_text(yaml.dump(config))
+    seen = [(run.atari, run.pixels, run.sprites) for run in read_records(Path("logs"))]
+    assert seen == [(True, True, False), (True, False, True), (True, False, False)]
 
 
 def test_a_study_reports_the_same_without_its_models():
@@ -226,6 +329,16 @@ def test_a_study_reports_the_same_without_its_models():
     whole, kept = (
         {path.name: path.read_bytes() for path in Path(name, "report").iterdir()} for name in ("whole", "kept")
     )
+    # Runs of that release noted their versions in their models alone.
+    versions = (
+        "used Stable-Baselines3 2.9.2, PyTorch 2.13.0+cpu, Gymnasium 1.4.0 and Python 3.11.7, "
+        "and left no record of the version of {} or ale-py"
+    )
+    for file, name in (("report.html", "sb3_dtqn"), ("report.md", r"sb3\_dtqn"), ("report_methods.tex", r"sb3\_dtqn")):
+        assert versions.format(name).encode() in whole[file]
+        whole[file] = whole[file].replace(
+            versions.format(name).encode(), b"used software whose versions were not recorded"
+        )
     assert whole == kept and b"thin lines" in kept["report.html"]
 
     for path in Path("whole/study").rglob("*.zip"):  # deleting them loses only what the models alone know

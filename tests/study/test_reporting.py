@@ -13,13 +13,15 @@ from sb3_dtqn.evaluation.published import published
 from sb3_dtqn.report.aggregates import iqm_figure, profile_figure
 from sb3_dtqn.report.benchmarks import benchmark_tables
 from sb3_dtqn.report.cells import group
-from sb3_dtqn.report.curves import STEPS, TIME, curves_figure, mean_curve
+from sb3_dtqn.report.curves import EVALUATION, STEPS, TIME, curves_figure, mean_curve
 from sb3_dtqn.report.formats import latex, render
+from sb3_dtqn.report.methods import describe_methods
 from sb3_dtqn.report.ranking import rank
-from sb3_dtqn.report.records import DURING, FINAL, Record, _sticky_actions
+from sb3_dtqn.report.records import DURING, FINAL, TRAINING, Record, _sticky_actions
 from sb3_dtqn.report.style import looks
 from sb3_dtqn.report.tables import make_tables
 from sb3_dtqn.report.verdict import judge
+from sb3_dtqn.report.wording import budget_note
 
 ODD = "a_b&c%"
 
@@ -144,6 +146,80 @@ def test_a_config_keeps_its_colour_and_single_seeds_come_on_request():
     assert len({tuple(each.values()) for each in looks(list(range(50))).values()}) == 50
 
 
+def test_evaluation_curves_are_not_smoothed_and_skip_runs_without_any():
+    records = runs("a", [1, 2], evaluations=np.array([[10, 0], [20, 8.0]])) + runs("b", [1], curve=np.ones((2, 3)))
+    records[1].evaluations = np.array([[10, 2], [20, 4.0]])
+    records += runs("once", [1], evaluations=np.array([[15, 3.0]]))
+    figure = curves_figure("", group(records)["Toy-v0"], looks(["a", "b", "once"]), EVALUATION, False)
+    (axes,) = figure.axes
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["a", "once"]
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("steps", "score in evaluation")
+    assert axes.lines[0].get_xydata()[[0, -1]].tolist() == [[10, 1], [20, 6]]
+    assert (axes.lines[-1].get_xydata().tolist(), axes.lines[-1].get_marker()) == ([[15, 3]], ".")
+
+
+def methods(records):
+    games = group(records)
+    return describe_methods(games, rank(games))
+
+
+def test_the_methods_where_runs_differ():
+    protocol = dict(sticky=0.25, epsilon=0.05, max_steps=500)
+    records = runs("a", [1, 2, 3], "X", budget="2 minutes of cpu time", protocol=protocol, atari=True, sprites=True)
+    records += runs("b", [1, 2], "Y", TRAINING, budget="100 steps", protocol=dict(sticky=0))
+    records[0].steps, records[0].hardware, records[0].versions = 1500, "an abacus", {"Python": "3.1"}
+    assert methods([*records, Record("b", "Y", 2, "", "failed")]) == (
+        "We trained a on X; b on Y. The runs of a used seeds 0, 1 and 2. The runs of b used seeds 0 and 1. "
+        "The runs of a had a budget of 2 minutes of cpu time, and took 100 to 1,500 steps. "
+        "The runs of b had a budget of 100 steps. "
+        "We left out 1 further run that failed, had yet to finish, had no score or repeated a seed. "
+        "The runs of a observed sprites, which a designed program extracts from the screen, so these scores are not "
+        "comparable with those of agents that learn from pixels. "
+        "The runs of b used the environment's own observations. "
+        "The runs of a had sticky actions with probability 0.25 in training and scoring. "
+        "The runs of a were scored by the mean raw return of the final model over 1 game, with epsilon 0.05, "
+        "a cap of 500 steps per game and no opening of random actions. "
+        "The runs of b were scored by the mean raw return of the last 20 training episodes (or all, if fewer), "
+        "exploration included. "
+        "We report means over seeds with their standard errors and, given at least 3 seeds, the interquartile mean "
+        "(IQM) with 95% percentile intervals from a stratified bootstrap of 5,000 resamples "
+        "(Agarwal et al., 2021, arXiv:2108.13264). "
+        "The run of a on X with seed 0 used Python 3.1, and left no record of the version of sb3_dtqn, "
+        "Stable-Baselines3, PyTorch, Gymnasium or ale-py. "
+        "The runs of a on X with seeds 1 and 2 and of b on Y used software whose versions were not recorded. "
+        "The run of a on X with seed 0 trained on an abacus. "
+        "The runs of a on X with seeds 1 and 2 and of b on Y trained on hardware that was not recorded."
+    )
+
+
+def test_the_methods_name_only_the_statistics_that_were_used():
+    assert methods([Record("a", "X", 1, "")]) == ""
+    few = methods(runs("a", [1]))
+    assert "With fewer than 3 finished seeds, we give no confidence intervals" in few and "We report" not in few
+    many = methods([run for env in "XY" for config in "ab" for run in runs(config, [1, 2, 3], env)])
+    assert "(IQM) and the probability of improvement" in many and "A lead in IQM has a 95% Welch interval" in many
+    assert "the worst run on each is 0 and the best is 1" in many and "game" not in many
+
+
+def test_a_caption_says_who_had_which_budget():
+    records = [
+        run for env in "XY" for config in "ab" for run in runs(config, [1], env, budget=f"{1 + (env == 'Y')}0 steps")
+    ]
+    assert budget_note([*records, Record("a", "X", 1, "")]) == (
+        " The runs on X had a budget of 10 steps. The runs on Y had a budget of 20 steps."
+    )
+
+
+def test_a_benchmark_has_no_best_among_scores_of_different_kinds():
+    records = atari(ATARI_5, "a", [[1]] * 5, budget="100 steps") + atari(ATARI_5, "b", [[2]] * 5, budget="100 steps")
+    for scoring, bold in (("", True), ("with mode=4", False)):
+        for run in records[5:]:
+            run.scoring = scoring
+        scores, _ = benchmark_tables(group(records))
+        assert (b"textbf" in render("table.tex", table=scores)) == bold
+    assert scores.caption.endswith(" Each run had a budget of 100 steps.")
+
+
 def test_latex_is_escaped():
     assert latex(ODD) == r"a\_b\&c\%"
     assert latex("[x]\\{~}\n--#$\x1b") == r"{[}x]\textbackslash{}\{\textasciitilde{}\} -{}-\#\$"
@@ -180,7 +256,8 @@ def test_the_latex_compiles():
     tables = [*make_tables(records), *benchmark_tables(group(records))]
     for table in tables:
         Path(f"{table.name}.tex").write_bytes(render("table.tex", table=table))
-    body = "".join(rf"\input{{{table.name}}}\clearpage" for table in tables)
+    Path("methods.tex").write_bytes(render("methods.tex", methods=methods(records)))
+    body = r"\input{methods}" + "".join(rf"\input{{{table.name}}}\clearpage" for table in tables)
     Path("paper.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
     )

@@ -1,0 +1,129 @@
+"""A report's methods paragraph, for pasting into a paper. All that it says of the runs is read from their files."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from sb3_dtqn.evaluation.statistics import MIN_SEEDS, RESAMPLES
+from sb3_dtqn.report.cells import Cells, all_cells, scored_runs
+from sb3_dtqn.report.formats import span
+from sb3_dtqn.report.ranking import HUMAN, RELATIVE, Ranking
+from sb3_dtqn.report.records import DURING, FINAL, STICKY, TRAINING_GAMES, Record
+from sb3_dtqn.report.wording import counted, had_budget, listed, say, seed_list
+
+_SOFTWARE = ("sb3_dtqn", "Stable-Baselines3", "PyTorch", "Gymnasium", "ale-py", "Python")
+_SCALES = {
+    HUMAN: "Across games, scores are human-normalised: 0 is random play and 1 is a human.",
+    RELATIVE: "Across environments, scores are rescaled so that the worst run on each is 0 and the best is 1.",
+}
+
+
+def describe_methods(games: Cells, rankings: list[Ranking]) -> str:
+    """Of the runs whose scores the tables hold. It is empty while there are none."""
+    if not (runs := scored_runs(games)):
+        return ""
+    sentences = [
+        _design(runs),
+        *say(runs, lambda run: _seeds(games[run.env][run.config].scored), "Each configuration"),
+        *say(runs, _budgets(runs)),
+        *say(runs, lambda run: "" if run.status == "finished" else "had yet to finish"),
+        *_left_out(games),
+        *say(runs, _observation),
+        *say(runs, _sticky_actions),
+        *say(runs, lambda run: _scoring(run, games[run.env][run.config].source)),
+        *_statistics(games, rankings),
+        *say(runs, _software),
+        *say(
+            runs,
+            lambda run: f"trained on {run.hardware}" if run.hardware else "trained on hardware that was not recorded",
+        ),
+    ]
+    return " ".join(sentences)
+
+
+def _design(runs: list[Record]) -> str:
+    configs: dict[str, list[str]] = defaultdict(list)
+    for config in dict.fromkeys(run.config for run in runs):
+        configs[listed(sorted({run.env for run in runs if run.config == config}))].append(config)
+    return f"We trained {'; '.join(f'{listed(names)} on {envs}' for envs, names in configs.items())}."
+
+
+def _seeds(runs: list[Record]) -> str:
+    return f"used {seed_list([run.seed for run in runs])}"
+
+
+def _budgets(runs: list[Record]) -> Callable[[Record], str]:
+    """With the steps that were taken, where the budget doesn't tell them."""
+    phrases = {}
+    for budget in {run.budget for run in runs}:
+        taken = f"{span(run.steps for run in runs if run.budget == budget)} steps"
+        phrases[budget] = "" if taken == budget else f", and took {taken}"
+    return lambda run: had_budget(run) + phrases[run.budget]
+
+
+def _left_out(games: Cells) -> list[str]:
+    count = sum(len(cell.runs) - len(cell.scored) for cell in all_cells(games))
+    reasons = "failed, had yet to finish, had no score or repeated a seed"
+    return [f"We left out {counted(count, 'further run')} that {reasons}."] if count else []
+
+
+def _observation(run: Record) -> str:
+    if run.settings_lost:
+        return "had observations whose kind could not be read"
+    if run.sprites:
+        return (
+            "observed sprites, which a designed program extracts from the screen, "
+            "so these scores are not comparable with those of agents that learn from pixels"
+        )
+    return "observed pixels" if run.pixels else "used the environment's own observations"
+
+
+def _sticky_actions(run: Record) -> str:
+    if not run.atari:
+        return ""
+    chance = run.protocol["sticky"]
+    when = "in training" if STICKY in run.env_changes else "in training and scoring"
+    return f"had sticky actions with probability {chance:g} {when}" if chance else f"had no sticky actions {when}"
+
+
+def _scoring(run: Record, source: str) -> str:
+    unit, lead = "game" if run.atari else "episode", "was scored by the mean raw return of"
+    played = counted(len(run.scores[source]), unit)
+    if source == DURING:
+        return f"{lead} the last evaluation in training, over {played} whose settings were not recorded"
+    if source != FINAL:
+        return f"{lead} the last {TRAINING_GAMES} training {unit}s (or all, if fewer), exploration included"
+    epsilon, cap = run.protocol.get("epsilon"), run.protocol.get("max_steps")
+    terms = [
+        "an unrecorded epsilon" if epsilon is None else f"epsilon {epsilon:g}",
+        "an unrecorded step cap" if cap is None else f"a cap of {cap:,} steps per {unit}",
+    ]
+    if run.atari:
+        terms.append("an opening of random actions" if run.opening else "no opening of random actions")
+    changed = f", in an environment changed from that of training by {run.changes}" if run.env_changes else ""
+    return f"{lead} the final model over {played}, with {listed(terms)}{changed}"
+
+
+def _statistics(games: Cells, rankings: list[Ranking]) -> list[str]:
+    seeds = max(len(cell.means) for cell in all_cells(games))
+    if seeds < MIN_SEEDS:
+        means = "We report means over seeds with their standard errors. " if seeds > 1 else ""
+        return [f"{means}With fewer than {MIN_SEEDS} finished seeds, we give no confidence intervals for final scores."]
+    rivals = any(len(ranking.scores) > 1 and len(ranking.sources) == 1 for ranking in rankings)
+    measures = "the interquartile mean (IQM)" + " and the probability of improvement" * rivals
+    sentences = [
+        f"We report means over seeds with their standard errors and, given at least {MIN_SEEDS} seeds, {measures} "
+        f"with 95% percentile intervals from a stratified bootstrap of {RESAMPLES:,} resamples "
+        "(Agarwal et al., 2021, arXiv:2108.13264)."
+    ]
+    if rivals:
+        sentences.append("A lead in IQM has a 95% Welch interval, based on the bootstrap's standard errors.")
+    return sentences + [text for scale, text in _SCALES.items() if any(each.scale == scale for each in rankings)]
+
+
+def _software(run: Record) -> str:
+    known = [f"{name} {run.versions[name]}" for name in _SOFTWARE if name in run.versions]
+    if not known:
+        return "used software whose versions were not recorded"
+    missing = [name for name in _SOFTWARE if name not in run.versions]
+    gaps = f", and left no record of the version of {listed(missing, 'or')}" if missing else ""
+    return f"used {listed(known)}{gaps}"
