@@ -10,7 +10,7 @@ from pathlib import Path
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.report.records import read_records
 
-KEPT = ("study.json", "baselines/*.json", "scores.json", "error.txt", "time.json", "*.yml", "*.monitor.csv")
+KEPT = ("study.json", "baselines/*.json", "scores.json", "error.txt", "time.json", "*.yml", "*.monitor.csv", "*.npz")
 
 
 def keep_results(study: Path, copy: Path) -> None:

@@ -31,23 +31,25 @@ atari:
 default:
   policy: AutoPolicy
   n_timesteps: 100000
-  n_envs: 4
+  n_envs: 8
   train_freq: 1
   batch_size: 64
   learning_rate: lin_2e-3
   buffer_size: 200000
   learning_starts: 200
   warm_up_rewards: 3
-  target_update_interval: 100
+  target_update_interval: 200
   exploration_fraction: 0.3
   exploration_final_eps: 0.02
-  gamma: 0.96
-  n_steps: 1
+  longest_hold: 100
+  gamma: 0.99
+  n_steps: 3
   gap_weight: 0.7
+  online_gap: true
   prioritized_replay: true
   loss: hl_gauss
   value_range: auto
-  n_bins: 101
+  n_bins: 51
   bf16: auto
   callback:
     - sb3_dtqn.EvalEpsilonCallback

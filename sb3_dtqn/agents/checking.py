@@ -44,7 +44,6 @@ def make_spec(env: str, conf_file: str | None = None, algo: str | None = None, *
     check_choice("algo", algo, ALGORITHMS)
     config = config_for_model(config, env, model := flags.get("trained_agent"))
     check_budget(flags.get("n_timesteps", -1), flags.get("minutes"), flags.get("clock"), flags.get("vec_env"))
-    variant.name(config.stem)  # refuses one that a study would
     settings, places = variant.read(config, env, flags)
     if model and not (model.lower().endswith((".zip", ".safetensors")) and Path(model).is_file()):
         raise ValueError(

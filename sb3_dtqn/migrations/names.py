@@ -14,6 +14,7 @@ RENAMED = {
     "sb3_dtqn.nets.custom.TokenDTQNExtractor": "sb3_dtqn.nets.structured.TokenDTQNExtractor",
     "sb3_dtqn.replay.buffer._unpickle_chunk": "sb3_dtqn.replay.snapshot.restore_chunk",
 }
+BLANK_CONTROL = "agent, blanked screen"  # a player in older score files
 # Stored studies name it, and it suits the Atari models that were trained with it.
 RETIRED_CONFIGS = {"dtqn/first-release": Path(__file__).with_name("first-release.yml")}
 

@@ -9,7 +9,7 @@ import warnings
 import zipfile
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from sb3_dtqn.checks import NewerFormatError, check_format
 from sb3_dtqn.envs.atari import FRAME_SKIP
 from sb3_dtqn.evaluation.control import CONTROL
 from sb3_dtqn.evaluation.play import COLLAPSE_SHARE, Games
+from sb3_dtqn.migrations.names import BLANK_CONTROL
 from sb3_dtqn.runs.folder import RunFolder
 from sb3_dtqn.runs.grid import SETTINGS_FILE, Grid, baselines_path
 from sb3_dtqn.runs.scores import FORMAT
@@ -30,7 +31,7 @@ from sb3_dtqn.sb3.logs import monitor_files, read_monitor
 FINAL, DURING, TRAINING = SOURCES = ("final model", "last evaluation", "last training games")  # best first
 TRAINING_GAMES = 20
 STICKY = "repeat_action_probability"  # the emulator's argument
-_CONTROLS = (CONTROL, "agent, blanked screen")  # older score files hold the second
+_CONTROLS = (CONTROL, BLANK_CONTROL)
 
 
 @dataclass
@@ -80,17 +81,6 @@ class Record:
         return (self.top_action_share or 0) >= COLLAPSE_SHARE
 
 
-class _ReportedRun(RunFolder):
-    """A run that is only read about, so its settings needn't be enough to build an agent."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, trusted=False)
-
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        return self._read(self.config_file)
-
-
 def read_records(root: Path) -> list[Record]:
     """Every run under the folder, and every one that a study there has yet to start."""
     if not root.is_dir():
@@ -100,7 +90,7 @@ def read_records(root: Path) -> list[Record]:
         for job in grid.jobs(study):
             record = Record(job.config, job.env, job.seed, job.folder.relative_to(root).as_posix())
             if job.run is not None:
-                _read_run(record, _ReportedRun(job.run), job.scores, baselines_path(grid, job))
+                _read_run(record, RunFolder(job.run, trusted=False), job.scores, baselines_path(grid, job))
             config = grid.configs[job.config]
             record.settings = [config["algo"], config["entries"][job.env], grid.vec_env, grid.epsilon, grid.max_steps]
             record.settings.append(_time_budget(vars(grid)))
@@ -112,7 +102,7 @@ def read_records(root: Path) -> list[Record]:
     for run in RunFolder.under(root):
         if not any(run.is_relative_to(study / "runs") for study in studies):
             records.append(Record("", "", None, run.relative_to(root).as_posix()))
-            _read_run(records[-1], folder := _ReportedRun(run), folder.scores_file)
+            _read_run(records[-1], folder := RunFolder(run, trusted=False), folder.scores_file)
     if not records:
         raise ValueError(f"There is no run under {root}: give a study's folder, or a log folder such as logs")
     _tell_settings_apart(records)
@@ -229,7 +219,7 @@ def _read_speed(record: Record, run: Path) -> None:
         logs = json.loads((folder.inner / f"{step}.json").read_bytes())["run"]
         record.seconds = max(record.seconds, logs.get("seconds") or 0)
         shared_monitor = isinstance(record.settings, dict) and record.settings["flags"]["vec_env"] == "ale"
-        # The first release noted no "steps", and its runs keep the figure of their monitors where that is sound.
+        # A run whose checkpoint notes no "steps" keeps the figure of its monitors where that is sound.
         if logs.get("seconds") and ("steps" in logs or shared_monitor or record.steps_per_second is None):
             record.steps_per_second = step / logs["seconds"]
 

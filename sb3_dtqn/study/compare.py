@@ -74,8 +74,9 @@ def _watch(grid: Grid, jobs: list[Job], workers: LocalWorkers | RayWorkers) -> N
                     shown = time.monotonic()
                     progress.console.out(_status(left, len(jobs)), highlight=False)
                 for job, ending in workers.poll().items():
-                    if not job.scores.exists() and not job.error.exists():
-                        job.folder.mkdir(parents=True, exist_ok=True)
+                    job.folder.mkdir(parents=True, exist_ok=True)
+                    # Listed, since NFS may still remember that these files weren't there.
+                    if {job.scores, job.error}.isdisjoint(job.folder.iterdir()):
                         job.error.write_text(ending, encoding="utf-8")
                     outcome = "finished" if job.scores.exists() else f"FAILED. {job.error.read_text('utf-8')}"
                     progress.console.out(f"{job}: {outcome}", highlight=False)

@@ -14,6 +14,7 @@ import torch as th
 from sb3_dtqn.runs.grid import Job
 from sb3_dtqn.study.job import run_job
 
+_SECONDS_TO_STOP = 120
 Outcomes = dict[Job, str]  # each job that has ended, and how, for when it left neither scores nor an error
 
 
@@ -112,6 +113,9 @@ class RayWorkers:
         return ended
 
     def close(self) -> None:
+        for result in self.running:
+            self.ray.cancel(result)  # which reaches a task as Ctrl-C does, so it checkpoints and ends
+        self.ray.wait(list(self.running), num_returns=len(self.running), timeout=_SECONDS_TO_STOP)
         self.ray.shutdown()
 
 

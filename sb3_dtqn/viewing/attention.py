@@ -11,7 +11,8 @@ from torch import nn
 from sb3_dtqn.envs.atari import PAPER_HEIGHT, SIDE
 from sb3_dtqn.nets.block import SelfAttention
 from sb3_dtqn.nets.pixels import PatchTokenizer, ProjectionTokenizer
-from sb3_dtqn.nets.readouts import AttentionPool, ByPart
+from sb3_dtqn.nets.readouts import AttentionPool, ByPart, SetPool
+from sb3_dtqn.nets.relative import RelativeAttention
 from sb3_dtqn.nets.tokens import Tokens
 from sb3_dtqn.viewing.panel import GLOW, draw_weights, side_by_side
 
@@ -44,11 +45,14 @@ class AttentionMap:
         self.layouts[key] = tokenizer.layout if len(tokenizer.layout) > 1 else tokens.values.shape[1:2]
         self.flow: th.Tensor | None = None  # (token, source): how much of each source attention has brought to a token
 
-    def _attend(self, attention: SelfAttention, inputs: tuple[Any, ...]) -> None:
-        tokens, bias = inputs
-        query, key, _ = attention.project(tokens[:1])
-        logits = query @ key.mT / query.shape[-1] ** 0.5 + (0 if bias is None else bias[:1])
-        weights = logits.float().softmax(dim=-1)[0].mean(dim=0)
+    def _attend(self, attention: SelfAttention | RelativeAttention, inputs: tuple[Any, ...]) -> None:
+        if isinstance(attention, RelativeAttention):
+            weights = attention.attend(*inputs)[0][0].mean(dim=1)
+        else:
+            tokens, bias = inputs
+            query, key, _ = attention.project(tokens[:1])
+            logits = query @ key.mT / query.shape[-1] ** 0.5 + (0 if bias is None else bias[:1])
+            weights = logits.float().softmax(dim=-1)[0].mean(dim=0)
         # Attention rollout (Abnar and Zuidema, arXiv 2005.00928): half of a token passes each block unmixed.
         mixing = (weights + th.eye(len(weights), device=weights.device)) / 2
         self.flow = mixing if self.flow is None else mixing @ self.flow
@@ -102,4 +106,6 @@ def _shares(readout: nn.Module, tokens: th.Tensor, valid: th.Tensor | None, *len
     if isinstance(readout, ByPart):
         return th.cat([_shares(*part) for part in readout.split(tokens, valid, *lengths)])
     real = th.ones(tokens.shape[1], device=tokens.device) if valid is None else valid[0].float()
+    if isinstance(readout, SetPool):
+        return readout.weights(tokens[:1], real[None] > 0)[0].mean(dim=0) * real.sum()
     return readout.weights(tokens, valid)[0, :, 0] * real.sum() if isinstance(readout, AttentionPool) else real

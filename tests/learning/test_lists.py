@@ -15,6 +15,7 @@ from examples.knapsack import Knapsack
 from sb3_dtqn import DTQN, AutoPolicy, HistoryWrapper, PadLists, load_agent, make_agent, usable_observations
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.nets.picking import PickingNetwork
+from sb3_dtqn.viewing.attention import AttentionMap
 from tests.helpers import Toy, cli, small, update
 
 ITEM = spaces.Box(-1, 1, (3,))
@@ -241,3 +242,12 @@ def test_logged_steps_are_trained_on():
     model.train(400)
     assert model._n_updates == 400 and model.reward_scale == 1000
     assert values(model, np.arange(4))[:, 1] == pytest.approx([1 / 8, 1 / 4, 1 / 2, 1], abs=0.05)
+
+
+@pytest.mark.parametrize("position", [(), (0, 1)])
+def test_the_attention_on_a_list_has_a_weight_for_each_item(position):
+    model = agent(LISTS["stacked"], position=position)
+    attention = AttentionMap(model.q_net.features_extractor)
+    model.predict(items(4), deterministic=True)
+    (weights,) = attention.by_key.values()
+    assert weights.shape == (4,) and weights.sum() == pytest.approx(1) and attention.picture().ndim == 3
