@@ -7,7 +7,7 @@ from sb3_dtqn import make_agent
 
 
 class Solvable(gym.Env):
-    """One decision in one of a few situations. Its payment may come late, or be a gamble whose usual outcome misleads."""
+    """One decision in one of a few situations. It may pay late, or be a gamble whose usual outcome misleads."""
 
     def __init__(self, seed):
         draw = np.random.default_rng(seed)

@@ -78,6 +78,8 @@ def _run_job_in(folder: Path, job: Job, **options: Any) -> None:
     """Ray's workers start elsewhere, and an environment may open files by relative paths."""
     if folder.is_dir():
         os.chdir(folder)
+    if os.name == "posix":  # Ray blocks the signal by which a cancelled run ends once it has written its checkpoint
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     run_job(job, **options)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import ANY, patch
 
 import gymnasium as gym
 import pytest
@@ -133,7 +133,7 @@ def test_a_timed_run_resumes_with_what_is_left(algo, monkeypatch, capsys):
     output = capsys.readouterr().out
     assert "at step 16, after 0.53 of 2 minutes of cpu time" in output and "120/120" in output
     record = dict(format=1, minutes=2, clock="cpu", steps=60, seconds={"wall": 60, "cpu": 120})
-    assert json.loads((run / "time.json").read_text()) == record
+    assert json.loads((run / "time.json").read_text()) == {**record, "machine": ANY}
     folder = RunFolder(run)
     assert (folder.args["minutes"], folder.args["clock"], folder.args["n_timesteps"]) == (2, "cpu", -1)
     rate = folder.load_model(folder.final_model).policy.optimizer.param_groups[0]["lr"]

@@ -52,9 +52,8 @@ class CtrlC(BaseCallback):
 
 
 def study_on_ray(callback):
-    Path("tiny.yml").write_text(
-        f"default: {{policy: MlpPolicy, n_timesteps: 80, learning_starts: 4, callback: tests.study.test_ray.{callback}}}"
-    )
+    entry = f"policy: MlpPolicy, n_timesteps: 80, learning_starts: 4, callback: tests.study.test_ray.{callback}"
+    Path("tiny.yml").write_text(f"default: {{{entry}}}")
     command = "-m sb3_dtqn compare --algo dtqn -conf tiny.yml --env CartPole-v1 --seeds 1 --save-freq 40 --device cpu"
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # short, since Ray's sockets go there
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

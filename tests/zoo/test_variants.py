@@ -56,8 +56,12 @@ def test_train_and_make_agent_take_overrides_which_beat_params():
         ("gamma=[1", "isn't valid YAML"),
         ("policy.size=1", "not as a mapping"),
         ("name=..", "more than dots"),
-        (f"loss={'a' * 200}", "add a short one"),
     ],
 )
 def test_a_bad_override_is_named(overrides, message, capsys):
     assert message in refused(capsys, *TRAIN, f"mine.yml,{overrides}")
+
+
+def test_a_name_too_long_for_a_studys_folder_is_refused(capsys):
+    command = ["compare", "--env", "CartPole-v1", "-conf", f"dtqn,gamma=0.{'9' * 200}"]
+    assert "add a short one" in refused(capsys, *command)
