@@ -19,6 +19,7 @@ from sb3_dtqn import (
     ConvDTQNExtractor,
     DCQNExtractor,
     DTQNExtractor,
+    GridDTQNExtractor,
     HistoryWrapper,
     LossSwitchCallback,
     ProjectionDTQNExtractor,
@@ -139,6 +140,42 @@ def a_tensor_left_on_the_cpu_stops_training():
         model.learn(STEPS)
 
 
+def a_grid_code_out_of_range_is_named_as_on_the_cpu():
+    def message(device, space, use, code):
+        model = agent(toy(space), device=device)
+        board = np.full(BOARD.shape, code)
+        with pytest.raises(ValueError, match=f"codes run from -1 to 4, but it got {code}") as caught:
+            use(model, board if space is BOARD else {"board": board, "speed": np.zeros(3)})
+        return str(caught.value)
+
+    def act(model, observation):
+        model.predict(observation, deterministic=True)
+
+    def replay(model, observation):
+        model.replay_buffer.add(observation, observation, np.array(0), 1.0, True, [{}])
+        model.train(1)
+
+    for space, code in ((BOARD, 5), (spaces.Dict(board=BOARD, speed=ITEM), -2)):
+        for use in (act, replay):
+            assert message(DEVICE, space, use, code) == message("cpu", space, use, code)
+    with pytest.raises(ValueError, match="codes run from"):  # as under a stock algorithm
+        GridDTQNExtractor(BOARD).to(DEVICE)(th.full((1, 3, 3), 5, device=DEVICE))
+
+
+def checking_grid_codes_makes_no_update_wait():
+    def waits(model):
+        model.learn(STEPS)
+        pretend_device.waits.clear()
+        model.train(1)
+        return len(pretend_device.waits)
+
+    # Off CUDA, the optimizer's step waits, whatever the network.
+    coded = agent(toy(BOARD))
+    assert waits(coded) == waits(agent(toy())) > 0
+    with pytest.raises(ValueError, match="codes run from"):  # the tokenizer's own check is back
+        coded.predict(np.full(BOARD.shape, 5), deterministic=True)
+
+
 CHECKS = {name: lambda make=make: trains(make()) for name, make in AGENTS.items()} | {
     check.__name__: check
     for check in (
@@ -146,6 +183,8 @@ CHECKS = {name: lambda make=make: trains(make()) for name, make in AGENTS.items(
         mixing_devices_raises,
         what_cuda_allows_is_allowed,
         a_tensor_left_on_the_cpu_stops_training,
+        a_grid_code_out_of_range_is_named_as_on_the_cpu,
+        checking_grid_codes_makes_no_update_wait,
     )
 }
 

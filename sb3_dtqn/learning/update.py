@@ -13,6 +13,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.checks import DivergenceError
+from sb3_dtqn.learning.codes import codes_checked
 from sb3_dtqn.learning.feed import Batch, make_batch
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
@@ -117,7 +118,8 @@ class Update:
             returns = n_step_returns(drawn, gamma, reward_unit)
             shift = self.settings.random_shift if self.takes_images else None
             batch = make_batch(drawn, returns, self.choices, self.device, shift, self.windows)
-            self.unread.append(_Result(*self.step(batch), drawn.indices, returns, self.objective))
+            with codes_checked(self.policy, drawn):
+                self.unread.append(_Result(*self.step(batch), drawn.indices, returns, self.objective))
             if len(self.unread) >= self.read_interval:
                 self.catch_up(model)
         count_as_made(model, gradient_steps)

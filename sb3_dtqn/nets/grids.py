@@ -65,6 +65,7 @@ class GridTokenizer(Tokenizer):
         """Whether each cell is a token that also sees the eight around it. It takes the place of the patches."""
 
     offsets: th.Tensor
+    checked_on_host = False  # true during an update that has looked at the codes before they left it
 
     def __init__(self, space: spaces.Space, width: int, options: Any) -> None:
         super().__init__()
@@ -99,18 +100,35 @@ class GridTokenizer(Tokenizer):
 
     def forward(self, grids: th.Tensor) -> Tokens:
         check_batch(grids, self.shape)
-        cells = self._cells(grids * 255 if self.was_divided else grids.float())
+        cells = self._cells(self._unscaled(grids))
         if self.codes is not None:
+            # Only a CPU raises IndexError. A GPU asserts, and is then of no more use to this process.
+            if not (grids.is_cpu or self.checked_on_host or th.compiler.is_compiling() or th.jit.is_tracing()):
+                self.check_codes(grids)
             try:
                 vectors = self.codes(cells.round().long() * self.board[2] + self.offsets).flatten(-2)
             except IndexError:
-                raise ValueError(
-                    f"This grid's codes run from {self.low:g} to {self.high:g}, but it got {cells.min():g} to "
-                    f"{cells.max():g}: widen the Box. "
-                    "If the policy has normalize_images=False, give the extractor that too."
-                ) from None
+                raise self._out_of_range(cells) from None
             cells = th.cat([vectors, cells], dim=-1) if self.as_numbers else vectors
         return Tokens(self.embed(cells))
+
+    def check_codes(self, grids: Any) -> None:
+        """Waits for the device that the grids are on."""
+        assert self.codes is not None
+        values = self._unscaled(grids)
+        rows = values.round() - round(self.low)
+        if not ((rows >= 0) & (rows < self.codes.num_embeddings // self.board[2])).all():
+            raise self._out_of_range(values)
+
+    def _unscaled(self, grids: th.Tensor) -> th.Tensor:
+        return grids * 255 if self.was_divided else grids.float()
+
+    def _out_of_range(self, values: th.Tensor) -> ValueError:
+        return ValueError(
+            f"This grid's codes run from {self.low:g} to {self.high:g}, but it got {values.min().item():g} to "
+            f"{values.max().item():g}: widen the Box. "
+            "If the policy has normalize_images=False, give the extractor that too."
+        )
 
     @staticmethod
     def fits(space: spaces.Space) -> bool:
