@@ -1,6 +1,6 @@
 """A list of things, and an action that picks one: fill a sack with the most value that fits. It takes no settings."""
 
-import sys
+import argparse
 from typing import Any
 
 import gymnasium as gym
@@ -20,7 +20,7 @@ class Knapsack(gym.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         count = self.np_random.integers(self.fewest, self.most + 1)
-        self.items, self.room = self.np_random.random((count, 2), np.float32), np.float32([2])
+        self.items, self.room = self.np_random.random((count, 2), np.float32), np.full(1, 2, np.float32)
         return {"items": self.items, "room": self.room}, {}
 
     def action_masks(self) -> np.ndarray:
@@ -34,6 +34,9 @@ class Knapsack(gym.Env):
 
 
 if __name__ == "__main__":
-    model = make_agent(Knapsack, seed=1).learn(int(sys.argv[1]) if sys.argv[1:] else 20_000)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=20_000)
+    model = make_agent(Knapsack, seed=1).learn(parser.parse_args().steps)
+    print(f"Trained for {model.num_timesteps} steps")
     score, _ = evaluate_policy(model, model.get_env(), n_eval_episodes=500)
     print(f"The agent packs {score:.2f}. Taking the best value for its weight each time packs about 5.2.")

@@ -11,7 +11,7 @@ def run(example, steps, monkeypatch):
     runpy.run_path(str(example), run_name="__main__")
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("[a-z]*.py")), ids=lambda path: path.name)
 def test_example_runs(example, monkeypatch, capsys):
     run(example, 128, monkeypatch)
     assert "Trained for 128 steps" in capsys.readouterr().out

@@ -1,0 +1,1 @@
+"""Short programs that use sb3_dtqn. Run one as a script."""
