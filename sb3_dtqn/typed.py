@@ -1,12 +1,22 @@
 """Settings as typed values. Each is declared once, with its type, default, bounds and help."""
 
 import difflib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from math import inf
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+)
 
 from sb3_dtqn.checks import check_limit
 
@@ -24,6 +34,8 @@ Positive = Annotated[float, Field(gt=0, lt=inf), "a number above 0"]
 Fraction = Annotated[float, Field(ge=0, le=1), "a number between 0 and 1"]
 Widths = Annotated[Sequence[Count], "a list of layer widths, such as [64, 64]"]
 Keywords = Annotated[Mapping[str, Any], "arguments by name"]
+
+Stored = TypeVar("Stored")
 
 
 def at_most(limit: int, bytes_each: float) -> AfterValidator:
@@ -114,3 +126,15 @@ def _in_words(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return f"{'one of ' * (len(parts) > 1)}{', '.join(map(repr, parts))}"
     return " or ".join(map(_in_words, parts)) or {type(None): "None", str: "text", bool: "True or False"}.get(kind, "")
+
+
+def as_type(kind: type[Stored], stored: Any) -> Stored:
+    """What a JSON file holds, as that type. A ``ValueError`` names the first value that doesn't fit."""
+    try:
+        return _adapter(kind).validate_python(stored)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        raise ValueError(f"at {'/'.join(map(str, error['loc']))}: {error['msg'].lower()}") from None
+
+
+_adapter: Callable[[Any], TypeAdapter] = cache(TypeAdapter)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from pydantic import FiniteFloat
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
@@ -33,7 +34,7 @@ N_SEEDS = 2**30
 
 @dataclass(frozen=True)
 class Games:
-    scores: list[float]
+    scores: list[FiniteFloat]
     lengths: list[int]
     capped: list[bool]  # stopped at the step cap or the emulator's frame limit, with the score that they had then
     action_counts: list[int]  # of the player's own choices, before epsilon replaces any

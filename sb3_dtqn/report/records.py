@@ -8,14 +8,15 @@ import textwrap
 import warnings
 import zipfile
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
 import torch as th
+from pydantic import FiniteFloat
 
 from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.checks import NewerFormatError, check_format
@@ -27,6 +28,7 @@ from sb3_dtqn.runs.folder import RunFolder
 from sb3_dtqn.runs.grid import SETTINGS_FILE, Grid, baselines_path
 from sb3_dtqn.runs.scores import FORMAT
 from sb3_dtqn.sb3.logs import monitor_files, read_monitor
+from sb3_dtqn.typed import as_type
 
 FINAL, DURING, TRAINING = SOURCES = ("final model", "last evaluation", "last training games")  # best first
 TRAINING_GAMES = 20
@@ -117,7 +119,7 @@ def _read_studies(root: Path) -> dict[Path, Grid]:
         except (ValueError, OSError) as error:
             if isinstance(error, NewerFormatError) and path.with_name("runs").is_dir():
                 raise
-            warnings.warn(f"Leaving {path} out of the report: it is damaged, or another program's", stacklevel=2)
+            warnings.warn(f"Leaving {path} out of the report: it is another program's, or {error}", stacklevel=2)
     return studies
 
 
@@ -224,16 +226,23 @@ def _read_speed(record: Record, run: Path) -> None:
             record.steps_per_second = step / logs["seconds"]
 
 
+@dataclass
+class _Time:
+    clock: Literal["wall", "cpu"]
+    steps: int
+    seconds: dict[str, FiniteFloat]
+
+
 def _read_time(record: Record, path: Path) -> None:
     """A finished run's own count, by the clock of its budget. Unlike the monitors', it leaves evaluations out.
 
-    Newer files also describe the machine.
+    It may also describe the machine.
     """
     content = json.loads(path.read_bytes())
-    seconds = content["seconds"][content["clock"]]
-    if record.status == "finished" and seconds:
+    clock, steps, by_clock = astuple(as_type(_Time, content))
+    if record.status == "finished" and (seconds := by_clock[clock]):
         record.curve[:, 1] *= seconds / (record.seconds or seconds)
-        record.seconds, record.clock, record.steps_per_second = seconds, content["clock"], content["steps"] / seconds
+        record.seconds, record.clock, record.steps_per_second = seconds, clock, steps / seconds
     if machine := content.get("machine"):
         record.versions = dict(machine["versions"])
         cpu = f"{machine['cpu']} (logical cores: {machine['cores']}, PyTorch threads: {machine['threads']})"
@@ -277,16 +286,19 @@ def _read_evaluations(record: Record, path: Path) -> None:
 
 def _read_scores(record: Record, path: Path) -> None:
     content = json.loads(path.read_bytes())
-    check_format(str(path), content["format"], FORMAT)
+    check_format(str(path), as_type(int, content["format"]), FORMAT)
     players = dict(content["players"])
     agent, controls = players.pop("agent", None), {name: players.pop(name) for name in _CONTROLS if name in players}
     if agent and record.status == "finished":
+        steps = as_type(int, content["steps"])
         if record.parameters is None:  # no model was read, so this file stands in for it
-            _take_steps(record, content["steps"])
+            _take_steps(record, steps)
             record.parameters, record.switches = content.get("parameters"), content.get("loss_switches", [])
-        if content["steps"] >= record.steps:  # `eval` can also score a checkpoint or the best model
+        if steps >= record.steps:  # `eval` can also score a checkpoint or the best model
             _take_games(record, FINAL, agent)
-            record.controls = {name.removeprefix("agent, "): games["scores"] for name, games in controls.items()}
+            record.controls = {
+                name.removeprefix("agent, "): as_type(Games, games).scores for name, games in controls.items()
+            }
             record.protocol["games"] = len(agent["scores"])
             record.protocol.update({name: content[name] for name in ("epsilon", "max_steps") if name in content})
             record.scoring = f"at epsilon {content.get('epsilon')} for up to {content.get('max_steps')} steps"
@@ -294,12 +306,12 @@ def _read_scores(record: Record, path: Path) -> None:
             record.scoring += " after a random opening" if record.opening else ""
             record.scoring += f" with {record.changes}" if record.env_changes else ""
         else:
-            record.note += f"{path.name} is left out, as it scores step {content['steps']:,}: run eval again. "
-    record.baselines.update({name: Games(**games) for name, games in players.items()})
+            record.note += f"{path.name} is left out, as it scores step {steps:,}: run eval again. "
+    record.baselines.update({name: as_type(Games, games) for name, games in players.items()})
 
 
 def _take_games(record: Record, source: str, values: dict[str, Any]) -> None:
-    games = Games(*(values[name] for name in Games.__annotations__))
+    games = as_type(Games, values)
     record.scores[source], record.capped = games.scores, sum(games.capped)
     record.top_action_share = games.top_action_share
 

@@ -7,12 +7,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from sb3_dtqn.checks import check_format
+from sb3_dtqn.checks import NewerFormatError, check_format
 from sb3_dtqn.config.entry import Entry
 from sb3_dtqn.config.lookup import is_atari
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.runs.folder import RunFolder
+from sb3_dtqn.typed import as_type
 
 FORMAT = 1
 SETTINGS_FILE = "study.json"
@@ -59,8 +60,14 @@ class Grid:
         try:
             settings = json.loads(path.read_bytes())
             check_format(f"The study in {root}", settings.pop("format"), FORMAT)
-            return cls(**settings)
-        except (json.JSONDecodeError, UnicodeError, AttributeError, KeyError, TypeError) as error:
+            grid = as_type(cls, settings)
+            for name, env in product(grid.configs, grid.envs):
+                if "algo" not in grid.configs[name] or env not in grid.configs[name].get("entries", ()):
+                    raise ValueError(f"{name} lacks its algo, or its entry for {env}")
+            return grid
+        except NewerFormatError:
+            raise
+        except (ValueError, AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged ({error}): restore it, or use another folder") from error
 
     def write(self, root: Path) -> None:

@@ -10,6 +10,7 @@ import pytest
 import torch as th
 
 from sb3_dtqn import DTQN, load_agent
+from sb3_dtqn.report.records import read_records
 from tests.helpers import BREAKOUT, cli, weights
 from tests.released import write_91b4e64 as write
 from tests.study.in_process import in_process
@@ -92,3 +93,20 @@ def test_an_atari_study_takes_a_second_seed_once_its_config_names_the_pixel_reci
 def test_a_tuning_study_takes_another_trial(capsys):
     cli(*write.TUNE.split(), "--n-trials", 1)
     assert "the best of 3" in capsys.readouterr().out
+
+
+def test_a_studys_files_as_an_editor_leaves_them_give_the_same_runs_or_name_the_value():
+    def read():
+        return [(record.status, record.scores, record.seconds) for record in read_records(Path("study"))]
+
+    expected, settings = read(), json.loads(Path("study/study.json").read_text())
+    Path("study/study.json").write_text(json.dumps({**settings, "seeds": [1.0, 2.0]}))
+    assert read() == expected
+    time = next(Path("study").rglob("time.json"))
+    time.write_text(json.dumps({**json.loads(time.read_text()), "seconds": {"wall": float("nan")}}))
+    with pytest.warns(UserWarning, match="at seconds/wall: input should be a finite number"):
+        read()
+    del settings["configs"]["tiny"]["algo"]
+    Path("study/study.json").write_text(json.dumps(settings))
+    with pytest.warns(UserWarning, match="tiny lacks its algo"):
+        read()
