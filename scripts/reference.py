@@ -13,6 +13,7 @@ from sb3_dtqn.nets.picking import Picks
 from sb3_dtqn.nets.pixels import PatchTokenizer, ProjectionTokenizer
 from sb3_dtqn.nets.rows import RowTokenizer
 from sb3_dtqn.nets.sprites import SpriteLayers
+from sb3_dtqn.nets.structured import VectorSettings
 from sb3_dtqn.typed import Settings
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
@@ -54,7 +55,11 @@ def page() -> str:
                 shown.add((name, field.description))
                 lines.append(f"| `{name}={field.default!r}` | {' '.join(field.description.split())} |")
         lines.append("")
-    lines += ["## Presets\n", "Each extractor changes these defaults. Tables, lists and Dicts do as grids do.\n"]
+    lines += [
+        "## Presets\n",
+        "Each extractor changes these defaults. Tables, Dicts and your own tokens do as grids do.\n",
+    ]
+    lines.append(f"- `VectorExtractor`: `dense={VectorSettings().dense}`")
     for extractor in PRESETS:
         own = ", ".join(f"`{name}={value!r}`".replace(" ", "") for name, value in extractor.presets["small"].items())
         lines.append(f"- `{extractor.__name__}`: {own}")

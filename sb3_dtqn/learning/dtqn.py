@@ -245,7 +245,7 @@ class DTQN(DQN, WholeSteps, AnyDiscreteActions):
         explorer = self.explorer
         at_random = explorer.is_warming_up(self.num_timesteps, self._current_progress_remaining)
         with self.update.precision():
-            if not (self.action_masking or explorer.habits or self.settings.longest_hold > 1):
+            if explorer.is_plain:
                 return super()._sample_action(self.num_timesteps + at_random, *args, **kwargs)
             values = np.zeros((self.n_envs, explorer.choices.n_columns))
             if not at_random:

@@ -40,6 +40,11 @@ class Explorer:
     def set_state(self, state: dict[str, Any]) -> None:
         vars(self).update(state, habits=state["habits"] or self.habits)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it would explore as DQN does. Training then acts through ``predict``, as SB3's users expect."""
+        return not (self.settings.action_masking or self.habits or self.settings.longest_hold > 1)
+
     def awaits_rewards(self, left: float) -> bool:
         """Until there are rewards to learn from, random play finds them sooner than an agent, and costs less."""
         return self.rewards_seen < self.settings.warm_up_rewards and left > 0.5

@@ -83,7 +83,7 @@ class DTQNSettings(DQNSettings, title="DTQN"):
     lost_life_value: Number | None = None
     """It takes the place of `terminal_value` where the step's info has `lost_life`."""
     loss: Literal["huber", "mse", "auto", "hl_gauss"] | Annotated[InstanceOf[Objective], "an Objective"] = "huber"
-    """`"auto"` switches between the first two, and `"hl_gauss"` learns each value as a histogram."""
+    """`"huber"`, `"mse"`, `"auto"` to switch between those, `"hl_gauss"` for histograms, or an `Objective`."""
     value_range: Annotated[Any, "two numbers or 'auto'"] = None
     """The lowest and highest value of a histogram. `"auto"` suits rewards of any size."""
     n_bins: Annotated[Count, at_most(MAX_BINS, 4_000)] | None = 51

@@ -29,7 +29,7 @@ class StemOptions(Settings):
     centre_pixels: Flag = False
     """Whether pixels are mapped to -1..1."""
     stem: Stem = ()
-    """The first convolutions."""
+    """The first convolutions, each as `(channels, kernel, stride)`."""
     motion_gain: Positive = 1.0
     """The first layer sees each frame's difference from the stack's mean this many times larger."""
 

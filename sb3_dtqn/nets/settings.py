@@ -30,7 +30,7 @@ class Blocks(Dense):
     ff_ratio: Count = 2
     """The feed-forward layer's width over `width`."""
     gate: Literal["sigmoid", "gru", "residual"] = "sigmoid"
-    """How a layer's output joins its input: by the paper's gate, by that of arXiv 1910.06764, or by a plain sum."""
+    """How a layer's output joins its input: the paper's `"sigmoid"`, `"gru"` (arXiv 1910.06764), or `"residual"`."""
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
@@ -44,8 +44,9 @@ class Blocks(Dense):
 
 class Layers(Blocks):
     readout: Literal["flatten", "attention", "mean", "set"] | None = None
-    """How the tokens become one vector: side by side, weighed by a learned query, averaged, or by their largest values
-    beside four such queries. By default, what has an order is flattened."""
+    """How the tokens become one vector. `"flatten"` keeps them side by side, `"attention"` weighs them by a learned
+    query, `"mean"` averages them, and `"set"` takes their largest values beside four queries. By default, what has an
+    order is flattened."""
     attention: Flag = True
     """Without it, a block keeps only its feed-forward half."""
 
