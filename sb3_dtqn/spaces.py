@@ -180,6 +180,23 @@ def as_stored(space: spaces.Space, observation: Any) -> Any:
     )
 
 
+def parts_of(space: spaces.Space) -> dict[str, spaces.Space]:
+    """By key. Any space but a Dict has the one key ``""``."""
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
+
+
+def reads_alike(first: spaces.Space, second: spaces.Space) -> bool:
+    """Whether a network for one can take the other, which may have other bounds, or room for longer lists."""
+
+    def sizes(space: spaces.Space) -> dict[str, Any]:
+        return {
+            key: part.shape[1] if isinstance(part, ListSpace) else (part.shape, spaces.flatdim(part))
+            for key, part in parts_of(space).items()
+        }
+
+    return sizes(first) == sizes(second)
+
+
 def is_numeric(space: spaces.Space) -> bool:
     """Whether SB3 can store it and turn it into a tensor."""
     if isinstance(space, spaces.MultiDiscrete):

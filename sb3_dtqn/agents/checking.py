@@ -15,7 +15,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.agents.build import Builder
-from sb3_dtqn.agents.pretrained import config_for_model, with_its_envs, with_its_network
+from sb3_dtqn.agents.pretrained import config_for_model, with_its_bins, with_its_envs, with_its_network
 from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback, EvalEpsilonCallback
 from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
 from sb3_dtqn.checks import check_choice, check_memory, check_number
@@ -49,6 +49,7 @@ def make_spec(env: str, conf_file: str | None = None, algo: str | None = None, *
         raise ValueError(
             f"-i takes the path of a saved model, ending in .zip or .safetensors. There is none at {model}"
         )
+    settings = with_its_bins(settings, places, model) if model else settings
     for name in ("tensorboard_log", "trained_agent"):  # a resume may start from another directory
         flags[name] = str(Path(flags[name]).resolve()) if flags.get(name) else ""
     check_number("seed", seed := flags.get("seed", -1))

@@ -15,8 +15,10 @@ from sb3_dtqn.agents.build import Builder
 from sb3_dtqn.agents.layout import NETWORK, restore_statistics, under
 from sb3_dtqn.agents.make import ORIGINS, with_an_id
 from sb3_dtqn.config.entry import Entry, ZooSettings, as_meant, setting_names
+from sb3_dtqn.config.lookup import split_module
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.evaluation.play import EPSILON
+from sb3_dtqn.migrations.envs import without_unseen_lists
 
 
 class AgentFile:
@@ -29,7 +31,9 @@ class AgentFile:
     def __init__(self, path: str | Path, gym_packages: Collection[str] = (), env_id: str | None = None) -> None:
         self.path = Path(path)
         record, self.tensors = layout.read(path)
-        self.record = record = replace(record, env=env_id or record.env)
+        if env_id and env_id != record.env:  # the file's arguments are for its own environment
+            record = replace(record, env=env_id, settings={**record.settings, "env_kwargs": {}})
+        self.record = record
         for package in gym_packages:
             importlib.import_module(package)
         if record.env == layout.NO_ENV:
@@ -61,7 +65,7 @@ class AgentFile:
             model.q_net.load_state_dict(under(NETWORK, self.tensors))
         model.q_net_target.load_state_dict(model.q_net.state_dict())
         model.num_timesteps, model.exploration_rate = self.record.steps, EPSILON
-        ORIGINS[model] = self.record.env, self.record.settings, self.record.gym_packages
+        ORIGINS[model.get_env()] = self.record.env, self.record.settings, self.record.gym_packages
         return model
 
     def make_env(self, **env_kwargs: Any) -> VecEnv:
@@ -73,7 +77,7 @@ class AgentFile:
             restore_statistics(normalize := unwrap_vec_normalize(env), self.tensors)
         if normalize is not None:
             normalize.training = False
-        return env
+        return without_unseen_lists(env, self.record.observations)
 
     def _builder(self, env_kwargs: dict[str, Any]) -> Builder:
         entry = Entry.stored({**self.config, "env_kwargs": env_kwargs, "n_timesteps": 1})
@@ -102,5 +106,8 @@ def load_agent(
     path, packages = layout.find_agent(path), [gym_packages] if isinstance(gym_packages, str) else gym_packages
     if env is None:
         return AgentFile(path, packages).make_model(device, seed)
+    if isinstance(env, str):
+        env, modules = split_module(env)
+        packages = [*packages, *modules]
     with with_an_id(env) as env_id:
         return AgentFile(path, packages, env_id).make_model(device, seed)

@@ -16,6 +16,7 @@ from sb3_dtqn.agents.trust import with_trusted_classes
 from sb3_dtqn.checks import check_choice, check_format
 from sb3_dtqn.evaluation.published import game_name
 from sb3_dtqn.migrations.models import upgrade_agent_settings
+from sb3_dtqn.spaces import parts_of
 
 FORMAT = 2
 SUFFIX = ".safetensors"
@@ -109,8 +110,7 @@ def _checksum(text: str, tensors: Tensors) -> str:
 
 def shapes(space: spaces.Space) -> dict[str, list[int]]:
     """The shape under each key of a Dict. Any other space has the one key ``""``."""
-    parts = space.items() if isinstance(space, spaces.Dict) else [("", space)]
-    return {key: [int(side) for side in part.shape or ()] for key, part in parts}
+    return {key: [int(side) for side in part.shape or ()] for key, part in parts_of(space).items()}
 
 
 def under(prefix: str, tensors: Tensors) -> Tensors:

@@ -16,7 +16,7 @@ from sb3_dtqn.config.lookup import split_module
 from sb3_dtqn.sb3.callbacks import attach_callbacks
 
 _OPTIONS = ("algo", "device", "verbose", "vec_env", "tensorboard_log")
-# The id, entry and packages that each living model was made from, which say how to preprocess for it again.
+# The id, entry and packages that each living vector environment was made from.
 ORIGINS: WeakKeyDictionary[Any, tuple[str, dict[str, Any], list[str]]] = WeakKeyDictionary()
 
 
@@ -45,7 +45,7 @@ def make_agent(
             raise ValueError("Evaluating in the one environment would spoil its episodes: give make_agent a function")
         model = builder.make_model(builder.make_env())
     attach_callbacks(model, builder.callbacks)
-    ORIGINS[model] = name, builder.spec.entry.given, list(builder.spec.gym_packages)
+    ORIGINS[model.get_env()] = name, builder.spec.entry.given, list(builder.spec.gym_packages)
     return model
 
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.utils import ConstantSchedule
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.agents import layout
 from sb3_dtqn.agents.layout import NETWORK, Record, Tensors, is_agent_file, restore_statistics, shapes, under
-from sb3_dtqn.config.packaged import find_config, short_name
+from sb3_dtqn.config.packaged import PACKAGED, find_config, short_name
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.evaluation.published import game_name
 from sb3_dtqn.learning.dtqn import DTQN
@@ -32,6 +32,20 @@ def network_of(model: Any, algo: str) -> dict[str, Any]:
     return {"policy": model.policy_class, "policy_kwargs": own}
 
 
+def _saved_settings(model: str) -> dict[str, Any]:
+    try:
+        return layout.read(model)[0].settings if is_agent_file(model) else saved_attributes(Path(model))
+    except (OSError, KeyError, ValueError, BadZipFile):  # loading it will say what is wrong
+        return {}
+
+
+def with_its_bins(settings: dict[str, Any], places: dict[str, str], model: str) -> dict[str, Any]:
+    """A packaged config's number of bins gives way to the model's, whose head would otherwise be lost."""
+    saved, packaged = _saved_settings(model), places.get("n_bins", "").startswith(str(PACKAGED))
+    fits = packaged and saved.get("loss") == settings.get("loss") == "hl_gauss" and "n_bins" in saved
+    return {**settings, "n_bins": saved["n_bins"]} if fits else settings
+
+
 def config_for_model(config: Path, env_id: str, model: str | None) -> Path:
     """The default Atari recipe sees sprites, so a model that sees pixels gets the recipe that suits it."""
     if (
@@ -41,9 +55,7 @@ def config_for_model(config: Path, env_id: str, model: str | None) -> Path:
         or not ExperimentManager.is_atari(env_id)
     ):
         return config
-    try:
-        saved = layout.read(model)[0].settings if is_agent_file(model) else saved_attributes(Path(model))
-    except (OSError, KeyError, ValueError, BadZipFile):  # loading it will say what is wrong
+    if not (saved := _saved_settings(model)):
         return config
     if (
         "AtariSprites" in str(saved.get("env_wrapper"))

@@ -9,7 +9,15 @@ import gymnasium as gym
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from stable_baselines3 import DQN
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    VecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+    VecTransposeImage,
+)
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.agents import layout
@@ -48,7 +56,7 @@ def save_agent(model: DQN, path: str | Path, gym_packages: Collection[str] = ())
         raise ValueError(f"save_agent takes a DTQN or a DQN, not {type(model).__name__}")
     if not layout.is_agent_file(path):
         raise ValueError(f"An agent's file must end in {layout.SUFFIX}, unlike {path}")
-    env_id, entry, packages = ORIGINS.get(model) or (*_how_made(model.get_env()), [])
+    env_id, entry, packages = ORIGINS[env] if (env := model.get_env()) in ORIGINS else (*_how_made(env), [])
     env_id = env_id if env_id in gym.registry else layout.NO_ENV
     packages = [*packages, *([gym_packages] if isinstance(gym_packages, str) else gym_packages)]
     write_agent(model, model.get_vec_normalize_env(), env_id, entry, packages, path)
@@ -56,22 +64,32 @@ def save_agent(model: DQN, path: str | Path, gym_packages: Collection[str] = ())
 
 def _how_made(env: VecEnv | None) -> tuple[str, dict[str, Any]]:
     """The id and the entry that would make this environment again, as far as it shows them."""
-    if env is None:
+    layer: Any = env
+    while isinstance(layer, VecFrameStack | VecMonitor | VecNormalize | VecTransposeImage):
+        layer = layer.venv
+    if env is None or isinstance(layer, VecEnvWrapper):
         return layout.NO_ENV, {}
+    limit: dict[str, Any] = {}
     entry: dict[str, Any] = {"frame_stack": depth} if (depth := stack_depth(env)) > 1 else {}
     if env.has_attr("game_spec"):
         spec, sprites = env.get_attr("game_spec", 0)[0], env.has_attr("sprite_settings")
         arguments = env.get_attr("sprite_settings", 0)[0] if sprites else vars(env.get_attr("protocol", 0)[0])
         entry["env_wrapper"] = [{f"sb3_dtqn.{'AtariSprites' if sprites else 'AtariPreprocessing'}": arguments}]
     else:
-        layer: Any = env.unwrapped.envs[0] if isinstance(env.unwrapped, DummyVecEnv) else None
+        layer = env.unwrapped.envs[0] if isinstance(env.unwrapped, DummyVecEnv) else None
         while isinstance(layer, (*_UNASKED, PadLists)):
+            if isinstance(layer, PadLists):
+                entry["env_wrapper"] = [{"sb3_dtqn.PadLists": {"max_length": layer.max_length}}]
+            if isinstance(layer, TimeLimit) and layer.spec:
+                limit.setdefault("max_episode_steps", layer.spec.max_episode_steps)
             layer = layer.env
         if layer is None or isinstance(layer, gym.Wrapper) or (spec := layer.spec) is None:
             return layout.NO_ENV, entry
     usual = gym.registry[spec.id].kwargs if spec.id in gym.registry else {}
-    changed = {key: value for key, value in spec.kwargs.items() if key != "render_mode" and value != usual.get(key)}
-    return spec.id, {**entry, "env_kwargs": changed}
+    changed = {
+        key: value for key, value in spec.kwargs.items() if key != "render_mode" and repr(value) != repr(usual.get(key))
+    }
+    return spec.id, {**entry, "env_kwargs": changed | limit}
 
 
 def write_agent(

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_dtqn.checks import check_count, check_memory
+from sb3_dtqn.envs.masks import with_mask_of
 from sb3_dtqn.spaces import ACTION, IMAGE, MASK, REWARD, VECTOR, check_tokens, is_picture, window_length
 
 Window = dict[str, np.ndarray]
@@ -78,12 +79,12 @@ class HistoryWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Window, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
         self._window = self._empty
-        return self._slide(observation, action=0, reward=0), info
+        return self._slide(observation, action=0, reward=0), with_mask_of(observation, info)
 
     def step(self, action: Any) -> tuple[Window, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         window = self._slide(observation, spaces.flatten(self.action_space, action), reward)
-        return window, reward, terminated, truncated, info
+        return window, reward, terminated, truncated, with_mask_of(observation, info)
 
     def _slide(self, observation: Any, action: Any, reward: SupportsFloat) -> Window:
         def part(path: tuple[Any, ...]) -> Any:

@@ -1,10 +1,11 @@
 """Which actions are legal, from an environment's ``action_masks()``, its info or its observation."""
 
+import operator
 import warnings
 from typing import Any, SupportsFloat
 
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.envs.unseen import UnseenWrapper
@@ -21,11 +22,26 @@ _KEYS = ("action_mask", "action_masks")
 class FinalMasks(UnseenWrapper):
     """Keeps the legal actions of the state where a time limit cuts an episode, before a ``VecEnv`` resets it."""
 
+    def action_masks(self) -> Any:
+        masks = self.env.get_wrapper_attr(_METHOD)
+        return masks() if callable(masks) else masks
+
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if truncated and not terminated:
-            info = {**info, _FINAL: np.array(self.env.get_wrapper_attr(_METHOD)())}
+            info = {**info, _FINAL: _flat(self.action_masks())}
         return observation, reward, terminated, truncated, info
+
+
+def _flat(mask: Any) -> np.ndarray:
+    """One environment's mask, which may have a part for each choice."""
+    return np.hstack([np.ravel(part) for part in mask]) if isinstance(mask, tuple | list) else np.array(mask).ravel()
+
+
+def with_mask_of(observation: Any, info: dict[str, Any]) -> dict[str, Any]:
+    """For a wrapper that is about to reshape an observation beyond recognition."""
+    own = [key for key in _KEYS if isinstance(observation, dict) and key in observation]
+    return {**{key: _flat(observation[key]) for key in own}, **info}
 
 
 def _has_method(env: VecEnv) -> bool:
@@ -44,7 +60,7 @@ def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
     if rows.shape not in shapes or (rows.dtype != bool and not np.isin(rows, (0, 1)).all()):
         raise ValueError(
             f"Action masks must hold True or False for each of the {n_columns} actions of each of the {n_envs} "
-            f"environments, not {masks!r}"
+            f"environments, not {masks!r}. If those are no masks, pass action_masking=False"
         )
     rows = rows.astype(bool).reshape(n_envs, n_columns)
     if not (playable := rows[:, choices.options].any(axis=-1).all(axis=-1)).all():
@@ -55,13 +71,13 @@ def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
     return rows
 
 
-def masks_in(holder: Any, choices: Choices, row: Any = ()) -> np.ndarray | None:
+def masks_in(holder: Any, choices: Choices, row: int | None = None) -> np.ndarray | None:
     """The mask in an info or an observation, or in that row of a batch of observations, if it has one that fits."""
     for key in _KEYS if isinstance(holder, dict) else ():
         if (mask := holder.get(key)) is not None:
-            mask = np.concatenate(mask, axis=None) if isinstance(mask, tuple) else np.asarray(mask)[row]
+            mask = _flat(mask if row is None else mask[row])
             if mask.size == choices.n_columns:
-                return mask.ravel()
+                return mask
             warnings.warn(
                 f"{key} is ignored, as it has {mask.size} values for {choices.n_columns} actions", stacklevel=2
             )
@@ -73,6 +89,16 @@ class MaskReader:
 
     def __init__(self, env: VecEnv) -> None:
         self.env, self.choices, self.asks = env, Choices(env.action_space), _has_method(env)
+        self.normalize, self.resets = unwrap_vec_normalize(env), list(env.unwrapped.reset_infos)
+
+    @property
+    def missed_a_reset(self) -> bool:
+        """Whether someone else, such as an evaluation, has played in the environment since its masks were read."""
+        return not self.asks and not all(map(operator.is_, self.resets, self.env.unwrapped.reset_infos))
+
+    def offers_any(self, observations: Any) -> bool:
+        holders = observations, *self.env.unwrapped.reset_infos
+        return self.asks or any(key in holder for holder in holders if isinstance(holder, dict) for key in _KEYS)
 
     def keep_final_masks(self) -> None:
         """Adds ``FinalMasks`` to the environments that run in this process."""
@@ -82,9 +108,10 @@ class MaskReader:
     def find(self, observations: Any, infos: Any = None, dones: Any = None) -> np.ndarray | None:
         """What is legal (n_envs, columns) after a reset, or after the step with these infos. None without masks."""
         if self.asks:
-            return as_masks(self.env.env_method(_METHOD), self.env.num_envs, self.choices)
-        rows = []
-        for i, at_reset in enumerate(self.env.unwrapped.reset_infos):
+            return as_masks([_flat(mask) for mask in self.env.env_method(_METHOD)], self.env.num_envs, self.choices)
+        rows, self.resets = [], list(self.env.unwrapped.reset_infos)
+        observations = observations if self.normalize is None else self.normalize.get_original_obs()
+        for i, at_reset in enumerate(self.resets):
             mask = masks_in(at_reset if infos is None or dones[i] else infos[i], self.choices)
             rows.append(masks_in(observations, self.choices, i) if mask is None else mask)
         if all(row is None for row in rows) and all(masks_in(info, self.choices) is None for info in infos or ()):
@@ -106,7 +133,8 @@ class MaskReader:
         """The masks of the states that a step led to. Where an episode was cut, ``now`` is the next episode's."""
         masks = now.copy()
         for i in (i for i, info in enumerate(infos) if info.get("TimeLimit.truncated")):
-            holders = infos[i], infos[i].get("terminal_observation")
+            last = infos[i].get("terminal_observation")
+            holders = infos[i], last if self.normalize is None else self.normalize.unnormalize_obs(last)
             found = [infos[i].get(_FINAL), *(masks_in(holder, self.choices) for holder in holders)]
             if (final := next((mask for mask in found if mask is not None), None)) is None:
                 warnings.warn(
@@ -114,7 +142,7 @@ class MaskReader:
                     "before stand in for them. Wrap each environment in sb3_dtqn.envs.masks.FinalMasks to keep them",
                     stacklevel=2,
                 )
-            masks[i] = before[i] if final is None else np.ravel(final)
+            masks[i] = before[i] if final is None else final > 0.5
         return masks
 
 
@@ -129,12 +157,12 @@ def has_masks(env: VecEnv) -> bool:
 
 def masks_unasked(observations: Any, choices: Choices) -> Any:
     """For a ``predict`` that is given none."""
-    for key in _KEYS if isinstance(observations, dict) else ():
-        if key in observations and np.shape(observations[key])[-1:] == (choices.n_columns,):
-            return observations[key]
     if loop := calling_loop():
         env, infos, dones = loop
         return MaskReader(env).read(observations, infos, dones)
+    for mask in with_mask_of(observations, {}).values():
+        if not mask.size % choices.n_columns and np.isin(mask, (0, 1)).all():
+            return mask.reshape(-1, choices.n_columns)
     warnings.warn(
         "This agent was trained on legal actions alone, and predict wasn't told which those are, so it may choose an "
         "illegal one: pass action_masks=env.action_masks(), or info['action_mask']",

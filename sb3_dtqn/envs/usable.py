@@ -9,13 +9,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_nor
 
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.envs.guard import guarded
-from sb3_dtqn.envs.masks import FinalMasks
+from sb3_dtqn.envs.masks import FinalMasks, with_mask_of
 from sb3_dtqn.spaces import MAX_TOKENS, ListSpace, as_stored, check_tokens, is_numeric, is_sprites, key_of, leaves
 
 MAX_LENGTH = 256
 
 
-class PadLists(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
+class PadLists(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """What ``usable_observations`` wraps an environment in. Use it yourself for lists of more than 256 items.
 
     :param max_length: the most items that a list may have. By default it is 256, or the number of actions if larger.
@@ -23,12 +23,12 @@ class PadLists(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
 
     def __init__(self, env: gym.Env, max_length: int | None = None) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, max_length=max_length)
-        gym.ObservationWrapper.__init__(self, env)
+        gym.Wrapper.__init__(self, env)
         if max_length is None:
             max_length = min(max(MAX_LENGTH, int(getattr(env.action_space, "n", 0))), MAX_TOKENS)
         check_count("max_length", max_length)
         check_tokens("max_length", max_length)
-        space = env.observation_space
+        self.max_length, space = max_length, env.observation_space
         parts = {key_of(path): _storable(part, max_length) for path, part in leaves(space)}
         usable = {key: part for key, part in parts.items() if is_numeric(part)}
         if not usable:
@@ -42,8 +42,13 @@ class PadLists(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         nested = isinstance(space, spaces.Dict | spaces.Tuple)
         self.observation_space = spaces.Dict(list(usable.items())) if nested else usable[""]
 
-    def observation(self, observation: Any) -> Any:
-        return as_stored(self.observation_space, observation)
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**kwargs)
+        return as_stored(self.observation_space, observation), with_mask_of(observation, info)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, ends, is_cut, info = self.env.step(action)
+        return as_stored(self.observation_space, observation), reward, ends, is_cut, with_mask_of(observation, info)
 
 
 def usable_observations(env: Any) -> Any:

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -27,9 +26,9 @@ from sb3_dtqn.learning.fitting import (
     buffer_arguments,
     check_actions,
     check_observations,
+    fitted_to_lists,
     has_own_buffer,
     keep_masks,
-    picks_from_a_list,
     policy_arguments,
 )
 from sb3_dtqn.learning.reward_scale import RewardScale
@@ -96,8 +95,8 @@ class DTQN(DQN, WholeSteps, AnyDiscreteActions):
     def __setattr__(self, name: str, value: Any) -> None:
         """A setting that is assigned is checked, and reaches the parts that read it."""
         if name in _SETTINGS and "update" in vars(self):
-            if name != "train_freq":  # which SB3 keeps in a form of its own
-                DTQNSettings(**{name: value})
+            DTQNSettings(**{name: value})
+            self.update.follow_assignment(name, value)
             if name in ("n_steps", "gamma") and has_own_buffer(self.settings):
                 setattr(self.replay_buffer, name, value)  # so that its own samples follow the model
             elif name == "n_steps":
@@ -176,6 +175,8 @@ class DTQN(DQN, WholeSteps, AnyDiscreteActions):
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
+        if self.action_masking and hasattr(self, "_reader") and self._reader.missed_a_reset:
+            self._last_obs = None
         resets = reset_num_timesteps or self._last_obs is None
         if reset_num_timesteps:
             self.explorer.waited = 0.0
@@ -183,16 +184,18 @@ class DTQN(DQN, WholeSteps, AnyDiscreteActions):
             self.explorer.start(self.n_envs)
         self._count_given_rewards()
         ready = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
-        self._reader = MaskReader(cast(VecEnv, self.env))
+        self._reader: MaskReader = MaskReader(cast(VecEnv, self.env))
+        if self.action_masking is None and not has_own_buffer(self.settings):
+            self.action_masking = False
         if self.action_masking is not False:
             self._reader.keep_final_masks()
-        if self.action_masking is not False and (resets or self._legal is None or self._reader.asks):
-            self._legal = self._reader.find(self._last_obs)
-            self._heed_masks(self._legal is not None)
-        elif self.action_masking is False and (self._reader.asks or self._reader.find(self._last_obs) is not None):
+            if resets or self._legal is None or self._reader.asks:
+                self._legal = self._reader.find(self._last_obs)
+                self._heed_masks(self._legal is not None)
+        elif self._reader.offers_any(self._last_obs):
             warnings.warn(
-                "The environment has action masks, but this agent has action_masking=False, and will try illegal "
-                "actions too",
+                "The environment has action masks, but this agent has action_masking=False, or another class of replay "
+                "buffer, and will try illegal actions too",
                 stacklevel=2,
             )
         return ready
@@ -374,8 +377,9 @@ class DTQN(DQN, WholeSteps, AnyDiscreteActions):
     def load(cls, path: Any, env: Any = None, *args: Any, **kwargs: Any) -> Self:
         """As SB3's, with its settings checked. An agent that picks from a list takes any number of actions."""
         DTQNSettings(**DTQNSettings.among(kwargs))
-        if isinstance(getattr(env, "action_space", None), spaces.Discrete) and picks_from_a_list(path):
-            kwargs["custom_objects"] = {"action_space": env.action_space, **(kwargs.get("custom_objects") or {})}
+        if env is not None:
+            env, spaces = fitted_to_lists(path, cls._wrap_env(env))
+            kwargs["custom_objects"] = {**spaces, **(kwargs.get("custom_objects") or {})}
         return super().load(path, env, *args, **kwargs)
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:

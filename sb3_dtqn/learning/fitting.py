@@ -1,12 +1,10 @@
 """What ``DTQN``'s settings ask of its policy and its replay buffer. What can't be met is refused here."""
 
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_dtqn.checks import check_choice, check_memory
@@ -14,11 +12,12 @@ from sb3_dtqn.envs.joystick import switches
 from sb3_dtqn.envs.usable import check_not_normalised
 from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
 from sb3_dtqn.learning.settings import DTQNSettings
+from sb3_dtqn.migrations.envs import without_unseen_lists
 from sb3_dtqn.nets.history import check_window
+from sb3_dtqn.nets.picking import Picks
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
-from sb3_dtqn.sb3.models import saved_attributes
-from sb3_dtqn.spaces import MAX_CHANNELS, is_shiftable
+from sb3_dtqn.spaces import MAX_CHANNELS, ListSpace, is_shiftable, parts_of, reads_alike
 
 
 def has_own_buffer(settings: DTQNSettings) -> bool:
@@ -121,9 +120,19 @@ def keep_masks(buffer: SequentialReplayBuffer) -> None:
         buffer.reset()
 
 
-def picks_from_a_list(path: Any) -> bool:
-    """Whether no weight of this saved model depends on its number of actions."""
-    with suppress(OSError, KeyError, BadZipFile):  # loading it will say what is wrong
-        saved = saved_attributes(path if hasattr(path, "read") or Path(path).is_file() else Path(f"{path}.zip"))
-        return bool(saved["policy_kwargs"].get("picks")) and not saved.get("habit_noise")
-    return False
+def fitted_to_lists(path: Any, env: VecEnv) -> tuple[VecEnv, dict[str, Any]]:
+    """The environment for a saved model, and the spaces that it takes over: no weight depends on a list's length."""
+    parts = parts_of(env.observation_space)
+    if not any(isinstance(part, ListSpace) for part in parts.values()):
+        return env, {}
+    saved: Any = load_from_zip_file(path, device="cpu")[0]
+    env = without_unseen_lists(env, parts_of(saved["observation_space"]))
+    taken = (
+        {"observation_space": env.observation_space}
+        if reads_alike(env.observation_space, saved["observation_space"])
+        else {}
+    )
+    if (picks := saved["policy_kwargs"].get("picks")) and not saved.get("habit_noise"):
+        picked = parts.get(Picks.read(picks).key or next(iter(parts)))
+        taken |= {"action_space": env.action_space} if isinstance(picked, ListSpace) else {}
+    return env, taken

@@ -6,6 +6,7 @@ from math import ceil, inf
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf
+from stable_baselines3.common.type_aliases import TrainFreq
 
 from sb3_dtqn.learning.objectives import Objective
 from sb3_dtqn.nets.limits import MAX_BINS
@@ -38,7 +39,7 @@ class DQNSettings(Settings):
     """How far the target network moves towards the online one at each refresh."""
     gamma: Fraction = 0.99
     """The discount. The agent looks about `1 / (1 - gamma)` steps ahead."""
-    train_freq: Count | Frequency = 4
+    train_freq: Count | Frequency | Annotated[InstanceOf[TrainFreq], "SB3's TrainFreq"] = 4
     """The steps of the whole vector environment between updates."""
     gradient_steps: Annotated[Whole, Field(ge=-1), "a whole number of at least -1"] = 1
     """How many updates are made each time. -1 makes one for each new step."""

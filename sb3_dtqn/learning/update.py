@@ -27,6 +27,7 @@ from sb3_dtqn.sb3.torch import clipped_step, has_native_bf16
 from sb3_dtqn.spaces import is_shiftable
 
 GPU_READ_INTERVAL = 16  # updates; reading a result makes the CPU wait for the GPU
+_SHAPE_THE_HEAD = ("loss", "value_range", "n_bins", "dueling", "action_parts", "habit_noise")
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
 _BF16_PARAMETERS = 250_000  # a smaller network spends more on converting to bfloat16 than it gains
 
@@ -68,6 +69,13 @@ class Update:
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.switch, self.switches = state["loss_switch"] or self.switch, list(state["loss_switches"])
+
+    def follow_assignment(self, name: str, value: Any) -> None:
+        """Huber and MSE can take over from each other. All else that shapes the head is fixed once that is built."""
+        if name == "loss" and value in ("huber", "mse") and self.own_objective in SWITCHABLE.values():
+            self.own_objective = SWITCHABLE[value]
+        elif name in _SHAPE_THE_HEAD and value != getattr(self.settings, name):
+            raise ValueError(f"{name} can't change once the network is built: make a new model")
 
     @property
     def loss(self) -> str | Objective:

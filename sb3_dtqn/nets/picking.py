@@ -19,7 +19,7 @@ from sb3_dtqn.typed import Flag, Natural, Settings
 
 _HIDDEN = 64
 _LAST = 4  # so many actions are counted from the end, where "pass" stays however long the lists get
-_OWN_PACE = 1.0
+_TOLD_APART = 256  # the later actions on a list share what is particular to them
 
 
 class Picks(Settings, title="picks"):
@@ -75,8 +75,8 @@ class PickingNetwork(QHeadNetwork):
         for parameter in (*self.out.parameters(), *(each.data[_HIDDEN:] for each in self.q_net[-1].parameters())):
             parameter.data *= self.head.initial_scale
         # What is particular to each action. If they surely pick, those that do share row 0.
-        columns, size = th.arange(n), max(tokenizer.n_tokens + 2 * _LAST, n)
-        rows = th.where(columns < n - _LAST, columns + 1, size + n - columns)
+        columns, size = th.arange(n), _TOLD_APART if getattr(tokenizer, "flagged", False) else n
+        rows = th.where(columns < n - _LAST, (columns + 1).clamp(max=size), size + n - columns)
         is_pick = (columns >= self.first) & (columns < self.first + self.n_picks)
         self.register_buffer("own_rows", rows * ~is_pick if picks.sure else rows, persistent=False)
         self.own = nn.Parameter(th.zeros(size + _LAST + 1, _HIDDEN))
@@ -93,7 +93,7 @@ class PickingNetwork(QHeadNetwork):
         start = sum(part.values.shape[1] for part in parts[: self.part])
         picked = slice(start, start + min(parts[self.part].values.shape[1], self.n_picks))
         seen = th.ones_like(tokens[:, picked, :1]) if present is None else present[:, picked, None].to(tokens.dtype)
-        own = _OWN_PACE * self.own[self.own_rows]  # (actions, hidden)
+        own = self.own[self.own_rows]  # (actions, hidden)
         # Only differences among the tokens present count, or actions that training never reached would stand apart.
         common = seen.mT @ own[self.first :][: seen.shape[1]] / seen.sum(dim=1, keepdim=True).clamp(min=1)
         hidden = (self.from_token(tokens[:, picked]) - common) * seen

@@ -11,11 +11,13 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.preprocessing import maybe_transpose
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.checks import check_count, check_flag, check_format, check_fraction, check_memory, check_number
+from sb3_dtqn.envs.masks import masks_in
 from sb3_dtqn.replay.priorities import Priorities
 from sb3_dtqn.replay.snapshot import PickledChunk
 from sb3_dtqn.replay.store import Chunk, Observations, StepStore
@@ -23,7 +25,7 @@ from sb3_dtqn.replay.trajectories import SequenceSamples, Trajectories, n_step_r
 from sb3_dtqn.replay.windows import WindowStore, padded
 from sb3_dtqn.sb3.buffers import adopt_owner, find_owner
 from sb3_dtqn.sb3.rollouts import is_reshaped
-from sb3_dtqn.spaces import window_length
+from sb3_dtqn.spaces import as_stored, parts_of, window_length
 
 FORMAT = 1
 MASKS, NEXT_MASKS = "own_action_masks", "action_mask"  # in a step's info, for a buffer that keeps masks
@@ -91,19 +93,18 @@ class SequentialReplayBuffer(ReplayBuffer):
         super().reset()
         space = self.observation_space
         action = np.dtype(self._maybe_cast_dtype(self.action_space.dtype)), (self.action_dim,)
-        keys = dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
+        keys = parts_of(space)
         store = WindowStore if window_length(space) else StepStore
         extras: list[tuple] = [("lost_life", "?")] if self.keep_lives else []
         if self.keep_masks:
-            bits = "u1", ((self.n_columns + 7) // 8,)  # one for each action
+            bits = "u1", ((self.choices.n_columns + 7) // 8,)  # one for each action
             extras += [("choices", *bits), ("legal", *bits)]
         self.store = store(self.buffer_size, self.n_envs, keys, action, self.folder, extras)
         self.priorities: Priorities | None = None  # made by the first prioritized draw
 
     @cached_property
-    def n_columns(self) -> int:
-        """Of a mask."""
-        return Choices(self.action_space).n_columns
+    def choices(self) -> Choices:
+        return Choices(self.action_space)
 
     @property
     def nbytes(self) -> int:
@@ -147,13 +148,12 @@ class SequentialReplayBuffer(ReplayBuffer):
         extras: dict[str, Any] = {}
         if self.keep_lives:
             extras["lost_life"] = [info.get("lost_life", False) for info in infos]
+        obs, next_obs = self._as_stored(obs), self._as_stored(next_obs)
         if self.keep_masks:
-            unmasked = np.ones(self.n_columns, bool)
-            extras["choices"] = np.packbits([info.get(MASKS, unmasked) for info in infos], axis=1)
-            extras["legal"] = np.packbits([info.get(NEXT_MASKS, unmasked) for info in infos], axis=1)
+            extras.update(self._masks_of(obs, next_obs, np.reshape(action, (self.n_envs, -1)), infos))
         self.store.append(
-            obs if isinstance(obs, dict) else {"": obs},
-            next_obs if isinstance(next_obs, dict) else {"": next_obs},
+            obs,
+            next_obs,
             action=np.reshape(action, (self.n_envs, self.action_dim)),
             reward=reward,
             terminal=done & ~cut if self.handle_timeout_termination else done,
@@ -163,6 +163,30 @@ class SequentialReplayBuffer(ReplayBuffer):
         if self.priorities:
             self.priorities.set(self.pos * self.n_envs + np.arange(self.n_envs), self.priorities.largest)
         self._follow_store()
+
+    def _as_stored(self, observations: Any) -> Observations:
+        """A user who logs steps may give them as the environment did, with its lists, and its channels last."""
+        given = as_stored(self.observation_space, observations)
+        parts = dict(given) if isinstance(self.observation_space, spaces.Dict) else {"": given}
+        for key, space in parts_of(self.observation_space).items():
+            if len(space.shape or ()) == 3 and np.shape(parts[key])[-3:] != space.shape:
+                parts[key] = maybe_transpose(np.asarray(parts[key]), space)
+        return parts
+
+    def _masks_of(self, obs: Any, next_obs: Any, actions: np.ndarray, infos: list[dict[str, Any]]) -> dict[str, Any]:
+        """What was legal before and after the step, as bits. Logged steps have them where the environment did."""
+        choices, last = self.choices, (self.store.end - 1) % self.store.capacity
+        before, after = np.zeros((2, self.n_envs, choices.n_columns), bool)
+        for i, info in enumerate(infos):
+            row = i if self.n_envs > 1 else None
+            found = info[MASKS] if MASKS in info else masks_in(obs, choices, row)
+            if found is None and self.store.end and not self.store.columns["done"][last, i]:
+                found = np.unpackbits(self.store.columns["legal"][last, i], count=choices.n_columns)
+            before[i] = False if found is None else found
+            before[i, choices.columns(actions[i])] = True  # where nothing else is known, this one trails no other
+            found = masks_in(info, choices) if NEXT_MASKS in info else masks_in(next_obs, choices, row)
+            after[i] = True if found is None else found
+        return {"choices": np.packbits(before, axis=1), "legal": np.packbits(after, axis=1)}
 
     def _follow_store(self) -> None:
         self.pos, self.full = self.store.end % self.buffer_size, self.store.end >= self.buffer_size
@@ -211,7 +235,7 @@ class SequentialReplayBuffer(ReplayBuffer):
 
     def _masks(self, column: str, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
         bits = self.store.get(column, steps, envs[:, None])
-        return np.unpackbits(bits, axis=-1, count=self.n_columns).view(bool)
+        return np.unpackbits(bits, axis=-1, count=self.choices.n_columns).view(bool)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
         """Transitions drawn uniformly; with ``n_steps`` above 1, returns that stop at an episode's end."""

@@ -12,7 +12,6 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.agents.describe import describe
 from sb3_dtqn.agents.file import AgentFile
-from sb3_dtqn.agents.layout import shapes
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.config.stored import plain
 from sb3_dtqn.evaluation.baselines import play_baselines
@@ -23,6 +22,7 @@ from sb3_dtqn.evaluation.statistics import number
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.runs.folder import RunFolder
 from sb3_dtqn.sb3.models import wrap_as_in_training
+from sb3_dtqn.spaces import reads_alike
 
 FORMAT = 1
 
@@ -49,12 +49,12 @@ def score_run(
     """
     check_count("--held-episodes", held_games, minimum=0)
     model, env = folder.load_model(model_path, device), _changed_env(folder, env_changes or {})
-    if env.action_space != model.action_space:
-        model = folder.load_model(model_path, device, env)
-    if env_changes and shapes(wrap_as_in_training(model, env).observation_space) != shapes(model.observation_space):
+    if env_changes and not reads_alike(wrap_as_in_training(model, env).observation_space, model.observation_space):
         raise ValueError(
             f"With --env-kwargs the observations are {env.observation_space}, a shape that the agent can't read"
         )
+    if env_changes and env.action_space != model.action_space:
+        model = folder.load_model(model_path, device, env)
     print(f"Model: {model_path}, after {model.num_timesteps:,} steps\nNetwork: {describe(model)}", flush=True)
     env = with_opening(env) if opening else env
     names = action_names(env)

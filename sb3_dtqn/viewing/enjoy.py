@@ -70,6 +70,7 @@ def _can_draw(env_id: str) -> bool:
 def enjoy(args: argparse.Namespace) -> None:
     """Plays a trained agent, given the flags of the zoo's ``enjoy``."""
     run, model_path = find_model(args)
+    changes = args.env_kwargs
     args.env, args.env_kwargs = EnvironmentName(args.env), {**run.env_kwargs, **(args.env_kwargs or {})}
     if isinstance(run, RunFolder):
         run.import_packages()
@@ -96,6 +97,8 @@ def enjoy(args: argparse.Namespace) -> None:
             model: Any = ALGOS[args.algo].load(*positional, **keywords)
         else:
             model = run.make_model(args.device, args.seed, buffer_size=1)
+        if changes and (env := run.make_env(**changes)).action_space != model.action_space:
+            model = run.load_model(model_path, args.device, env)
         vars(model)["exploration_rate"] = EPSILON  # not wherever training had got to
         print(f"Network: {describe(model)}")
         return model

@@ -294,3 +294,13 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_bad_input_is_named(settings, message):
     with pytest.raises(ValueError, match=message):
         small(DTQN, **settings)
+
+
+def test_an_assigned_loss_takes_over_unless_it_needs_another_head():
+    model = small(DTQN, Toy(length=1, reward=3.0), learning_rate=0.0, train_freq=small(DTQN).train_freq).learn(24)
+    for parameter in model.policy.parameters():
+        parameter.data.zero_()
+    for model.loss, expected in [("mse", 9), ("huber", 2.5)]:
+        assert update(model)["loss"] == expected
+    with pytest.raises(ValueError, match="loss can't change"):
+        model.loss = "hl_gauss"

@@ -14,9 +14,10 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from examples.knapsack import Knapsack
 from sb3_dtqn import DTQN, AutoPolicy, HistoryWrapper, PadLists, load_agent, make_agent, usable_observations
 from sb3_dtqn.actions import Choices
+from sb3_dtqn.agents.save import save_agent
 from sb3_dtqn.nets.picking import PickingNetwork
 from sb3_dtqn.viewing.attention import AttentionMap
-from tests.helpers import Toy, cli, small, update
+from tests.helpers import Toy, cli, images, small, update
 
 ITEM = spaces.Box(-1, 1, (3,))
 LISTS = {
@@ -251,3 +252,28 @@ def test_the_attention_on_a_list_has_a_weight_for_each_item(position):
     model.predict(items(4), deterministic=True)
     (weights,) = attention.by_key.values()
     assert weights.shape == (4,) and weights.sum() == pytest.approx(1) and attention.picture().ndim == 3
+
+
+@pytest.mark.parametrize("space", [images(20, 20, 3), LISTS["nested"]], ids=["channels last", "lists"])
+def test_a_logged_observation_is_stored_as_predict_would_see_it(space):
+    model, seen = make_agent(Toy(space), device="cpu"), space.sample()
+    model.replay_buffer.add(seen, seen, 0, 1.0, True, [{}])
+    th.testing.assert_close(model.replay_buffer.sample(1).observations, model.policy.obs_to_tensor(seen)[0])
+
+
+def test_only_an_agent_that_picks_from_a_list_takes_other_actions():
+    agent(LISTS["stacked"]).save("list")
+    longer = DTQN.load("list", toy(LISTS["stacked"], spaces.Discrete(300)))
+    assert values(longer, items(300)).shape == (1, 300)
+    agent(table := spaces.Box(-9, 9, (6, 2))).save("table")
+    with pytest.raises(ValueError, match="Action spaces do not match"):
+        DTQN.load("table", toy(table, spaces.Discrete(9)))
+
+
+def test_a_model_that_never_saw_a_dicts_list_goes_on_without_it():
+    small(DTQN, Toy(spaces.Dict(me=ITEM)), "AutoPolicy").learn(24).save("model")
+    model = DTQN.load("model", Toy(spaces.Dict(me=ITEM, others=LISTS["tuples"]))).learn(24)
+    save_agent(model, "agent.safetensors")
+    assert list(
+        load_agent("agent.safetensors", env=Toy(spaces.Dict(me=ITEM, others=LISTS["tuples"]))).get_env().reset()
+    ) == ["me"]

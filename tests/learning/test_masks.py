@@ -10,10 +10,11 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_dtqn import DTQN, HistoryWrapper, ResumableCheckpointCallback, load_checkpoint, make_agent
 from sb3_dtqn.envs.masks import MaskReader
+from sb3_dtqn.envs.usable import PadLists
 from sb3_dtqn.evaluation.play import own_play, play
 from sb3_dtqn.replay.buffer import MASKS, NEXT_MASKS
 from sb3_dtqn.replay.trajectories import n_step_returns
@@ -232,3 +233,47 @@ def test_a_stock_algorithm_is_said_to_ignore_masks():
     Path("plain.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 9}")
     with pytest.warns(UserWarning, match="has action masks, which ppo ignores"):
         make_agent("Taxi-v4", "plain.yml", algo="ppo")
+
+
+@pytest.mark.parametrize("wrap", [partial(HistoryWrapper, context_length=2), PadLists])
+def test_a_mask_in_the_observation_outlives_our_wrappers(wrap):
+    policy = "AutoPolicy" if wrap is PadLists else "HistoryPolicy"
+    assert small(DTQN, wrap(Elsewhere("observation")), policy).learn(60).action_masking
+
+
+@pytest.mark.parametrize("place", ["info", "observation"])
+def test_training_goes_on_legally_after_an_evaluation_in_its_environment(place):
+    model = small(DTQN, Elsewhere(place), "AutoPolicy").learn(24)
+    for _ in range(5):
+        evaluate_policy(model, model.get_env(), n_eval_episodes=1)
+        model.learn(8, reset_num_timesteps=False)
+    assert model.num_timesteps == 64
+
+
+def test_a_mask_is_read_from_beneath_vec_normalize():
+    env = Elsewhere("observation")
+    env.observation_space["action_mask"] = gym.spaces.Box(0, 1, (11,))
+    model = small(DTQN, VecNormalize(DummyVecEnv([lambda: Monitor(env)])), "AutoPolicy").learn(100)
+    assert model.action_masking and evaluate_policy(model, model.get_env())[0] > 0
+
+
+def test_masks_may_be_an_attribute_or_have_a_row_for_each_choice():
+    env = Toy()
+    env.action_space, env.action_masks = gym.spaces.MultiDiscrete([3, 3]), np.eye(3)[1:]
+    assert (small(DTQN, gym.wrappers.TimeLimit(env, 3)).learn(40).replay_buffer.actions[:40] == [1, 2]).all()
+
+
+def test_another_buffer_trains_without_masks_and_says_so():
+    with pytest.warns(UserWarning, match="another class of replay buffer"):
+        small(DTQN, "Taxi-v4", replay_buffer_class=ReplayBuffer, n_steps=1).learn(24)
+
+
+def test_a_logged_step_trails_only_actions_that_are_known_to_have_been_legal():
+    buffer = masked(Strict(3)).replay_buffer
+    for action, done in [(0, False), (2, True), (1, False)]:
+        buffer.add(np.zeros(3), np.zeros(3), action, 0.0, done, [{"action_mask": np.array([0.0, 1, 1])}])
+    assert np.unpackbits(buffer.store.columns["choices"][:3, 0], axis=1, count=3).tolist() == [
+        [1, 0, 0],
+        [0, 1, 1],
+        [0, 1, 0],
+    ]

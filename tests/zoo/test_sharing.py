@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch as th
 from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecCheckNan
 
 from examples.knapsack import Knapsack
 from sb3_dtqn import DTQN, HistoryWrapper, load_agent, make_agent, make_atari, save_agent
@@ -88,3 +90,25 @@ def test_a_run_shows_its_score_and_the_time_left_without_a_terminal(monkeypatch,
     monkeypatch.setattr("sb3_dtqn.runs.status.INTERVAL", 0)
     cli("train", "--env", "CartPole-v1", "-n", 400, "--verbose", 0)
     assert re.search(r"Progress: step 400 \(100%\), recent score [\d.]+, about 0:00:00 left", capsys.readouterr().out)
+
+
+def test_the_file_names_the_environment_that_the_model_really_has():
+    def saved_env(model):
+        save_agent(model, FILE)
+        return load_agent(FILE).get_env()
+
+    assert (
+        saved_env(small(DTQN, gym.make("MountainCar-v0", max_episode_steps=999))).get_attr("spec")[0].max_episode_steps
+        == 999
+    )
+    model = make_agent("FrozenLake-v1", n_envs=1)
+    model.set_env(gym.make("FrozenLake-v1", is_slippery=False))
+    assert saved_env(model).get_attr("spec")[0].kwargs["is_slippery"] is False
+    assert load_agent(FILE, env=lambda: gym.make("FrozenLake-v1")).action_space.n == 4
+    with pytest.raises(ValueError, match="names no environment"):
+        saved_env(small(DTQN, VecCheckNan(make_vec_env("CartPole-v1"))))
+
+
+def test_eval_refuses_a_change_that_the_network_cannot_read(capsys):
+    save_agent(make_agent("FrozenLake-v1"), FILE)
+    assert "can't read" in refused(capsys, "eval", FILE, "--env-kwargs", "map_name:'8x8'")
