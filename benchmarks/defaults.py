@@ -1,4 +1,4 @@
-"""The default entry, with no settings, on standard tasks and on lists. LunarLander needs `pip install box2d`.
+"""The default entry on standard tasks and on lists. LunarLander needs `pip install "gymnasium[box2d]"`.
 
 It runs whatever benchmarks/results/defaults.csv lacks, one thread a run, and prints the table. Each run's final model
 plays greedily. To try settings, give overrides as in `--config dtqn,gamma=0.9`, other seeds and another `--table`.

@@ -89,10 +89,10 @@ PROBLEMS = {
     "Acrobot": Problem("Acrobot-v1", 100_000, -90),
     "MountainCar": Problem("MountainCar-v0", 100_000, -125),
     # These two are scored as a share of what the rule "best value for its weight" packs.
-    "Knapsack": Problem(Knapsack, 300_000, 1, 1000, score=lambda totals: totals.mean() / greedy_packing(20)),
+    "Knapsack": Problem(Knapsack, 60_000, 1, 1000, score=lambda totals: totals.mean() / greedy_packing(20)),
     "Knapsack, longer": Problem(
         partial(Knapsack, 10, 20),
-        30_000,
+        16_000,
         0.97,
         1000,
         partial(Knapsack, 40, 40),

@@ -33,13 +33,13 @@ default:
   n_timesteps: 100000
   n_envs: 8
   train_freq: 1
-  batch_size: 64
+  batch_size: 128
   learning_rate: lin_2e-3
   buffer_size: 200000
   learning_starts: 200
   warm_up_rewards: 3
   target_update_interval: 200
-  exploration_fraction: 0.3
+  exploration_fraction: 0.15
   exploration_final_eps: 0.02
   longest_hold: 100
   gamma: 0.99
