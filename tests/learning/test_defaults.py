@@ -107,3 +107,22 @@ def test_a_drawn_problems_best_action_has_the_highest_mean_return():
 @pytest.mark.parametrize("seed", range(1000, 1004))
 def test_the_default_agent_finds_the_best_policy_of_a_drawn_problem(seed):
     assert is_solved(seed), Solvable(seed)
+
+
+class Patience(gym.Env):
+    """Action 0 pays 1 at once, and action 1 pays 3 after 30 steps."""
+
+    observation_space, action_space = gym.spaces.Box(0, 30, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.waited = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        hasty, self.waited = not (self.waited or action), self.waited + 1
+        return np.float32([self.waited]), 1.0 * hasty + 3 * (self.waited == 30), hasty or self.waited == 30, False, {}
+
+
+def test_a_larger_reward_is_waited_for():
+    model = make_agent(Patience, seed=1, device="cpu").learn(8_000)
+    assert model.predict(np.float32([0]), deterministic=True)[0] == 1
