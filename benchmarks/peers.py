@@ -6,6 +6,8 @@ from typing import Any
 
 import gymnasium as gym
 import torch as th
+from rl_zoo3 import ALGOS
+from sb3_contrib import MaskablePPO
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
@@ -67,7 +69,7 @@ class Task:
                 module.register_envs()
 
 
-_OURS = {"DTQN": ours(), "DTQN, no attention": ours(**network(depth=0))}
+_OURS = {"DTQN": ours(), "DTQN, no attention": ours(**network(attention=False))}
 _BOARD = {"policy": "MlpPolicy", "policy_kwargs": {"features_extractor_class": BoardCNN, "net_arch": []}}
 _AS_ATARI = {**_BOARD, "env_wrapper": None, "frame_stack": None}
 _FLAT = "gymnasium.wrappers.FlattenObservation"
@@ -77,6 +79,15 @@ _WINDOW = ours(_MEMORY)[1]["env_wrapper"][0]["sb3_dtqn.HistoryWrapper"]["context
 _STACK = {"env_wrapper": _FLAT, "frame_stack": _WINDOW}
 _PROMPT = {name: ours(_MEMORY)[1][name] for name in ("gamma", "n_steps")}  # each answer is paid at once
 
+# The zoo has no entry for these tasks, nor for MaskablePPO, which gets its short and its long rollouts for PPO.
+_MASKED = {
+    **_OURS,
+    "DQN": zoo("dqn", "LunarLander-v3"),
+    "MaskablePPO, short": ("maskable_ppo", zoo("ppo", "CartPole-v1")[1]),
+    "MaskablePPO, long": ("maskable_ppo", zoo("ppo", "Acrobot-v1")[1]),
+}
+
+ALGOS["maskable_ppo"] = MaskablePPO
 gym.register("Relation-v0", "examples.relation_task:Relation")
 
 TASKS = {
@@ -117,6 +128,8 @@ TASKS = {
         "highway_env",
         episodes=50,
     ),
+    "Salesman": Task("Salesman-v0", 2, _MASKED, "puzzles", episodes=500),
+    "Minesweeper": Task("Minesweeper-v0", 2, _MASKED, "puzzles", episodes=1_000),
     "Relation, 0.001": Task("Relation-v0", 1, _RELATION, episodes=1_000, env_kwargs={"reward": 0.001}),
     "Relation, 1000": Task("Relation-v0", 1, _RELATION, episodes=1_000, env_kwargs={"reward": 1000}),
     "RepeatFirst": Task(

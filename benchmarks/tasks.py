@@ -1,6 +1,6 @@
 """The default entry of the dtqn config beside stock agents, at equal CPU time, on tasks other than Atari.
 
-Needs `pip install minatar minigrid highway-env popgym`. Run it from the repository's root. It runs whatever
+Needs `pip install jumanji dm-tree minatar minigrid highway-env popgym`. Run it from the repository's root. It runs whatever
 benchmarks/results/tasks.csv lacks, one thread a run, and prints the table. Several copies may run different seeds.
 """
 
@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from machine import RESULTS, describe_commit, describe_machine
 from peers import TASKS, Settings, Task
+from sb3_contrib.common.maskable import evaluation as maskable
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_dtqn import StopTrainingOnMinutes
@@ -40,9 +41,10 @@ def run(task: Task, algo: str, settings: Settings, seed: int) -> dict[str, Any]:
     env = builder.experiment.make_env(EVALUATION_ENVS, evaluation=True)
     copy_normalization(model.env, env)
     scores = []
+    evaluate: Any = maskable.evaluate_policy if algo == "maskable_ppo" else evaluate_policy
     for greedy in (True, False) if "ppo" in algo else (True,):
         env.seed(EVALUATION_SEED)
-        returns, _ = evaluate_policy(model, env, task.episodes, deterministic=greedy, return_episode_rewards=True)
+        returns, _ = evaluate(model, env, task.episodes, deterministic=greedy, return_episode_rewards=True)
         scores.append(float(np.mean(returns)) / task.env_kwargs.get("reward", 1))
     return {
         "minutes": task.minutes,
