@@ -7,7 +7,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
 from sb3_dtqn.config.file import Located, locate, read_config
 from sb3_dtqn.learning.dtqn import DTQN
-from sb3_dtqn.migrations.names import RETIRED_CONFIGS
+from sb3_dtqn.migrations.configs import RETIRED_CONFIGS
 from sb3_dtqn.sb3 import zoo
 
 _PACKAGE = Path(__file__).parents[1]

@@ -11,8 +11,9 @@ import yaml
 from rl_zoo3 import ALGOS
 
 from sb3_dtqn.config.entry import as_meant
-from sb3_dtqn.config.packaged import register
+from sb3_dtqn.config.packaged import PACKAGED, register
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.migrations.configs import EARLIER_DEFAULTS
 
 
 def keeps_stored(name: str, stored: dict[str, Any], today: dict[str, Any], asked: dict[str, Any]) -> bool:
@@ -23,9 +24,24 @@ def keeps_stored(name: str, stored: dict[str, Any], today: dict[str, Any], asked
     stored = as_meant(stored)
     if plain(asked) != stored:
         return False
+    _say_kept(name, stored, today)
+    return True
+
+
+def as_inherited(
+    name: str, stored: dict[str, Any], today: dict[str, Any], places: Mapping[str, str], algo: str
+) -> dict[str, Any]:
+    """The stored entry of a user's config, if only the packaged defaults that it extends have changed."""
+    inherited = {key: old for key, old in EARLIER_DEFAULTS.items() if places.get(key, "").startswith(str(PACKAGED))}
+    if in_effect(plain(today | inherited), algo) == in_effect(stored, algo) != in_effect(today, algo):
+        _say_kept(name, stored, today)
+        return stored
+    return today
+
+
+def _say_kept(name: str, stored: dict[str, Any], today: dict[str, Any]) -> None:
     if changed := sorted(key for key in {*stored, *today} if stored.get(key) != today.get(key)):
         warnings.warn(f"{name} carries on with the {', '.join(changed)} that the study began with", stacklevel=2)
-    return True
 
 
 def in_effect(entry: Mapping[str, Any], algo: str) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
@@ -15,8 +14,6 @@ RENAMED = {
     "sb3_dtqn.replay.buffer._unpickle_chunk": "sb3_dtqn.replay.snapshot.restore_chunk",
 }
 BLANK_CONTROL = "agent, blanked screen"  # a player in older score files
-# Stored studies name it, and it suits the Atari models that were trained with it.
-RETIRED_CONFIGS = {"dtqn/first-release": Path(__file__).with_name("first-release.yml")}
 
 
 def _find_renamed(module: str, name: str) -> Any:

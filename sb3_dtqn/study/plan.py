@@ -11,7 +11,7 @@ from sb3_dtqn.checks import check_count, check_fraction
 from sb3_dtqn.config.entry import as_meant
 from sb3_dtqn.config.packaged import choose_config, find_config, short_name
 from sb3_dtqn.config.spec import check_budget, read_spec
-from sb3_dtqn.config.stored import in_effect, keeps_stored, plain
+from sb3_dtqn.config.stored import as_inherited, in_effect, keeps_stored, plain
 from sb3_dtqn.config.variants import Variant
 from sb3_dtqn.files import PARTIAL_SUFFIX
 from sb3_dtqn.runs.grid import SETTINGS_FILE, Grid, Job, folder_name
@@ -60,6 +60,11 @@ def plan(flags: dict[str, Any]) -> Grid:
         grid = replace(grid, preset=grid.preset or stored.preset, opening=opening)
         for name in packaged.keys() & stored.configs.keys():
             grid.configs[name]["entries"] = _as_begun(name, packaged[name], stored, grid, flags)
+        for name, env in {(job.config, job.env) for job in begun if job.config not in packaged} & places.keys():
+            entries, algo = grid.configs[name]["entries"], grid.configs[name]["algo"]
+            entries[env] = as_inherited(
+                name, stored.configs[name]["entries"][env], entries[env], places[name, env], algo
+            )
         check_folder(grid, root)  # which is quicker than what follows
     proven = {(job.config, job.env) for job in begun}
     alike = set()

@@ -20,7 +20,7 @@ from sb3_dtqn.callbacks.evaluation import StepEvalCallback
 from sb3_dtqn.checks import DivergenceError, check_count, check_format
 from sb3_dtqn.config.entry import Entry, as_meant
 from sb3_dtqn.config.packaged import choose_config, short_name
-from sb3_dtqn.config.stored import in_effect, keeps_stored, plain, write_config
+from sb3_dtqn.config.stored import as_inherited, in_effect, keeps_stored, plain, write_config
 from sb3_dtqn.config.variants import Variant
 from sb3_dtqn.evaluation.play import Games
 from sb3_dtqn.runs.run import run
@@ -102,6 +102,8 @@ class Tuner:
         asked = self.variant.apply(begun, self.flags)
         if packaged and begun != self.entry and keeps_stored(packaged, begun, self.entry, asked):
             self._set_entry(as_meant(begun))
+        elif (kept := as_inherited(self.name, begun, self.entry, self.spec.places, self.algo)) != self.entry:
+            self._set_entry(as_meant(kept))
         stored, settings = (in_effect(each, self.algo) for each in (stored, self._settings()))
         if changed := sorted(name for name in {*stored, *settings} if stored.get(name) != settings.get(name)):
             raise ValueError(

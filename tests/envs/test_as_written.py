@@ -126,7 +126,7 @@ def test_a_vector_environment_still_reaches_the_users_attributes():
 def test_an_id_may_name_its_module_and_an_environment_need_not_draw(monkeypatch, capsys):
     Path("my_toys.py").write_text("import gymnasium\ngymnasium.register('MyToy-v0', 'tests.helpers:Toy')")
     monkeypatch.syspath_prepend(".")
-    assert make_agent("my_toys:MyToy-v0").n_envs == 4
+    assert make_agent("my_toys:MyToy-v0").n_envs == 8
     cli("train", "--env", "my_toys:MyToy-v0", "-n", 8, "--eval-freq", -1)
     cli("enjoy", "--env", "my_toys:MyToy-v0", "-n", 12)
     assert "can't draw itself" in (output := capsys.readouterr().out) and "Mean reward: 5.00" in output

@@ -37,7 +37,7 @@ class Drum(Toy):
 
 def test_the_best_hold_and_cycle_are_chosen_on_some_games_and_scored_on_others():
     env = make_vec_env(lambda: Drum(length=4))
-    players = play_baselines(env, n_games=3, held_games=2, max_steps=100, seed=0)
+    players = play_baselines(env, n_games=3, held_games=2, max_steps=100, seed=0, masked=False)
     assert [(name, games.scores) for name, games in players.items()][1:] == [
         ("hold action 3", [4, 4, 4]),
         *((f"hold action {action}", [0, 0]) for action in range(3)),
@@ -56,7 +56,7 @@ def test_a_cycle_starts_afresh_in_each_game():
 @pytest.mark.parametrize(("n_actions", "holds", "cycles"), [(1, 1, 0), (2, 2, 1), (1_000, 64, 1)])
 def test_any_number_of_actions_takes_a_short_search_and_no_cache(n_actions, holds, cycles, cache):
     env = make_vec_env(lambda: Drum(n_actions, length=2))
-    kinds = [name.split()[0] for name in play_baselines(env, 1, 1, 100, 0)]
+    kinds = [name.split()[0] for name in play_baselines(env, 1, 1, 100, 0, masked=False)]
     assert kinds == ["random", *["hold"] * holds, *["cycle"] * cycles] and not list(cache.iterdir())
     assert sum(bool(actions) for _, actions in env.get_attr("games")[0]) <= 3 + 64 + 153 + 80 + 48 + 32
 
@@ -160,5 +160,5 @@ def test_the_verdict_follows_the_drop(control, meaning):
 
 
 def test_small_scores_keep_their_digits():
-    table = _table({"agent": Games([-0.0012, 0.0192], [1, 1], [False, False], [2])})
+    table = _table({"agent": Games([-0.0012, 0.0192], [1, 1], [False, False], [2])}, "games")
     assert [next(column.cells) for column in table.columns[2:5]] == ["-0.00120", "0.0192", "0.00900"]

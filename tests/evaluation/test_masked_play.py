@@ -60,7 +60,7 @@ def test_the_callback_masks_and_refuses_an_environment_without_masks():
     callback = EpisodeEvalCallback(Strict(), eval_freq=2, epsilon=0.5)
     model = small(DTQN, Strict(), action_masking=True).learn(30, callback)
     assert [row["lengths"] for row in callback.evaluations] == [[6] * 5] * 2
-    with pytest.raises(ValueError, match="has no action_masks"):
+    with pytest.raises(ValueError, match="has no method action_masks"):
         model.learn(30, EpisodeEvalCallback(Toy()))
     assert model.num_timesteps == 0
 

@@ -10,6 +10,7 @@ import pytest
 import torch as th
 
 from sb3_dtqn import DTQN, load_agent
+from sb3_dtqn.cli import main
 from sb3_dtqn.report.records import read_records
 from tests.helpers import BREAKOUT, cli, weights
 from tests.released import write_91b4e64 as write
@@ -70,6 +71,12 @@ def test_a_study_reports_and_takes_a_third_seed():
         assert started == [("tiny", "CartPole-v1", 3)]
     assert before == {path: path.read_bytes() for path in before}
     assert Path("study/report_runs.csv").read_text().count("final model") == 3
+
+
+@pytest.mark.parametrize("own", ["gamma: 0.99", "exploration_final_eps: 0.5"])
+def test_a_study_keeps_the_earlier_defaults_only_if_its_own_config_is_unchanged(own, capsys):
+    Path("tiny.yml").write_text(f"{write.CONFIG}  {own}\n")
+    assert main(write.COMPARE.split()) and "holds a study with other settings" in capsys.readouterr().err
 
 
 def test_an_atari_study_reports_the_same_figures():

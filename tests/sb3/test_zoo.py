@@ -8,6 +8,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_dtqn.config.entry import ZooSettings
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.sb3 import zoo
 
@@ -18,7 +19,7 @@ def experiment(**entry):
 
 def test_its_commands_build_their_parsers_from_the_global_argparse_and_a_spec_uses_their_names():
     zoo.add_flags(parser := argparse.ArgumentParser(add_help=False), "train", without=["help"])
-    ours = {"settings", "minutes", "clock", "variant", "extended_at"}
+    ours = {"entry", "places", "minutes", "clock", "extended_at"}
     assert set(RunSpec.__annotations__) - set(vars(parser.parse_args([]))) == ours
     assert rl_zoo3.train.argparse is argparse
 
@@ -26,7 +27,7 @@ def test_its_commands_build_their_parsers_from_the_global_argparse_and_a_spec_us
 def test_preprocess_hyperparams_takes_just_these_keys_out_of_an_entry():
     own = dict(n_envs=3, frame_stack=2, normalize=False, env_kwargs={}, monitor_kwargs={})
     own.update(env_wrapper=None, vec_env_wrapper=None, callback=None)
-    assert {*own, "n_timesteps"} == set(zoo.OWN_KEYS.split())
+    assert {*own, "n_timesteps"} == set(ZooSettings.model_fields)
     assert experiment(**own, gamma=0.5).arguments == dict(policy="MlpPolicy", gamma=0.5)
 
 
