@@ -1,7 +1,7 @@
 """The default entry of the dtqn config beside stock agents, at equal CPU time, on tasks other than Atari.
 
-Needs `pip install jumanji dm-tree minatar minigrid highway-env popgym`. Run it from the repository's root. It runs whatever
-benchmarks/results/tasks.csv lacks, one thread a run, and prints the table. Several copies may run different seeds.
+Needs `pip install jumanji dm-tree minatar minigrid highway-env popgym`. It runs whatever benchmarks/results/tasks.csv
+lacks, one thread a run, and prints the table. Several copies may run different seeds.
 """
 
 import argparse
