@@ -159,9 +159,9 @@ def test_a_run_whose_final_model_is_damaged_is_extended_from_its_checkpoint():
 
 def test_the_model_that_a_run_finished_with_outlives_a_resume_from_before_it():
     run = finished_run()
-    cli("train", "--resume", run, "-n", 44)
+    cli("train", "--resume", run, "-n", 48)
     kept = (run / "rl_model_40_steps.zip").read_bytes()
-    for name in ("CartPole-v1.zip", "checkpoints/44.json", "checkpoints/40.json"):
+    for name in ("CartPole-v1.zip", "checkpoints/48.json", "checkpoints/40.json"):
         (run / name).unlink()
     cli("train", "--resume", run, "-n", 100)
     assert (run / "rl_model_40_steps.zip").read_bytes() == kept

@@ -105,7 +105,7 @@ def test_a_study_carries_on_with_its_stored_settings_when_a_packaged_config_has_
     cli(*TUNE, "--n-trials", 1)
     with_another_packaged_config(monkeypatch, f"{MEMORY}: {{policy: MlpPolicy, n_timesteps: 99, gamma: 0.1}}")
     cli(*TUNE, "--n-trials", 1)
-    assert [trial.user_attrs["config"]["gamma"] for trial in trials()] == [0.99, 0.99]
+    assert [trial.user_attrs["config"]["policy"] for trial in trials()] == ["HistoryPolicy"] * 2
     assert "other settings for" in refused(capsys, *TUNE, "gamma:0.1")
 
 

@@ -299,7 +299,7 @@ class Tagged(QPolicy):
 def test_own_classes_get_their_arguments_untouched():
     config("  policy_kwargs: {tag: 'None'}")
     model = make_agent(
-        "CartPole-v1", "mine.yml", algo="dtqn", policy="tests.zoo.test_checking.Tagged", vec_env_wrapper=VecCheckNan
+        "CartPole-v1", "mine.yml", algo="dtqn", policy="tests.agents.test_checking.Tagged", vec_env_wrapper=VecCheckNan
     )
     assert model.policy.tag == "None" and isinstance(model.env, VecCheckNan)
 

@@ -38,7 +38,7 @@ default:
   learning_rate: 1e-3
   exploration_fraction: 1.0
   policy_kwargs: dict(net_arch=[8])
-  callback: tests.zoo.test_launch.PowerCut
+  callback: tests.runs.test_launch.PowerCut
 """
 CARTPOLE_RUN = Path("logs/dtqn/CartPole-v1_1")
 
@@ -218,7 +218,7 @@ def test_resume_with_threaded_emulators():
         "-params",
     ]
     with patch.dict(os.environ, POWER_CUT="1500"), pytest.raises(SystemExit):
-        cli("train", *flags, "n_envs:2", "callback:'tests.zoo.test_launch.PowerCut'")
+        cli("train", *flags, "n_envs:2", "callback:'tests.runs.test_launch.PowerCut'")
     cli("train", "--resume", f"logs/dtqn/{BREAKOUT}_1")
     assert 800 < load_results(f"logs/dtqn/{BREAKOUT}_1")["l"].sum() / 4 <= 1600
 

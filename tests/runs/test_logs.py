@@ -16,7 +16,7 @@ from tests.helpers import cli
 pytestmark = pytest.mark.filterwarnings("ignore:.*collapsed")
 CONFIG = """
 CartPole-v1: {policy: MlpPolicy, n_timesteps: 60, learning_starts: 50, buffer_size: 99, normalize: true,
-  frame_stack: 4, env_kwargs: {max_episode_steps: 5}, callback: tests.zoo.test_logs.PowerCut}
+  frame_stack: 4, env_kwargs: {max_episode_steps: 5}, callback: tests.runs.test_logs.PowerCut}
 """
 RUN, BOARD = "logs/dtqn/CartPole-v1_1", "tb/CartPole-v1/DTQN_1"
 
