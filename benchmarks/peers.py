@@ -129,7 +129,8 @@ TASKS = {
         episodes=50,
     ),
     "Salesman": Task("Salesman-v0", 2, _MASKED, "puzzles", episodes=500),
-    "Minesweeper": Task("Minesweeper-v0", 2, _MASKED, "puzzles", episodes=1_000),
+    "Deliveries": Task("Deliveries-v0", 2, _MASKED, "puzzles", episodes=500),
+    "Minesweeper": Task("Minesweeper-v0", 1, _MASKED, "puzzles", episodes=1_000),
     "Relation, 0.001": Task("Relation-v0", 1, _RELATION, episodes=1_000, env_kwargs={"reward": 0.001}),
     "Relation, 1000": Task("Relation-v0", 1, _RELATION, episodes=1_000, env_kwargs={"reward": 1000}),
     "RepeatFirst": Task(

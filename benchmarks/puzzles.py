@@ -1,4 +1,4 @@
-"""Two of Jumanji's environments (Bonnet et al., arXiv 2306.09884), with one array to see and one number to act."""
+"""Three of Jumanji's environments (Bonnet et al., arXiv 2306.09884), with one array to see and one number to act."""
 
 from functools import cache
 from typing import Any
@@ -69,6 +69,25 @@ class Salesman(Puzzle):
         return jax.numpy.column_stack([observation.coordinates, *marked, observation.action_mask])
 
 
+class Deliveries(Puzzle):
+    """Vehicle routing. A row has a place and a demand, whether it is the van's place, the depot and still to be
+    visited, and the room that the van has left."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (CITIES + 1, 7)), gym.spaces.Discrete(CITIES + 1)
+
+    @staticmethod
+    def make() -> Any:
+        return jumanji.make("CVRP-v1")
+
+    @staticmethod
+    def view(observation: Any) -> Any:
+        marked = (np.arange(CITIES + 1) == stop for stop in (observation.position, 0))
+        room = observation.capacity * np.ones(CITIES + 1)
+        return jax.numpy.column_stack(
+            [observation.coordinates, observation.demands, *marked, observation.unvisited_nodes, room]
+        )
+
+
 class Minesweeper(Puzzle):
     """A cell holds the number of mines around it, or -1 until it is opened. Each safe cell pays 1."""
 
@@ -88,4 +107,5 @@ class Minesweeper(Puzzle):
 
 
 gym.register("Salesman-v0", Salesman)
+gym.register("Deliveries-v0", Deliveries)
 gym.register("Minesweeper-v0", Minesweeper)
