@@ -174,10 +174,10 @@ def as_stored(space: spaces.Space, observation: Any) -> Any:
         return space.pad(observation)
     if not isinstance(space, spaces.Dict):
         return observation
-    picked = pick_keys(space.keys(), observation)
-    return (
-        {key: as_stored(part, picked[key]) for key, part in space.items()} if len(picked) == len(space) else observation
-    )
+    parts = space.spaces
+    is_flat = isinstance(observation, dict) and observation.keys() == parts.keys()
+    picked = observation if is_flat else pick_keys(parts, observation)
+    return {key: as_stored(parts[key], picked[key]) for key in parts} if len(picked) == len(parts) else observation
 
 
 def parts_of(space: spaces.Space) -> dict[str, spaces.Space]:

@@ -24,7 +24,7 @@ from sb3_dtqn.nets.picking import PickingNetwork
 from sb3_dtqn.nets.q_network import HEAD_ARGUMENTS, HistoryQNetwork, QHeadNetwork
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.sb3.models import network_arguments
-from sb3_dtqn.sb3.torch import accept_compiled_names
+from sb3_dtqn.sb3.torch import accept_compiled_names, all_modules
 from sb3_dtqn.spaces import MASK, as_stored
 
 
@@ -90,7 +90,7 @@ class QPolicy(DQNPolicy):
     def set_training_mode(self, mode: bool) -> None:
         # SB3 asks at every step, and Module.train takes a tenth as long as a small network's forward pass.
         if mode != self.q_net.training:
-            modules = list(self.q_net.modules())
+            modules = all_modules(self.q_net)
             if all(type(module).train is nn.Module.train for module in modules):
                 for module in modules:
                     vars(module)["training"] = mode

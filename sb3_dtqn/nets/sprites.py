@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch as th
 from gymnasium import spaces
 from torch import nn
+from torch.nn import functional as F
 
 from sb3_dtqn import spaces as columns
 from sb3_dtqn.nets.settings import Layers
@@ -62,7 +63,8 @@ class SpriteTokenizer(Tokenizer):
         order = th.where(present, keys, th.inf).argsort(dim=1)
         if has_free_shapes(table):
             order = order[:, : max(int(present.sum(dim=1).max()), 1)]
-        return table[th.arange(table.shape[0], device=table.device)[:, None], order]
+        rows = order + table.shape[1] * th.arange(table.shape[0], device=table.device)[:, None]
+        return F.embedding(rows, table.flatten(0, 1))  # which copies whole rows, where indexing goes by element
 
     def forward(self, table: th.Tensor) -> Tokens:
         sprites, pressed = self.ranked(table)[:, : self.most], table[:, -1, -N_PRESSED:]

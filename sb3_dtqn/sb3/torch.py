@@ -52,3 +52,11 @@ def fused_step(optimizer: th.optim.Optimizer, divisor: th.Tensor, skip: th.Tenso
 def has_free_shapes(tensor: th.Tensor) -> bool:
     """Whether a shape may depend on values. A GPU would have to be waited for, and a traced graph has one size."""
     return tensor.is_cpu and not (th.compiler.is_compiling() or th.jit.is_tracing())
+
+
+def all_modules(root: th.nn.Module) -> list[th.nn.Module]:
+    """As ``root.modules()``, which is several times slower because it builds each one's name."""
+    modules = [root]
+    for module in modules:
+        modules.extend(child for child in module._modules.values() if child is not None)
+    return modules
