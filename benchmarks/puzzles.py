@@ -106,6 +106,6 @@ class Minesweeper(Puzzle):
         return jax.numpy.array(divmod(action, SIDE))
 
 
-gym.register("Salesman-v0", Salesman)
-gym.register("Deliveries-v0", Deliveries)
-gym.register("Minesweeper-v0", Minesweeper)
+gym.register("Salesman-v0", "puzzles:Salesman")
+gym.register("Deliveries-v0", "puzzles:Deliveries")
+gym.register("Minesweeper-v0", "puzzles:Minesweeper")
