@@ -133,7 +133,7 @@ class MaskReader:
         """The masks of the states that a step led to. Where an episode was cut, ``now`` is the next episode's."""
         masks = now.copy()
         for i in (i for i, info in enumerate(infos) if info.get("TimeLimit.truncated")):
-            last = infos[i].get("terminal_observation")
+            last: Any = infos[i].get("terminal_observation")
             holders = infos[i], last if self.normalize is None else self.normalize.unnormalize_obs(last)
             found = [infos[i].get(_FINAL), *(masks_in(holder, self.choices) for holder in holders)]
             if (final := next((mask for mask in found if mask is not None), None)) is None:
