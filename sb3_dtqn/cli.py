@@ -103,7 +103,7 @@ def _enjoy_flags(enjoy: Parser) -> None:
     _add_zoo_flags(enjoy, "enjoy")
     add = enjoy.add_argument
     add("agent", nargs="?", metavar="AGENT", help="a run's folder, a .safetensors file, or trained/GAME")
-    enjoy.set_defaults(default_env=DEFAULT_ENV)
+    add("--env", help=f"environment ID (default: the agent's own, or else {DEFAULT_ENV})")
     add("--algo", choices=ALGORITHMS, help="default: the one that the folder has runs of")
     add("-f", "--folder", default="logs", help="log folder (default: %(default)s)")
     add("--video", metavar="FILE", help="record to this .mp4 or .gif file, with no window")
@@ -116,6 +116,7 @@ def _eval_flags(score: Parser) -> None:
     _add_model_flags(score)
     _add_scoring_flags(score, with_defaults=True)
     score.add_argument("--control", action="store_true", help="play on unrelated screens even with --held-episodes 0")
+    score.add_argument("--env", help="an id that an agent's file is to play in place of its own")
     score.add_argument("--env-kwargs", nargs="+", action=StoreDict, help="change the environment, as in mode:1")
     score.add_argument("--seed", type=int, default=0, help="seeds the games (0)")
     score.add_argument("--num-threads", type=int, default=1, help="PyTorch threads (1)")
@@ -199,7 +200,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             "A setting is name:value, as in gamma:0.9. Values are Python, "
             f"so text needs inner quotes, as in policy:\"'CnnPolicy'\" ({error})"
         ) from error
-    from sb3_dtqn.agents.layout import find_agent
+    from sb3_dtqn.agents.layout import find_agent, is_agent_file
     from sb3_dtqn.config.lookup import split_module
     from sb3_dtqn.config.packaged import register
     from sb3_dtqn.config.spec import check_device
@@ -211,6 +212,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         args.gym_packages = list(dict.fromkeys([*args.gym_packages, *(each for _, found in named for each in found)]))
     for name in {"agent", "folder", "trained_agent"} & vars(args).keys() if args.command != "report" else ():
         setattr(args, name, find_agent(getattr(args, name)))
+    if args.command == "enjoy" and not (args.agent or is_agent_file(args.folder)):
+        args.env = args.env or DEFAULT_ENV
     check_device(getattr(args, "device", "auto"))
     return args
 
@@ -238,7 +241,7 @@ def _eval(args: argparse.Namespace) -> None:
 
     if args.num_threads > 0:
         th.set_num_threads(args.num_threads)
-    folder = open_trained(args.folder, args.gym_packages)
+    folder = open_trained(args.folder, args.gym_packages, args.env)
     score_run(
         folder,
         folder.model_path(args.load_best, args.load_checkpoint),
@@ -311,6 +314,7 @@ def _dispatch(argv: list[str]) -> None:
 def main(argv: list[str] | None = None) -> int:
     if argv is None:  # the process is ours, and its user has no use for our line numbers
         warnings.formatwarning = lambda message, *_, **__: f"sb3-dtqn: warning: {message}\n"
+        warnings.filterwarnings("ignore", ".*share an object")  # Gymnasium's, but our Guard copies what is reused
     try:
         _dispatch(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:

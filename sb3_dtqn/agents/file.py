@@ -31,13 +31,17 @@ class AgentFile:
     def __init__(self, path: str | Path, gym_packages: Collection[str] = (), env_id: str | None = None) -> None:
         self.path = Path(path)
         record, self.tensors = layout.read(path)
-        if env_id and env_id != record.env:  # the file's arguments are for its own environment
+        self.moved = bool(env_id) and env_id != record.env
+        if env_id and self.moved:  # the file's arguments are for its own environment
             record = replace(record, env=env_id, settings={**record.settings, "env_kwargs": {}})
         self.record = record
         for package in gym_packages:
             importlib.import_module(package)
         if record.env == layout.NO_ENV:
-            raise ValueError(f"{path} names no environment, since its own had no id: use load_agent(path, env=...)")
+            raise ValueError(
+                f"{path} names no environment, since its own had no id: use load_agent(path, env=...), "
+                "or give the command --env with the id of one that you registered"
+            )
         if record.env not in gym.registry:
             packages = " ".join(map(str, record.gym_packages))
             advice = f"If you trust that code, pass --gym-packages {packages}" if packages else "Try --gym-packages"
@@ -88,7 +92,8 @@ class AgentFile:
         try:
             yield
         except (ValueError, TypeError, LookupError, AttributeError, AssertionError, RuntimeError, MemoryError) as error:
-            raise ValueError(f"The settings in {self.path} don't rebuild its agent: {error}") from error
+            cause = "don't suit the environment that was given" if self.moved else "don't rebuild its agent"
+            raise ValueError(f"The settings in {self.path} {cause}: {error}") from error
 
 
 def load_agent(

@@ -77,6 +77,8 @@ def encode(record: Record, tensors: Tensors) -> bytes:
 def read(path: str | Path) -> tuple[Record, Tensors]:
     if not Path(path).is_file():
         raise ValueError(f"There is no file {path}")
+    if Path(path).suffix == ".zip":
+        raise ValueError(f"{path} is one of SB3's own files: open it with DTQN.load or DQN.load")
     damaged = f"{path} is damaged, cut off or no safetensors file: download or export it again"
     try:
         with safetensors.safe_open(path, "pt") as file:

@@ -27,7 +27,11 @@ def is_atari(env_id: str) -> bool:
 def read_entry(config: Path, env_id: str) -> tuple[dict[str, Any], dict[str, str]]:
     """The settings for one environment, and where each was written."""
     if env_id not in gym.registry:
-        closest = difflib.get_close_matches(env_id, gym.registry, n=1)
+        skip_at_random = {
+            name for name, spec in gym.registry.items() if isinstance(spec.kwargs.get("frameskip"), tuple)
+        }
+        usable, as_game = gym.registry.keys() - skip_at_random, f"{env_id.title()}NoFrameskip-v4"
+        closest = difflib.get_close_matches(as_game, usable, 1, 0.95) or difflib.get_close_matches(env_id, usable, 1)
         advice = f"You maybe meant {closest[0]}. Try {closest[0]}, or" if closest else "Try"
         raise ValueError(f"There is no environment {env_id}. {advice} --gym-packages with the module that adds it")
     names = [env_id, "atari" if is_atari(env_id) else "default"]

@@ -55,7 +55,8 @@ def _has_method(env: VecEnv) -> bool:
 
 def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
     """Checked booleans, (n_envs, columns)."""
-    rows, n_columns = np.asarray(masks), choices.n_columns
+    is_ragged = isinstance(masks, list) and len(set(map(np.shape, masks))) > 1
+    rows, n_columns = np.asarray([] if is_ragged else masks), choices.n_columns
     shapes = [(n_envs, n_columns), *([(n_columns,)] if n_envs == 1 else [])]
     if rows.shape not in shapes or (rows.dtype != bool and not np.isin(rows, (0, 1)).all()):
         raise ValueError(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import pairwise
 
 from sb3_dtqn.evaluation.statistics import MIN_SEEDS, RESAMPLES
 from sb3_dtqn.report.cells import Cells, all_cells, scored_runs
@@ -11,6 +12,8 @@ from sb3_dtqn.report.records import DURING, FINAL, STICKY, TRAINING_GAMES, Recor
 from sb3_dtqn.report.wording import counted, had_budget, listed, say, seed_list
 
 _SOFTWARE = ("sb3_dtqn", "Stable-Baselines3", "PyTorch", "Gymnasium", "ale-py", "Python")
+_EACH = "Each run "
+_MOST_SETTINGS = 4  # configs that differ in more are different recipes, which no sentence can hold
 _SCALES = {
     HUMAN: "Across games, scores are human-normalised: 0 is random play and 1 is a human.",
     RELATIVE: "Across environments, scores are rescaled so that the worst run on each is 0 and the best is 1.",
@@ -23,6 +26,8 @@ def describe_methods(games: Cells, rankings: list[Ranking]) -> str:
         return ""
     sentences = [
         _design(runs),
+        *say(runs, _agent),
+        *say(runs, _differing_settings(runs)),
         *say(runs, lambda run: _seeds(games[run.env][run.config].scored), "Each configuration"),
         *say(runs, _budgets(runs)),
         *say(runs, lambda run: "" if run.status == "finished" else "had yet to finish"),
@@ -37,7 +42,10 @@ def describe_methods(games: Cells, rankings: list[Ranking]) -> str:
             lambda run: f"trained on {run.hardware}" if run.hardware else "trained on hardware that was not recorded",
         ),
     ]
-    return " ".join(sentences)
+    again = (last.startswith(_EACH) and this.startswith(_EACH) for last, this in pairwise(["", *sentences]))
+    return " ".join(
+        text.replace(_EACH, "It ", 1) if same else text for text, same in zip(sentences, again, strict=True)
+    )
 
 
 def _design(runs: list[Record]) -> str:
@@ -45,6 +53,25 @@ def _design(runs: list[Record]) -> str:
     for config in dict.fromkeys(run.config for run in runs):
         configs[listed(sorted({run.env for run in runs if run.config == config}))].append(config)
     return f"We trained {'; '.join(f'{listed(names)} on {envs}' for envs, names in configs.items())}."
+
+
+def _agent(run: Record) -> str:
+    if not (run.algo and run.parameters):
+        return ""
+    attention = {True: ", with gated attention", False: ", without gated attention", None: ""}[run.attends]
+    return f"used {run.algo.upper()} and a network of {run.parameters:,} parameters{attention}"
+
+
+def _differing_settings(runs: list[Record]) -> Callable[[Record], str]:
+    """The plain settings in which a run differs from its rivals, since a name gives only one side of a difference."""
+
+    def describe(run: Record) -> str:
+        rivals = [other.entry for other in runs if (other.env, other.algo) == (run.env, run.algo) and other.entry]
+        keys = sorted({key for entry in rivals for key in entry if any(entry[key] != each.get(key) for each in rivals)})
+        plain = [f"{key}={run.entry[key]}" for key in keys if isinstance(run.entry.get(key), int | float | str)]
+        return f"had {listed(plain)}" if plain and len(keys) <= _MOST_SETTINGS else ""
+
+    return describe
 
 
 def _seeds(runs: list[Record]) -> str:

@@ -69,6 +69,9 @@ class Record:
     env_changes: dict[str, Any] = field(default_factory=dict)  # the arguments that were changed for those games
     versions: dict[str, str] = field(default_factory=dict)  # of the software that trained it, by name
     hardware: str = ""
+    algo: str = ""
+    entry: dict[str, Any] = field(default_factory=dict)  # of its config
+    attends: bool | None = None  # whether its network has attention, if a model was there to tell
 
     @property
     def settings_lost(self) -> bool:
@@ -154,6 +157,7 @@ def _read_settings(run: RunFolder, record: Record, _: Path) -> None:
     steps = args["n_timesteps"] if args.get("n_timesteps", -1) > 0 else config.get("n_timesteps")
     flags = {name: args.get(name) for name in ("algo", "env_kwargs", "vec_env", "trained_agent")}
     record.settings = {**config, "n_timesteps": _time_budget(args) or steps, "flags": flags}
+    record.algo, record.entry = args["algo"], config
     record.protocol = {"sticky": _sticky_actions(args, config), "n_envs": config.get("n_envs", 1)}
     record.sprites = "AtariSprites" in str(config.get("env_wrapper"))
     spec = gym.registry.get(args["env"])
@@ -261,6 +265,7 @@ def _read_model(record: Record, path: Path) -> None:
     statistics = (".running_mean", ".running_var", ".running_count", ".habit")
     sizes = {value.data_ptr(): value.numel() for name, value in learned.items() if not name.endswith(statistics)}
     record.parameters = sum(sizes.values())
+    record.attends = any(".attention." in name for name in weights)
     if record.status == "finished" or not record.steps:
         _take_steps(record, data["num_timesteps"])
     record.switches = data.get("loss_switches", [])

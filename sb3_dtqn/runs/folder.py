@@ -158,11 +158,17 @@ def with_usable_observations(settings: dict[str, Any]) -> dict[str, Any]:
     return {**settings, "env_wrapper": [*(own if isinstance(own, list) else [own]), "sb3_dtqn.envs.usable.prepared"]}
 
 
-def open_trained(path: str | Path, gym_packages: Collection[str] = ()) -> RunFolder | AgentFile:
+def open_trained(
+    path: str | Path, gym_packages: Collection[str] = (), env_id: str | None = None
+) -> RunFolder | AgentFile:
+    """An agent's file can play another environment than its own."""
     if is_agent_file(path):
-        return AgentFile(path, gym_packages)
+        return AgentFile(path, gym_packages, env_id)
     if Path(path).is_file():
         raise ValueError(f"{path} is neither a run's folder nor an agent's file, whose name ends in .safetensors")
     for package in gym_packages:
         importlib.import_module(package)
-    return RunFolder(path)
+    run = RunFolder(path)
+    if env_id and env_id != run.args["env"]:
+        raise ValueError(f"{path} was trained with --env {run.args['env']}: leave out --env")
+    return run

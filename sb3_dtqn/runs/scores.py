@@ -113,7 +113,10 @@ def _verdict(agent: Games, control: Games) -> str:
 
 def _table(players: dict[str, Games], counted: str) -> Table:
     held = [name for name in players if name.startswith("hold ")]
-    table = Table("Player", caption=f"Below the line: the {counted} that chose the held action." if held[1:] else None)
+    table = Table(
+        "Player",
+        caption=f"Below the line: actions that lost to the best held, in other {counted}." if held[1:] else None,
+    )
     for heading in (counted.title(), "Lowest", "Highest", "Mean", "Capped"):
         table.add_column(heading, justify="right")
     scored = sorted((name for name in players if name not in held[1:]), key=lambda name: not name.startswith("agent"))

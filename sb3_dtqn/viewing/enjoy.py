@@ -39,11 +39,10 @@ def find_model(args: argparse.Namespace) -> tuple[RunFolder | AgentFile, Path]:
 
 
 def _named_run(path: str, args: argparse.Namespace) -> RunFolder | AgentFile:
-    run = open_trained(path, args.gym_packages)
-    for flag, unset in dict(env=getattr(args, "default_env", None), algo=None).items():
-        if getattr(args, flag) not in (unset, run.args[flag]):
-            raise ValueError(f"{path} was trained with --{flag} {run.args[flag]}: leave out --{flag}")
-        setattr(args, flag, run.args[flag])
+    run = open_trained(path, args.gym_packages, args.env)
+    if args.algo not in (None, run.args["algo"]):
+        raise ValueError(f"{path} was trained with --algo {run.args['algo']}: leave out --algo")
+    args.env, args.algo = run.args["env"], run.args["algo"]
     return run
 
 

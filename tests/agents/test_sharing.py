@@ -47,6 +47,28 @@ def test_an_environment_that_the_file_cannot_name_is_asked_for(make):
     assert th.equal(weights(load_agent(FILE, "cpu", env=make)), weights(model))
 
 
+def test_the_commands_play_a_file_without_an_id_in_the_environment_that_they_are_given(monkeypatch, capsys):
+    monkeypatch.setitem(gym.registry, "Sack-v0", gym.envs.registration.EnvSpec("Sack-v0", Knapsack))
+    save_agent(model := make_agent(Knapsack), FILE)
+    assert "--env" in refused(capsys, "eval", FILE)
+    cli("eval", FILE, "--env", "Sack-v0", "--held-episodes", 0, "--json", "scores.json")
+    assert min(json.loads(Path("scores.json").read_text())["players"]["agent"]["scores"]) > 0
+    cli("enjoy", FILE, "--env", "Sack-v0", "-n", 3, "--no-render")
+    assert "don't suit the environment" in refused(capsys, "eval", FILE, "--env", "CartPole-v1")
+    model.save("model.zip")
+    with pytest.raises(ValueError, match=r"open it with DTQN\.load"):
+        load_agent("model.zip")
+
+
+def test_masks_of_different_lengths_are_named():
+    class Short(Knapsack):
+        def action_masks(self):
+            return np.ones(self.np_random.integers(1, 9), bool)
+
+    with pytest.raises(ValueError, match="Action masks must hold"):
+        make_agent(Short, seed=1).learn(16)
+
+
 def test_the_same_agent_gives_the_same_bytes_and_saving_leaves_training_as_it_was():
     model, twin = (small(DTQN).learn(24) for _ in range(2))
     state, files = (np.random.get_state()[2], th.get_rng_state()), set()

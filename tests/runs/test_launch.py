@@ -293,6 +293,7 @@ def test_configs_saved_on_windows(encoding):
         ("train --algo dqn -conf mine.yml", "isn't valid YAML"),
         ("train --algo qrdqn", "give one with --conf-file"),
         ("train --env BrekoutNoFrameskip-v4", "maybe meant Breakout"),
+        ("train --env breakout", "maybe meant BreakoutNoFrameskip-v4"),
         ("train -conf dqn/vit --env Acrobot-v1", "no settings for Acrobot-v1"),
         ("train -params n_envs:1 lerning_rate:1", "lerning_rate"),
         ("train -params policy:CnnPolicy", "needs inner quotes"),

@@ -114,9 +114,12 @@ def test_the_papers_grid():
 )
 def test_cores_and_gpus_are_shared_out(gpus, asked, expected, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.delenv("OMP_NUM_THREADS")
     with patch.object(workers, "count_cores", lambda: 8), patch("torch.cuda.device_count", lambda: gpus):
         assert workers.share_out(*asked, "auto") == expected
         assert workers.local_gpus("auto") == ["3", "5"][:gpus]
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
+        assert workers.share_out(*asked, "auto") == (expected[0], asked[2] or 1)
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,8 @@ def test_a_real_run_of_the_stock_zoo():
     (run,), (scores,) = table("runs"), table("scores")
     assert (run["status"], run["source"], run["loss_switches"]) == ("finished", "last evaluation", "1")
     assert int(scores["parameters"]) == 5 * 256 + 257 * 256 + 257 * 2
-    assert "a budget of 300 steps, and took 512 steps. Each run used the environment's own observations." in methods()
+    assert "a budget of 300 steps, and took 512 steps. It used the environment's own observations." in methods()
+    assert "used DQN and a network of 67,586 parameters, without gated attention" in methods()
     assert "last evaluation in training, over 5 episodes" in methods() and "game" not in methods()
     assert (
         f"Python {platform.python_version()}, and left no record of the version of sb3\\_dtqn or ale-py." in methods()
@@ -259,15 +260,15 @@ def test_the_methods_come_from_the_runs_files():
     cli("report", "logs")
     assert Path("logs/report_methods.tex").read_text().splitlines()[1] == (
         "We trained dqn/mine on BreakoutNoFrameskip-v4. Each configuration used seeds 1, 2 and 3. "
-        "Each run had a budget of 100 steps. Each run observed pixels. "
-        "Each run had no sticky actions in training and scoring. "
-        "Each run was scored by the mean raw return of the final model over 2 games, with epsilon 0.01, "
+        "Each run had a budget of 100 steps. It observed pixels. "
+        "It had no sticky actions in training and scoring. "
+        "It was scored by the mean raw return of the final model over 2 games, with epsilon 0.01, "
         "a cap of 27,000 steps per game and an opening of random actions. "
         "We report means over seeds with their standard errors and, given at least 3 seeds, the interquartile mean "
         r"(IQM) with 95\% percentile intervals from a stratified bootstrap of 5,000 resamples "
         "(Agarwal et al., 2021, arXiv:2108.13264). "
         r"Each run used sb3\_dtqn 7, Stable-Baselines3 6, PyTorch 5, Gymnasium 4, ale-py 3 and Python 2. "
-        "Each run trained on Z80 (logical cores: 8, PyTorch threads: 2) with Voodoo 2."
+        "It trained on Z80 (logical cores: 8, PyTorch threads: 2) with Voodoo 2."
     )
     assert read_records(Path("logs"))[1].evaluations.tolist() == [[50, 1], [100, 8]]
     page = Path("logs/report.html").read_text()

@@ -163,6 +163,17 @@ def methods(records):
     return describe_methods(games, rank(games))
 
 
+def test_the_methods_give_both_sides_of_a_difference():
+    shared = dict(algo="dtqn", parameters=9, attends=True)
+    records = runs("a", [1], entry=dict(gamma=0.9, n_steps=3), **shared) + runs(
+        "b", [1], entry=dict(gamma=0.9, n_steps=1), **shared
+    )
+    assert (
+        "Each run used DTQN and a network of 9 parameters, with gated attention. "
+        "The run of a had n_steps=3. The run of b had n_steps=1. "
+    ) in methods(records)
+
+
 def test_the_methods_where_runs_differ():
     protocol = dict(sticky=0.25, epsilon=0.05, max_steps=500)
     records = runs("a", [1, 2, 3], "X", budget="2 minutes of cpu time", protocol=protocol, atari=True, sprites=True)
