@@ -22,4 +22,7 @@ def describe_machine() -> str:
 
 
 def describe_commit() -> str:
-    return subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=RESULTS, text=True).strip()
+    """It is marked as dirty if anything but the results has changed."""
+    commit = subprocess.check_output(["git", "describe", "--always"], cwd=RESULTS, text=True).strip()
+    changed = subprocess.call(["git", "diff", "--quiet", "HEAD", "--", ":/", ":(exclude)."], cwd=RESULTS)
+    return commit + "-dirty" * bool(changed)

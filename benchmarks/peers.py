@@ -87,6 +87,13 @@ _MASKED = {
     "MaskablePPO, long": ("maskable_ppo", zoo("ppo", "Acrobot-v1")[1]),
 }
 
+_PLACED = dict(position=(0, 1), ordered=False)
+_ROUTING = {
+    **_MASKED,
+    "DTQN, positions": ours(**network(**_PLACED)),
+    "DTQN, positions, no attention": ours(**network(**_PLACED, attention=False)),
+}
+
 ALGOS["maskable_ppo"] = MaskablePPO
 gym.register("Relation-v0", "examples.relation_task:Relation")
 
@@ -128,8 +135,8 @@ TASKS = {
         "highway_env",
         episodes=50,
     ),
-    "Salesman": Task("Salesman-v0", 2, _MASKED, "puzzles", episodes=500),
-    "Deliveries": Task("Deliveries-v0", 2, _MASKED, "puzzles", episodes=500),
+    "Salesman": Task("Salesman-v0", 2, _ROUTING, "puzzles", episodes=500),
+    "Deliveries": Task("Deliveries-v0", 2, _ROUTING, "puzzles", episodes=500),
     "Minesweeper": Task("Minesweeper-v0", 1, _MASKED, "puzzles", episodes=1_000),
     "Relation, 0.001": Task("Relation-v0", 1, _RELATION, episodes=1_000, env_kwargs={"reward": 0.001}),
     "Relation, 1000": Task("Relation-v0", 1, _RELATION, episodes=1_000, env_kwargs={"reward": 1000}),
