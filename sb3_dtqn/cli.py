@@ -6,6 +6,7 @@ Each command imports its own modules, and its flags are built only when it is na
 import argparse
 import errno
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -324,10 +325,12 @@ def main(argv: list[str] | None = None) -> int:
 
         # The zoo and SB3 check their input with assert.
         by_user = isinstance(error, ValueError | OSError | AssertionError | ModuleNotFoundError | Error)
-        if os.environ.get("SB3_DTQN_TRACEBACK") or not (by_user and str(error)):
+        no_memory = isinstance(error, MemoryError) or re.search("can't allocate memory|out of memory", str(error))
+        if os.environ.get("SB3_DTQN_TRACEBACK") or not ((by_user and str(error)) or no_memory):
             raise
         full = getattr(error, "errno", None) == errno.ENOSPC
         advice = ". Free some space where the logs are and in the temporary folder, and run the command again" * full
+        advice += ". Memory ran out: lower batch_size, buffer_size, n_envs or the network's size" * bool(no_memory)
         print(f"sb3-dtqn: error: {error}{advice}", file=sys.stderr)
         return 1
     return 0

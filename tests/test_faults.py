@@ -28,7 +28,7 @@ from sb3_dtqn.files import atomic_write
 from sb3_dtqn.runs.tuning import open_storage
 from sb3_dtqn.viewing.export import export_onnx
 from tests.callbacks.test_checkpoint import At
-from tests.helpers import BREAKOUT, ROOT, SPACES, Toy, cli, images, python, small, weights
+from tests.helpers import BREAKOUT, ROOT, SPACES, Toy, cli, images, python, refused, small, weights
 
 
 def interrupt():
@@ -221,3 +221,8 @@ print("held", flush=True)
 os._exit(0)
 """
     assert [python("-c", code) for _ in range(2)] == ["held\n"] * 2
+
+
+def test_a_failed_allocation_names_the_settings_that_take_memory(monkeypatch, capsys):
+    monkeypatch.setattr(DTQN, "learn", lambda *_, **__: th.empty(2**50))
+    assert "Memory ran out: lower batch_size" in refused(capsys, "train", "--env", "CartPole-v1", "-n", 8)

@@ -9,7 +9,7 @@ SOURCES = {  # a column's player, and where its figures come from
     "paper_dcqn": ("the paper's DCQN", "Stigall, arXiv 2410.10660; 10,000 episodes, 1 seed"),
     "paper_dtqn": ("the paper's DTQN", "Stigall, arXiv 2410.10660; 10,000 episodes, 1 seed"),
     "sb3_dqn": ("SB3's DQN", "DLR-RM/rl-baselines3-zoo, benchmark.md; 10 M steps"),
-    "dopamine_dqn": ("Dopamine's DQN", "google/dopamine, baselines; 1 M steps, sticky actions"),
+    "dopamine_dqn": ("Dopamine's DQN", "google/dopamine, baselines/atari/data; 1 M steps, sticky actions"),
     "random": ("random", "google-deepmind/dqn_zoo, atari_data.py"),
     "human": ("human", "google-deepmind/dqn_zoo, atari_data.py"),
 }
