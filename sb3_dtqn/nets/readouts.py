@@ -7,6 +7,7 @@ import torch as th
 from torch import nn
 
 from sb3_dtqn.nets.limits import check_weights, dense_weights
+from sb3_dtqn.sb3.torch import short_softmax
 
 _POOLS = 4
 _BELOW_ALL = -9.0  # that a normalised token holds
@@ -62,11 +63,11 @@ class SetPool(nn.Module):
 
     def weights(self, tokens: th.Tensor, valid: th.Tensor) -> th.Tensor:
         """(batch, pools, tokens)"""
-        return (2 * self.scores(tokens).mT + hiding(valid, tokens.dtype)[:, None]).softmax(dim=-1) * valid[:, None]
+        return short_softmax(2 * self.scores(tokens).mT + hiding(valid, tokens.dtype)[:, None]) * valid[:, None]
 
     def forward(self, tokens: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
         valid = th.ones_like(tokens[..., 0], dtype=th.bool) if valid is None else valid
-        largest = th.where(valid[..., None], tokens, _BELOW_ALL).max(dim=1).values
+        largest = (tokens + hiding(valid, tokens.dtype)[..., None]).amax(dim=1).clamp(min=_BELOW_ALL)
         return th.cat([largest - 1, (self.weights(tokens, valid) @ tokens).flatten(1)], dim=1)
 
 

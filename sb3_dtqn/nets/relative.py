@@ -4,6 +4,7 @@ import torch as th
 from torch import nn
 
 from sb3_dtqn.nets.readouts import hiding
+from sb3_dtqn.sb3.torch import short_softmax
 
 # In the unit of the places, which suits pixels. The heads take these windows in turn, and then learn their own.
 _WINDOWS = ((8, 8), (8, 64), (32, 32), (200, 200))
@@ -48,7 +49,7 @@ class RelativeAttention(nn.Module):
         queries = th.cat([queries, pulls, (-0.5 * sharpness).expand_as(pulls)], dim=-1)
         keys = th.cat([self.key(x), places, places * places], dim=-1)
         logits = queries.flatten(1, 2).bmm(keys.mT).unflatten(1, (-1, self.heads))
-        return (logits + bias).softmax(dim=-1), keys
+        return short_softmax(logits + bias), keys
 
     def forward(self, x: th.Tensor, bias: th.Tensor, places: th.Tensor) -> th.Tensor:
         """(batch, tokens, width) -> (batch, attending, width)

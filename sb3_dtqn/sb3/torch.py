@@ -3,6 +3,9 @@
 from math import inf, isfinite
 
 import torch as th
+from torch.nn import functional as F
+
+_LANES = 16  # the floats in the widest vector register
 
 
 def has_native_bf16(device: th.device) -> bool:
@@ -60,3 +63,10 @@ def all_modules(root: th.nn.Module) -> list[th.nn.Module]:
     for module in modules:
         modules.extend(child for child in module._modules.values() if child is not None)
     return modules
+
+
+def short_softmax(logits: th.Tensor) -> th.Tensor:
+    """Over the last axis. A CPU takes five times as long over rows that don't fill a vector register."""
+    if not has_free_shapes(logits) or (n := logits.shape[-1]) >= _LANES:
+        return logits.softmax(dim=-1)
+    return F.pad(logits, (0, _LANES - n), value=-inf).softmax(dim=-1)[..., :n]

@@ -1,7 +1,7 @@
 import pytest
 import torch as th
 
-from sb3_dtqn.sb3.torch import clipped_step, fused_step, has_native_bf16
+from sb3_dtqn.sb3.torch import clipped_step, fused_step, has_native_bf16, short_softmax
 
 
 @pytest.mark.parametrize(("skip", "momentum"), [(False, 0.1 * 8 / 4), (True, 0)])
@@ -22,3 +22,11 @@ def test_foreach_norm_gives_each_tensors_norm():
     loss = (3 * weights[0] + 4 * weights[1]).sum()
     assert clipped_step(th.optim.SGD(weights, lr=1), loss, max_grad_norm=None) == 5
     assert [weight.item() for weight in weights] == [-3, -4]
+
+
+@pytest.mark.parametrize("n", [1, 15, 16, 17])
+def test_a_padded_softmax_has_the_plain_ones_values_and_gradient(n):
+    logits, upstream = th.randn(3, 4, n, requires_grad=True), th.randn(3, 4, n)
+    results = short_softmax(logits), logits.softmax(dim=-1)
+    th.testing.assert_close(*results)
+    th.testing.assert_close(*(th.autograd.grad(result, logits, upstream) for result in results))
