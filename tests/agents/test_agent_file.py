@@ -89,7 +89,7 @@ def test_every_command_takes_an_atari_agent(breakout, capsys):
     cli("enjoy", "-f", file, "-n", 3, "--video", "out.gif", "--attention")
     with Image.open("out.gif") as video:
         assert video.size == (640, 630)
-    assert f"trained with --env {BREAKOUT}" in refused(capsys, "enjoy", file, "--env", "CartPole-v1")
+    assert "don't suit the environment that was given" in refused(capsys, "enjoy", file, "--env", "CartPole-v1")
     assert "holds one model" in refused(capsys, "eval", file, "--load-best")
     assert "already" in refused(capsys, "export", file, "-o", "copy.safetensors")
 

@@ -1,4 +1,5 @@
 import textwrap
+from unittest.mock import patch
 
 import pytest
 import torch as th
@@ -35,15 +36,13 @@ def test_tokens_of_the_wrong_shape_are_named():
         TokenDTQNExtractor(spaces.Box(0, 1, (3,)), lambda space, width: nn.Linear(3, width))
 
 
-def test_the_manuals_new_kind_of_token_is_one_class_and_one_line(monkeypatch):
+def test_the_manuals_new_kind_of_token_is_one_class_and_one_line():
     page, names = (
         (ROOT / "docs/architecture.md").read_text(),
         dict(nn=nn, spaces=spaces, Tokenizer=Tokenizer, Tokens=Tokens),
     )
     exec(textwrap.dedent(page[page.index("    class BitTokenizer") : page.index("    KINDS = ")]), names)
-    for kind, tokenizer in {"bits": names["BitTokenizer"], **KINDS}.items():
-        monkeypatch.delitem(KINDS, kind, raising=False)
-        monkeypatch.setitem(KINDS, kind, tokenizer)
-    for space in (spaces.MultiBinary(5), spaces.Dict(bits=spaces.MultiBinary(5), speed=spaces.Box(0, 1, (2,)))):
-        small(DTQN, Toy(space), "AutoPolicy").learn(24).save("model")
-        assert type(DTQN.load("model").q_net.features_extractor.tokenizers[0]) is names["BitTokenizer"]
+    with patch.dict(KINDS, {"bits": names["BitTokenizer"], **KINDS}, clear=True):  # monkeypatch would lose the order
+        for space in (spaces.MultiBinary(5), spaces.Dict(bits=spaces.MultiBinary(5), speed=spaces.Box(0, 1, (2,)))):
+            small(DTQN, Toy(space), "AutoPolicy").learn(24).save("model")
+            assert type(DTQN.load("model").q_net.features_extractor.tokenizers[0]) is names["BitTokenizer"]
