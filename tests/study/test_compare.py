@@ -156,7 +156,8 @@ def test_an_unreadable_study_is_named(content, message):
         (["--minutes", 1, "--num-threads", 3], 3),
     ],
 )
-def test_a_lone_run_takes_the_spare_cores_only_if_it_is_not_timed(budget, threads):
+def test_a_lone_run_takes_the_spare_cores_only_if_it_is_not_timed(budget, threads, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
     with patch.object(workers, "count_cores", lambda: 8), patch("sb3_dtqn.study.compare._watch") as watch:
         cli(*COMPARE, "-conf", "good.yml", "--device", "cpu", *budget)
     assert watch.call_args.args[2].options["num_threads"] == threads

@@ -340,6 +340,8 @@ def test_a_study_reports_the_same_without_its_models():
         whole[file] = whole[file].replace(
             versions.format(name).encode(), b"used software whose versions were not recorded"
         )
+        assert b"67 parameters, without gated attention." in whole[file]  # which the weights tell
+        whole[file] = whole[file].replace(b", without gated attention", b"")
     assert whole == kept and b"thin lines" in kept["report.html"]
 
     for path in Path("whole/study").rglob("*.zip"):  # deleting them loses only what the models alone know
