@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,10 @@ from stable_baselines3.common.utils import set_random_seed
 # Tiny networks are fastest on one thread, here and in the processes that tests start.
 os.environ["OMP_NUM_THREADS"] = "1"
 th.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that was imported
 
 
 @pytest.fixture(autouse=True)
