@@ -5,3 +5,4 @@ atari:
   policy_kwargs:
     features_extractor_kwargs:
       attention: false
+      attending: 56  # all of them, since nothing else would tell it of the rest
