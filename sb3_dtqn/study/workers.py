@@ -34,7 +34,7 @@ def share_out(n_runs: int, n_jobs: int | None, num_threads: int | None, device: 
     """How many runs go at once, and the threads of each: by default one run a GPU, or else one a core."""
     cores = count_cores()
     n_jobs = min(n_jobs or len(local_gpus(device)) or max(cores // (num_threads or 1), 1), max(n_runs, 1))
-    allowed = int(os.environ.get("OMP_NUM_THREADS") or cores)
+    allowed = int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or cores)  # OpenMP takes a list, outermost first
     return n_jobs, num_threads or max(min(cores // n_jobs, allowed), 1)
 
 
