@@ -1,6 +1,6 @@
 """Trains one agent with sb3-dtqn, scores its final model, and keeps the result as a small JSON file.
 
-python benchmarks/learning.py NAME [--games 30] [--held-episodes 0] [--stock-zoo] -- FLAGS_OF_SB3_DTQN_TRAIN
+python benchmarks/learning.py NAME [--games 30] [--held-episodes 0] [--no-control] [--stock-zoo] -- FLAGS_OF_TRAIN
 """
 
 import argparse
@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("name", help="of the result file, such as final/breakout-dtqn-11")
     parser.add_argument("--games", type=int, default=30, help="0 only trains, and the same command scores later")
     parser.add_argument("--held-episodes", default="0", help="above 0, also measures the baselines")
+    parser.add_argument("--no-control", action="store_true", help="leaves out the games on unrelated screens")
     parser.add_argument("--stock-zoo", action="store_true", help="trains with rl_zoo3.train")
     parser.add_argument("flags", nargs="+")
     args = parser.parse_args()
@@ -59,7 +60,8 @@ def main() -> None:
 
     (run,) = logs.glob("*/*")
     scoring = ["--eval-episodes", str(args.games), "--held-episodes", args.held_episodes]
-    scoring += ["--control", "--seed", str(EVALUATION_SEED), "--json", str(run / "scores.json")]
+    scoring += [] if args.no_control else ["--control"]
+    scoring += ["--seed", str(EVALUATION_SEED), "--json", str(run / "scores.json")]
     score = run_module("sb3_dtqn", "eval", str(run), *scoring)
 
     games = load_results(str(run))
