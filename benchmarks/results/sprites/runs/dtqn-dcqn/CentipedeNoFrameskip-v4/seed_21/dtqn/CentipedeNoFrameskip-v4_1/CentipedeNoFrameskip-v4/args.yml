@@ -1,0 +1,67 @@
+!!python/object/apply:collections.OrderedDict
+- - - algo
+    - dtqn
+  - - clock
+    - cpu
+  - - conf_file
+    - dtqn/dcqn
+  - - device
+    - auto
+  - - env
+    - CentipedeNoFrameskip-v4
+  - - env_kwargs
+    - null
+  - - eval_env_kwargs
+    - {}
+  - - eval_episodes
+    - 10
+  - - eval_freq
+    - -1
+  - - extended_at
+    - []
+  - - gym_packages
+    - []
+  - - log_folder
+    - study/runs/dtqn-dcqn/CentipedeNoFrameskip-v4/seed_21
+  - - log_interval
+    - 100
+  - - minutes
+    - 5.0
+  - - n_eval_envs
+    - 1
+  - - n_timesteps
+    - -1
+  - - num_threads
+    - 1
+  - - progress
+    - false
+  - - save_freq
+    - 25000
+  - - save_replay_buffer
+    - false
+  - - sb3_dtqn_format
+    - 1
+  - - seed
+    - 21
+  - - tensorboard_log
+    - ''
+  - - track
+    - false
+  - - trained_agent
+    - ''
+  - - truncate_last_trajectory
+    - true
+  - - uuid
+    - false
+  - - vec_env
+    - dummy
+  - - verbose
+    - 1
+  - - wandb_entity
+    - null
+  - - wandb_group
+    - null
+  - - wandb_project_name
+    - sb3
+  - - wandb_tags
+    - []

@@ -1,0 +1,48 @@
+!!python/object/apply:collections.OrderedDict
+- - - action_parts
+    - joystick
+  - - batch_size
+    - 64
+  - - buffer_size
+    - 1000000
+  - - callback
+    - - sb3_dtqn.EvalEpsilonCallback
+  - - dueling
+    - true
+  - - env_wrapper
+    - - sb3_dtqn.AtariSprites:
+          clip_reward: false
+  - - exploration_final_eps
+    - 0.01
+  - - exploration_fraction
+    - 0.05
+  - - gamma
+    - 0.99
+  - - gap_weight
+    - 0.8
+  - - learning_rate
+    - lin_1e-3
+  - - learning_starts
+    - 2000
+  - - loss
+    - hl_gauss
+  - - lost_life_value
+    - -2
+  - - n_bins
+    - 51
+  - - n_envs
+    - 16
+  - - n_steps
+    - 3
+  - - n_timesteps
+    - 300000
+  - - online_gap
+    - true
+  - - policy
+    - sb3_dtqn.nets.policies.SpritePolicy
+  - - target_update_interval
+    - 1000
+  - - train_freq
+    - 1
+  - - value_range
+    - auto
