@@ -48,7 +48,7 @@ def draw(axes: Axes, env_id: str, runs: list[Run]) -> None:
 
 
 def main() -> None:
-    for folder in ("final", "short", "pixels", "stock"):
+    for folder in ("final", "budget", "short", "pixels", "stock"):
         table = pd.DataFrame(map(describe, sorted(RESULTS.glob(f"{folder}/*.json")))).astype({CONTROL: float})
         print(table.dropna(axis="columns", how="all").round(1).to_string(index=False), end="\n\n")
         seeds = table.groupby(table["run"].str.rpartition("-")[0].rename("over the seeds"))
