@@ -5,4 +5,3 @@ atari:
   policy_kwargs:
     features_extractor_kwargs:
       attention: false
-      attending: 56  # all of them, since nothing else would tell it of the rest

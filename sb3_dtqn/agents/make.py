@@ -79,7 +79,7 @@ def with_an_id(env: str | gym.Env | Callable[..., gym.Env]) -> Iterator[str]:
 @contextmanager
 def _registered(function: Callable[..., gym.Env]) -> Iterator[str]:
     """Lends the function an id, since the zoo knows environments by nothing else."""
-    advice = "Give make_agent an id, a gymnasium.Env, or a function that makes a new one at each call"
+    advice = "Give an id, a gymnasium.Env, or a function that makes a new one at each call"
     if not callable(function):
         raise ValueError(f"{function!r} is no id, environment or function. {advice}")
     name = "function/" + re.sub(r"\W", "", getattr(function, "__name__", "env"))

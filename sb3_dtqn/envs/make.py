@@ -82,6 +82,8 @@ def make_atari(
         raise ValueError(
             "Sprites need preprocessing='standard', and vec_env='dummy' or 'subproc': ale-py's threads give no colours"
         )
+    if observation == "pixels" and "max_sprites" in overrides:
+        raise ValueError("max_sprites needs observation='sprites'")
     if "AtariEnv" not in str(gym.spec(env_id).entry_point):
         raise ValueError(
             f"make_atari needs an Atari id, such as BreakoutNoFrameskip-v4 or ALE/Breakout-v5, not {env_id}"

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
+from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepReturn
 
 from sb3_dtqn.checks import check_choice, check_count, check_limit
@@ -24,6 +25,10 @@ class _FindSprites(MaxAndSkipEnv):
     def __init__(self, env: gym.Env, skip: int, max_sprites: int) -> None:
         from sb3_dtqn.envs import tracking  # numba takes a second to import, which other users needn't wait for
 
+        if inner := unwrap_wrapper(env, gym.ObservationWrapper) or unwrap_wrapper(env, gym.ActionWrapper):
+            raise ValueError(f"AtariSprites reads the emulator itself, past {inner.class_name()}: put that outside it")
+        if unwrap_wrapper(env, MaxAndSkipEnv):
+            raise ValueError("AtariSprites skips frames itself: leave MaxAndSkipEnv out")
         super().__init__(env, skip)
         game: Any = env.unwrapped
         self.ale = game.ale

@@ -17,7 +17,7 @@ from sb3_dtqn.nets.history import check_window
 from sb3_dtqn.nets.picking import Picks
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
-from sb3_dtqn.spaces import MAX_CHANNELS, ListSpace, is_shiftable, parts_of, reads_alike
+from sb3_dtqn.spaces import MAX_CHANNELS, ListSpace, is_shiftable, is_sprites, parts_of, reads_alike
 
 
 def has_own_buffer(settings: DTQNSettings) -> bool:
@@ -98,9 +98,10 @@ def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv 
     check_not_normalised(env)
     check_memory(f"batch_size={settings.batch_size}", 4 * settings.batch_size * spaces.flatdim(space))
     if settings.random_shift and not is_shiftable(space):
-        given = "HistoryPolicy's windows" if windows else space
+        given = "HistoryPolicy's windows" if windows else "sprites" if is_sprites(space) else space
         raise ValueError(
             f"random_shift needs uint8 images of up to {MAX_CHANNELS} channels, not {given}: pass random_shift=0"
+            + ", or use dtqn/conv for pixels" * is_sprites(space)
         )
     if windows:
         check_window(space)

@@ -8,7 +8,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from sb3_dtqn.spaces import frame_layout, has_frames
+from sb3_dtqn.spaces import frame_layout, has_frames, is_sprites
 
 _WANTED = (
     "images: a Box of shape (height, width), (channels, height, width), (height, width, channels), "
@@ -31,6 +31,11 @@ class Frames(nn.Module):
             raise ValueError(
                 f"This extractor takes {_WANTED}. It got a Dict with keys {list(space)}: "
                 'use "AutoPolicy", or "MultiInputPolicy" with DictDTQNExtractor or its default extractor.'
+            )
+        if is_sprites(space):
+            raise ValueError(
+                "This extractor takes images, but the environment gives lists of sprites. For pixels, use or extend "
+                "the config dtqn/conv, or use make_atari(ID). For sprites, use SpriteDTQNExtractor."
             )
         if not (isinstance(space, spaces.Box) and has_frames(space)):
             raise ValueError(f'This extractor takes {_WANTED}. It got {space}: use "MlpPolicy" for flat observations.')

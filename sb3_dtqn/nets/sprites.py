@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from sb3_dtqn import spaces as columns
-from sb3_dtqn.nets.settings import Layers
+from sb3_dtqn.nets.settings import Layers, warn_if_idle
 from sb3_dtqn.nets.tokens import Tokenizer, Tokens
 from sb3_dtqn.nets.transformer import Transformer
 from sb3_dtqn.sb3.torch import has_free_shapes
@@ -38,14 +38,13 @@ class SpriteTokenizer(Tokenizer):
     Options = Settings
     cut, ordered, learns_positions, n_axes, n_summary = "the sprites", False, False, 2, N_PRESSED
     scaling: th.Tensor
-    most: int | None = None  # tokens that are of any use
 
     def __init__(self, space: spaces.Space, width: int, _: Any) -> None:
         super().__init__()
         if not is_sprites(space):
             raise ValueError(
-                f"SpriteDTQNExtractor reads the lists of AtariSprites, not shape {space.shape}: use "
-                'make_atari(ID, observation="sprites"), or that wrapper with no frame stack and no normalisation'
+                f"SpriteDTQNExtractor reads the lists of AtariSprites, not shape {space.shape}: use the config "
+                'dtqn/sprites, make_atari(ID, observation="sprites"), or that wrapper with no frame stack'
             )
         self.layout = as_box(space).shape[:1]
         self.embed, self.colours = nn.Linear(N_COLUMNS, width), nn.Embedding(N_COLOURS, width)
@@ -67,17 +66,21 @@ class SpriteTokenizer(Tokenizer):
         return F.embedding(rows, table.flatten(0, 1))  # which copies whole rows, where indexing goes by element
 
     def forward(self, table: th.Tensor) -> Tokens:
-        sprites, pressed = self.ranked(table)[:, : self.most], table[:, -1, -N_PRESSED:]
+        sprites, pressed = self.ranked(table), table[:, -1, -N_PRESSED:]
         usual, spread, squash = self.scaling
         scaled = (sprites - usual) / spread
-        tokens = self.embed(scaled / (scaled.abs() * squash + 1)) + self.colours(sprites[..., COLOUR].long())
+        try:
+            colours = self.colours(sprites[..., COLOUR].long())
+        except IndexError as error:
+            raise ValueError("These sprites have colours that don't exist: give VecNormalize norm_obs=False") from error
+        tokens = self.embed(scaled / (scaled.abs() * squash + 1)) + colours
         centres = sprites[..., LEFT : TOP + 1] + sprites[..., WIDTH : HEIGHT + 1] / 2 - _MIDDLE
         return Tokens(tokens + self.actions(pressed)[:, None], sprites[..., WIDTH] > 0, centres, pressed)
 
 
 class SpriteLayers(Layers):
     attending: Count = 12
-    """For sprites: so many of the liveliest attend to all the others, and are read out."""
+    """For sprites: so many, by rank, attend to all the others and are read out. Without attention, all are."""
 
 
 class SpriteDTQNExtractor(Transformer):
@@ -85,7 +88,7 @@ class SpriteDTQNExtractor(Transformer):
 
     :param observation_space: that of ``AtariSprites``
     :param size: ``"small"``
-    :param overrides: ``attending``, how many of the liveliest sprites attend to all the others and are read out;
+    :param overrides: ``attending``, how many sprites, by rank, attend to all the others and are read out;
         ``attention=False``; ``width``, ``depth``, ``heads`` and the others in docs/reference.md
     """
 
@@ -93,6 +96,9 @@ class SpriteDTQNExtractor(Transformer):
     presets: ClassVar = {"small": dict(width=48, heads=4, readout="set")}
 
     def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
+        if overrides.get("readout", "") is None:
+            del overrides["readout"]
         super().__init__(observation_space, size, **overrides)
-        if not self.attends:  # so nothing looks at the others
-            self.tokenizers[0].most = self.attending
+        if not self.attends:  # then only the read-out can tell of the other sprites
+            warn_if_idle(overrides, "without attention", "attending")
+            self.attending = None

@@ -13,6 +13,7 @@ from sb3_dtqn.nets.block import SelfAttention
 from sb3_dtqn.nets.pixels import PatchTokenizer, ProjectionTokenizer
 from sb3_dtqn.nets.readouts import AttentionPool, ByPart, SetPool
 from sb3_dtqn.nets.relative import RelativeAttention
+from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.nets.tokens import Tokens
 from sb3_dtqn.viewing.panel import GLOW, draw_weights, side_by_side
 
@@ -25,6 +26,8 @@ class AttentionMap:
     """
 
     def __init__(self, extractor: Any) -> None:
+        if isinstance(extractor, SpriteDTQNExtractor):
+            raise ValueError("AttentionMap doesn't draw sprites: use sb3-dtqn enjoy --attention, or train dtqn/conv")
         tokenizers = list(getattr(extractor, "tokenizers", []))
         if not tokenizers or isinstance(tokenizers[0], ProjectionTokenizer) or not any(extractor.n_positions):
             raise ValueError(
@@ -59,7 +62,7 @@ class AttentionMap:
 
     def _read_out(self, readout: nn.Module, inputs: tuple[Any, ...]) -> None:
         assert self.flow is not None
-        shares = _shares(readout, *inputs)
+        shares = token_shares(readout, *inputs)
         weights = (shares / shares.sum().clamp(min=1) @ self.flow).float().numpy(force=True)  # (tokens,)
         if self.tokenizer is not None:
             self.weights = weights.reshape(-1, *self.tokenizer.layout[-2:]).sum(axis=0)  # (rows, columns), sum 1
@@ -101,10 +104,10 @@ class AttentionMap:
         return ((1 - opacity) * screen + opacity * GLOW).astype(np.uint8)
 
 
-def _shares(readout: nn.Module, tokens: th.Tensor, valid: th.Tensor | None, *lengths: list[int]) -> th.Tensor:
+def token_shares(readout: nn.Module, tokens: th.Tensor, valid: th.Tensor | None, *lengths: list[int]) -> th.Tensor:
     """How much the read-out takes of each token of the first observation, (tokens,). A real token averages 1."""
     if isinstance(readout, ByPart):
-        return th.cat([_shares(*part) for part in readout.split(tokens, valid, *lengths)])
+        return th.cat([token_shares(*part) for part in readout.split(tokens, valid, *lengths)])
     real = th.ones(tokens.shape[1], device=tokens.device) if valid is None else valid[0].float()
     if isinstance(readout, SetPool):
         return readout.weights(tokens[:1], real[None] > 0)[0].mean(dim=0) * real.sum()

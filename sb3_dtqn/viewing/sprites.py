@@ -8,18 +8,19 @@ import torch as th
 
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.spaces import HEIGHT, LEFT, TOP, WIDTH
+from sb3_dtqn.viewing.attention import token_shares
 from sb3_dtqn.viewing.panel import GLOW
 
 ZOOM = np.array([4, 3])  # across and down, since the console's pixels are wider than tall
 _SEEN, _ATTENDING, _LINK = (110, 110, 110), (255, 255, 255), (80, 230, 255)
-_NOTABLE = 0.15  # the share of the read-out from which a sprite's gaze is drawn, and of a head's attention likewise
+_NOTABLE = 0.15  # the share of the read-out from which a sprite's gaze is drawn, and of its attention likewise
 
 
 class SpriteAttention:
     """Records each forward pass, for the first observation of its batch. The sprites are in the order of their ranks.
 
     After a pass, ``boxes`` (sprites, 4) holds their left, top, width and height. ``gazes`` (attending, heads, sprites)
-    holds the first block's attention, and ``shares`` (attending,) how much the read-out's pools take of each.
+    holds the first block's attention, and ``shares`` (attending,) how much the read-out takes of each.
     """
 
     def __init__(self, extractor: SpriteDTQNExtractor) -> None:
@@ -38,7 +39,8 @@ class SpriteAttention:
         self.gazes = attention.attend(*inputs)[0][0, :n, :, :n].numpy(force=True)
 
     def _note_shares(self, readout: Any, inputs: tuple[th.Tensor, ...]) -> None:
-        self.shares = readout.weights(*inputs)[0].mean(dim=0)[: len(self.boxes)].numpy(force=True)
+        shares = token_shares(readout, *inputs)[: len(self.boxes)]
+        self.shares = (shares / shares.sum()).numpy(force=True)
 
     def overlay(self, screen: np.ndarray) -> np.ndarray:
         """Grey boxes are seen, and white ones attend. Red ones fill the read-out, and lines lead to whom they watch."""

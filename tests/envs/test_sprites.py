@@ -1,6 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
 from stable_baselines3.common.env_checker import check_env
 
 from sb3_dtqn import AtariPreprocessing, AtariSprites, make_atari
@@ -185,6 +186,7 @@ def test_sb3_accepts_it():
         (dict(preprocessing="paper"), "preprocessing='standard'"),
         (dict(centre_crop=True), "override for sprites"),
         (dict(clip_reward="false"), "True or False"),
+        (dict(observation="pixels", max_sprites=20), "needs observation='sprites'"),
         (dict(max_sprites=0), "at least 1"),
         (dict(max_sprites=513), "The limit is 512"),
     ],
@@ -192,3 +194,16 @@ def test_sb3_accepts_it():
 def test_bad_arguments_are_named(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         make_atari(BREAKOUT, **{"observation": "sprites", **arguments})
+
+
+@pytest.mark.parametrize(
+    ("inner", "cause"),
+    [
+        (MaxAndSkipEnv, "leave MaxAndSkipEnv out"),
+        (lambda env: gym.wrappers.TransformObservation(env, np.zeros_like, None), "past TransformObservation"),
+        (lambda env: gym.wrappers.TransformAction(env, lambda action: 3 - action, None), "past TransformAction"),
+    ],
+)
+def test_wrappers_that_it_would_bypass_or_repeat_are_refused(inner, cause):
+    with pytest.raises(ValueError, match=cause):
+        AtariSprites(inner(gym.make(BREAKOUT)))

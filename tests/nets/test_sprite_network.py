@@ -6,8 +6,9 @@ import pytest
 import torch as th
 from PIL import Image
 from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_dtqn import DTQN, SpriteDTQNExtractor, load_agent, load_checkpoint, make_agent, make_atari
+from sb3_dtqn import DTQN, AttentionMap, SpriteDTQNExtractor, load_agent, load_checkpoint, make_agent, make_atari
 from sb3_dtqn.evaluation.control import play_control
 from sb3_dtqn.evaluation.play import Strategy
 from sb3_dtqn.nets.relative import RelativeAttention, leading_bias
@@ -67,14 +68,29 @@ def test_attention_is_a_gaussian_window_and_returns_the_offset():
         th.testing.assert_close(ours, th.stack(rows), atol=1e-4, rtol=0)
 
 
-def test_only_attention_reaches_the_sprites_that_are_not_read_out():
+@SETTINGS
+def test_the_last_sprite_by_rank_reaches_the_features(settings):
     tables = lists(20, 20)
     tables[1] = tables[0]
     dullest = SpriteDTQNExtractor(SPACE).tokenizers[0].ranked(tables)[0, -1]
     tables[1, (tables[1] == dullest).all(dim=1)] = 0
-    for attention in (True, False):
-        first, second = SpriteDTQNExtractor(SPACE, attention=attention)(tables)
-        assert th.allclose(first, second, atol=1e-6) is not attention
+    assert not th.allclose(*SpriteDTQNExtractor(SPACE, **settings)(tables), atol=1e-6)
+
+
+def test_attending_means_nothing_without_attention():
+    with pytest.warns(UserWarning, match="attending=4 has no effect"):
+        SpriteDTQNExtractor(SPACE, attention=False, attending=4)
+
+
+@pytest.mark.parametrize("policy", ["ConvPolicy", "ViTPolicy", "ProjectionPolicy", "DCQNPolicy"])
+def test_pixel_networks_refuse_sprites(policy):
+    with pytest.raises(ValueError, match="dtqn/conv"):
+        make_agent(BREAKOUT, policy=f"sb3_dtqn.nets.policies.{policy}", n_envs=1)
+
+
+def test_the_sprite_config_says_when_it_does_not_apply():
+    with pytest.warns(UserWarning, match="changes nothing for CartPole-v1"):
+        make_agent("CartPole-v1", "dtqn/sprites")
 
 
 def test_other_observations_are_refused():
@@ -82,6 +98,13 @@ def test_other_observations_are_refused():
         SpriteDTQNExtractor(images(4, 84, 84))
     with pytest.raises(ValueError, match="leave normalize out"):
         make_agent(BREAKOUT, normalize=True)
+    with pytest.raises(ValueError, match=r"not sprites: .* dtqn/conv"):
+        make_agent(BREAKOUT, random_shift=2, n_envs=1)
+    with pytest.raises(ValueError, match="enjoy --attention"):
+        AttentionMap(SpriteDTQNExtractor(SPACE))
+    env = VecNormalize(make_atari(BREAKOUT, seed=0, observation="sprites"))
+    with pytest.raises(ValueError, match="norm_obs=False"):
+        PPO("MlpPolicy", env, policy_kwargs=dict(features_extractor_class=SpriteDTQNExtractor), seed=0).learn(48)
 
 
 @pytest.mark.parametrize(
@@ -112,12 +135,14 @@ def test_under_the_control_an_agent_sees_the_films_sprites_and_its_own_actions()
     assert (seen[-1][:-1] == film[0, :-1]).all() and seen[-1][-1, -20:].tolist() == [0, 0, 0, 1, 0] * 4
 
 
-def test_the_picture_marks_what_the_read_out_takes():
-    extractor, tables = SpriteDTQNExtractor(SPACE), th.zeros(1, *SPACE.shape)
+@pytest.mark.parametrize("readout", [None, "set", "mean", "attention"])
+def test_the_picture_marks_what_the_read_out_takes(readout):
+    extractor, tables = SpriteDTQNExtractor(SPACE, readout=readout), th.zeros(1, *SPACE.shape)
     tables[0, :2, 1:5] = th.tensor([[10, 20, 8, 8], [100, 120, 8, 8]])
     view = SpriteAttention(extractor)
     extractor(tables)
     picture = view.overlay(np.zeros((210, 160, 3), np.uint8))
+    assert view.shares.shape == (2,)
     assert view.gazes[0].tolist() == [[0, 1]] * 4 and view.shares.sum() == pytest.approx(1)
     assert picture.shape == (630, 640, 3) and picture[58, 38].tolist() == [255, 60, 30]
     assert picture[(72 + 372) // 2, (56 + 416) // 2].tolist() == [80, 230, 255]  # halfway between their centres
