@@ -55,9 +55,10 @@ def main() -> None:
         print(seeds[["score", CONTROL]].agg(["count", "mean", "sem"]).round(1).to_string(), end="\n\n")
 
     games = defaultdict(list)
-    for path in [*sorted(RESULTS.glob("final/*.json")), *sorted(RESULTS.glob("short/breakout-sprites-*.json"))]:
-        run = json.loads(path.read_text())
-        games[run["final"]["env"]].append(run)
+    for pattern in ("final/*.json", "budget/*.json", "short/breakout-sprites-*.json"):
+        for path in sorted(RESULTS.glob(pattern)):
+            run = json.loads(path.read_text())
+            games[run["final"]["env"]].append(run)
     figure = Figure(figsize=(9, 5.6), layout="constrained")
     for axes, (env_id, runs) in zip(figure.subplots(2, 2).flat, games.items(), strict=False):
         draw(axes, env_id, runs)

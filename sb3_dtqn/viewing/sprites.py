@@ -38,7 +38,7 @@ class SpriteAttention:
         n = len(self.boxes)
         self.gazes = attention.attend(*inputs)[0][0, :n, :, :n].numpy(force=True)
 
-    def _note_shares(self, readout: Any, inputs: tuple[th.Tensor, ...]) -> None:
+    def _note_shares(self, readout: Any, inputs: tuple[Any, ...]) -> None:
         shares = token_shares(readout, *inputs)[: len(self.boxes)]
         self.shares = (shares / shares.sum()).numpy(force=True)
 
