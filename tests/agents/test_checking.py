@@ -142,7 +142,7 @@ def test_no_clipping(algo):
 
 def test_an_extractor_is_named_under_policy_kwargs():
     Path("mine.yml").write_text(
-        "extends: dtqn\natari:\n  policy_kwargs:\n    features_extractor_class: sb3_dtqn.DTQNExtractor"
+        "extends: dtqn/conv\natari:\n  policy_kwargs:\n    features_extractor_class: sb3_dtqn.DTQNExtractor"
     )
     assert type(make_agent(BREAKOUT, "mine.yml", n_envs=1).q_net.features_extractor) is DTQNExtractor
 
