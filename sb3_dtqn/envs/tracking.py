@@ -122,7 +122,7 @@ def _ranks(keys: np.ndarray) -> np.ndarray:
 
 @compiled
 def find_sprites(frames: np.ndarray, tracks: np.ndarray, sprites: np.ndarray) -> np.ndarray:
-    """Fills ``sprites`` from a step's frames, liveliest first, and returns the tracks to pass at the next step."""
+    """Fills ``sprites`` from a step's frames, in the order of rank, and returns the tracks to pass at the next step."""
     screen, background = overlay(frames)
     pieces = find_pieces(screen, background)
     tracks = _follow(pieces, tracks)

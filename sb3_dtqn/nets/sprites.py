@@ -96,7 +96,7 @@ class SpriteDTQNExtractor(Transformer):
     presets: ClassVar = {"small": dict(width=48, heads=4, readout="set")}
 
     def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
-        if overrides.get("readout", "") is None:
+        if overrides.get("readout", "") is None:  # which asks for the preset's
             del overrides["readout"]
         super().__init__(observation_space, size, **overrides)
         if not self.attends:  # then only the read-out can tell of the other sprites
