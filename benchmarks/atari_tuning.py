@@ -1,0 +1,66 @@
+"""Tries settings on the ten games of Atari-100k that the recipe may be tuned on. It adds to results/atari_tuning.csv.
+
+Each run has 100,000 steps and one thread. Its final model plays ten games at epsilon 0.01, each cut at 6,000 steps.
+Give overrides as in `--configs dtqn,gradient_steps=4`.
+"""
+
+import argparse
+import itertools
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch as th
+from machine import RESULTS, describe_commit, describe_machine
+
+from sb3_dtqn import make_agent, make_atari
+
+GAMES = "Pong Breakout BankHeist Frostbite Kangaroo Hero Assault Qbert Seaquest Krull".split()  # noqa: SIM905
+STEPS, N_GAMES, LONGEST_GAME, EVALUATION_SEED = 100_000, 10, 6_000, 1000
+
+
+def score(model: Any, env_id: str) -> float:
+    rules = dict(terminal_on_life_loss=True, clip_reward=False)
+    env = make_atari(env_id, N_GAMES, EVALUATION_SEED, observation="sprites", **rules)
+    model.exploration_rate = 0.01
+    observations, totals, playing = env.reset(), np.zeros(N_GAMES), np.ones(N_GAMES, bool)
+    for _ in range(LONGEST_GAME):
+        observations, rewards, _, infos = env.step(model.predict(observations)[0])
+        totals += rewards * playing
+        playing &= ["episode" not in info for info in infos]
+        if not playing.any():
+            break
+    return float(totals.mean())
+
+
+def run(game: str, config: str, seed: int) -> dict[str, float]:
+    env_id, start = f"{game}NoFrameskip-v4", time.process_time()
+    model = make_agent(env_id, config, seed, device="cpu", vec_env="dummy").learn(STEPS)
+    minutes = (time.process_time() - start) / 60
+    return {"score": score(model, env_id), "cpu_minutes": minutes}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--games", nargs="+", default=GAMES, choices=GAMES)
+    parser.add_argument("--configs", nargs="+", default=["dtqn"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101])
+    parser.add_argument("--table", type=Path, default=RESULTS / "atari_tuning.csv")
+    args = parser.parse_args()
+    th.set_num_threads(1)
+    commit, machine = describe_commit(), describe_machine()
+    for seed, config, game in itertools.product(args.seeds, args.configs, args.games):
+        key = dict(game=game, config=config, seed=seed, commit=commit)
+        if args.table.exists() and tuple(key.values()) in pd.read_csv(args.table, index_col=list(key)).index:
+            continue
+        with redirect_stdout(None):
+            row = {**key, **run(game, config, seed), "machine": machine}
+        pd.DataFrame([row]).round(2).to_csv(args.table, mode="a", header=not args.table.exists(), index=False)
+    print(pd.read_csv(args.table).pivot_table("score", ["commit", "config"], "game").round().to_string())
+
+
+if __name__ == "__main__":
+    main()
