@@ -38,7 +38,7 @@ def run(task: Task, algo: str, settings: Settings, seed: int) -> dict[str, Any]:
     model = builder.make_model(builder.make_env())
     model.learn(10**12, [StopTrainingOnMinutes(task.minutes, "cpu"), *builder.callbacks])
 
-    env = builder.experiment.make_env(EVALUATION_ENVS, evaluation=True)
+    env = builder.make_env(EVALUATION_ENVS, evaluation=True)
     copy_normalization(model.env, env)
     scores = []
     evaluate: Any = maskable.evaluate_policy if algo == "maskable_ppo" else evaluate_policy

@@ -109,4 +109,4 @@ def refused(capsys, *arguments):
 
 
 def switch_of(model):
-    return model.update.switch if hasattr(model, "update") else model.loss_switch
+    return model.learner.switch if hasattr(model, "learner") else model.loss_switch

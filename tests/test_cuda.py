@@ -19,7 +19,7 @@ from sb3_dtqn import (
     load_checkpoint,
     make_atari,
 )
-from sb3_dtqn.learning.update import GPU_READ_INTERVAL
+from sb3_dtqn.learning.learner import GPU_READ_INTERVAL
 from sb3_dtqn.nets.policies import SpritePolicy
 from tests.helpers import BREAKOUT, Toy, images, small, weights
 

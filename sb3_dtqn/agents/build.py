@@ -3,33 +3,31 @@
 import importlib
 import os
 import warnings
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
 from math import inf
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import torch as th
-from rl_zoo3.utils import ALGOS, get_class_by_name
+from rl_zoo3.utils import ALGOS, get_callback_list, get_class_by_name
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import LinearSchedule, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_dtqn
+from sb3_dtqn.agents.environments import make_environments
 from sb3_dtqn.agents.layout import is_agent_file
 from sb3_dtqn.agents.pretrained import start_from_agent
-from sb3_dtqn.agents.threaded import threaded_factory
 from sb3_dtqn.callbacks.evaluation import EpisodeEvalCallback
 from sb3_dtqn.callbacks.loss_switch import LossSwitchCallback
-from sb3_dtqn.config.entry import SCHEDULES
+from sb3_dtqn.config.entry import SCHEDULES, ZooSettings
 from sb3_dtqn.config.packaged import register
 from sb3_dtqn.config.spec import RunSpec
-from sb3_dtqn.envs.usable import prepared
 from sb3_dtqn.learning.settings import warn_of_short_run
 from sb3_dtqn.nets.auto import AutoPolicy
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.sb3 import zoo
-from sb3_dtqn.typed import copied
 
 
 class _ShortRunWarning(BaseCallback):
@@ -46,10 +44,10 @@ class _ShortRunWarning(BaseCallback):
 class Builder:
     """Makes the parts of one run, and writes nothing unless it is given a folder.
 
-    :param options: for the zoo's ``ExperimentManager``
+    :param maker: makes each environment, if the run has no registered id
     """
 
-    def __init__(self, spec: RunSpec, **options: Any) -> None:
+    def __init__(self, spec: RunSpec, maker: Callable[..., gym.Env] | None = None) -> None:
         register()
         for package in spec.gym_packages:
             importlib.import_module(package)
@@ -58,20 +56,11 @@ class Builder:
         elif spec.clock == "cpu":  # PyTorch's threads spin while they wait for each other, and this clock counts that
             th.set_num_threads(1)
         set_random_seed(spec.seed)
-        entry = {key: _with_classes(key, value) for key, value in spec.entry.given.items()}
-        entry["n_timesteps"] = spec.n_timesteps
-        for key in SCHEDULES:
-            if isinstance(entry.get(key), str):  # unlike the zoo's, this line stops at zero when a run overshoots
-                entry[key] = LinearSchedule(float(entry[key].removeprefix("lin_")), 0.0, 1.0)
-        schedules = {key: entry.pop(key) for key in list(entry) if callable(entry[key]) and key in SCHEDULES}
-        options.update(seed=spec.seed, verbose=0, device=spec.device, eval_env_kwargs=copied(spec.eval_env_kwargs))
-        options.update(vec_env_type=spec.vec_env.replace("ale", "dummy"))
-        self.experiment = zoo.Experiment(spec.algo, spec.env, entry, spec.log_folder, spec.trained_agent, **options)
-        self.experiment.env_wrapper = partial(_made_usable, self.experiment.env_wrapper)
-        self.spec = spec
+        self.spec, self.maker = spec, maker
         self.algorithm: Any = ALGOS[spec.algo]
-        self.callbacks, self.arguments = self.experiment.callbacks, self.experiment.arguments
-        self.arguments.update(schedules)
+        self.callbacks = get_callback_list({"callback": spec.entry.callback})
+        given = spec.entry.given
+        self.arguments = {key: _as_argument(key, given[key]) for key in given if key not in ZooSettings.model_fields}
         if spec.algo in ("dqn", "ppo") and self.arguments.get("max_grad_norm", 0) is None:
             self.arguments["max_grad_norm"] = inf
         if spec.algo in ("dqn", "qrdqn"):
@@ -94,20 +83,18 @@ class Builder:
             warnings.warn("QR-DQN has a loss of its own, so LossSwitchCallback is left out", stacklevel=2)
             self.callbacks = [callback for callback in self.callbacks if callback not in switches]
 
-    def make_env(self, n_envs: int | None = None, folder: Path | None = None, append: bool = False) -> VecEnv:
-        """The training environment. With a folder, it starts monitor files there, or appends to them."""
-        spec, experiment, base = self.spec, self.experiment, None
-        if append:
-            experiment.monitor_kwargs = {**experiment.monitor_kwargs, "override_existing": False}
-        if spec.vec_env == "ale":
-            base = threaded_factory(spec.env, spec.entry.env_wrapper, max(spec.num_threads, 0) or None)
-        return experiment.make_env(n_envs or experiment.n_envs, folder, base=base)
+    def make_env(
+        self, n_envs: int | None = None, folder: Path | None = None, append: bool = False, evaluation: bool = False
+    ) -> VecEnv:
+        """With a folder, the environments start monitor files there, or append to them."""
+        maker = self.maker or gym.spec(self.spec.env).make
+        return make_environments(self.spec, maker, n_envs or self.spec.entry.n_envs, folder, append, evaluation)
 
     def give_evaluation_env(self, callbacks: Iterable[BaseCallback]) -> EpisodeEvalCallback | None:
         """To the first of them that evaluates, which it returns."""
         for callback in callbacks:
             if isinstance(callback, EpisodeEvalCallback):
-                callback.eval_env = callback.eval_env or self.experiment.make_env(self.spec.n_eval_envs, None, True)
+                callback.eval_env = callback.eval_env or self.make_env(self.spec.n_eval_envs, evaluation=True)
                 return callback
         return None
 
@@ -119,7 +106,7 @@ class Builder:
         if not spec.trained_agent:
             return self.algorithm(**arguments)
         if is_agent_file(spec.trained_agent):
-            return start_from_agent(spec, self.algorithm, arguments, announce=not overrides)  # not while checking
+            return start_from_agent(spec, self.algorithm, arguments, announce="verbose" not in overrides)
         for name in ("policy", "policy_kwargs"):  # the network is the model's own
             arguments.pop(name, None)
         try:
@@ -131,9 +118,18 @@ class Builder:
             ) from error
 
 
-def _made_usable(own_wrapper: Any, env: Any) -> Any:
-    """After the entry's own wrappers, which may need or encode what would be left out."""
-    return prepared(own_wrapper(env) if own_wrapper else env)
+def _as_argument(key: str, value: Any) -> Any:
+    """What the algorithm takes for a setting as a config writes it."""
+    if key in (*SCHEDULES, "clip_range_vf") and isinstance(value, str):
+        # Unlike the zoo's, this line stops at zero when a run overshoots.
+        return LinearSchedule(float(value.removeprefix("lin_")), 0.0, 1.0)
+    if key == "train_freq" and isinstance(value, list):
+        return tuple(value)
+    if key == "policy" and isinstance(value, str) and "." in value:
+        return get_class_by_name(value)
+    if key == "replay_buffer_kwargs" and isinstance(value, str):
+        return zoo.evaluate(value)
+    return _with_classes(key, value)
 
 
 def _with_classes(key: Any, value: Any) -> Any:

@@ -19,7 +19,6 @@ from sb3_dtqn.agents.pretrained import config_for_model, with_its_bins, with_its
 from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback, EvalEpsilonCallback
 from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
 from sb3_dtqn.checks import check_choice, check_memory, check_number
-from sb3_dtqn.config.entry import listed
 from sb3_dtqn.config.lookup import is_atari
 from sb3_dtqn.config.packaged import ALGORITHMS, choose_config
 from sb3_dtqn.config.spec import NoSettingsFault, RunSpec, check_budget, naming_places, read_spec
@@ -36,7 +35,12 @@ _NEED_AN_ALGORITHM = (LossSwitchCallback, DTQNCallback, EpisodeEpsilonCallback, 
 
 
 def make_spec(env: str, conf_file: str | None = None, algo: str | None = None, **flags: Any) -> RunSpec:
-    """The checked run of a config, given any flags of ``sb3-dtqn train``. Without a seed of 0 or more, one is drawn."""
+    """The checked run of a config, given any flags of ``sb3-dtqn train``."""
+    return with_its_envs(checked(read_run(env, conf_file, algo, **flags)))
+
+
+def read_run(env: str, conf_file: str | None = None, algo: str | None = None, **flags: Any) -> RunSpec:
+    """The run as far as it can be checked without building it. Without a seed of 0 or more, one is drawn."""
     for package in flags.get("gym_packages", ()):
         importlib.import_module(package)
     variant = Variant.parse(conf_file)
@@ -54,9 +58,7 @@ def make_spec(env: str, conf_file: str | None = None, algo: str | None = None, *
         flags[name] = str(Path(flags[name]).resolve()) if flags.get(name) else ""
     check_number("seed", seed := flags.get("seed", -1))
     flags["seed"] = int(np.random.default_rng().integers(2**32 - 1)) if seed < 0 else seed
-    return with_its_envs(
-        checked(read_spec(settings, env=env, algo=algo, conf_file=str(config), places=places, **flags))
-    )
+    return read_spec(settings, env=env, algo=algo, conf_file=str(config), places=places, **flags)
 
 
 def checked(spec: RunSpec) -> RunSpec:
@@ -64,24 +66,28 @@ def checked(spec: RunSpec) -> RunSpec:
     with naming_places(spec.entry.given, spec.places, spec.conf_file):
         builder = Builder(spec.but(vec_env=spec.vec_env.replace("subproc", "dummy")))
         # PPO judges its batch size by the number of environments.
-        with closing(builder.make_env(n_envs=None if spec.algo == "ppo" else 1)) as env:
-            _check_actions(spec, env)
-            _check_frame_skip(spec, env)
-            check_not_normalised(env)
-            _check_sizes(builder, env)
-            try:
-                with redirect_stdout(None):  # the real model will say what it chose
-                    model = builder.make_model(env, device="cpu", verbose=0)
-            except (TypeError, ValueError):
-                _check_policy_kwargs(builder)  # which has a clearer message, if the fault is there
-                raise
-            _check_model(builder, model)
-            if spec.trained_agent:
-                spec = with_its_network(spec, builder.arguments, model)
-            for callback in builder.callbacks:
-                if isinstance(callback, _NEED_AN_ALGORITHM) and callback not in listed(spec.entry.callback):
-                    callback.init_callback(model)
-    return spec
+        env = builder.make_env(n_envs=None if spec.algo == "ppo" else 1)
+        with closing(env), redirect_stdout(None):  # the real model will say what it chose
+            model = checked_model(builder, env, device="cpu", verbose=0)
+        return with_its_network(spec, builder.arguments, model) if spec.trained_agent else spec
+
+
+def checked_model(builder: Builder, env: VecEnv, **overrides: Any) -> Any:
+    """The builder's model in that environment, unless the two can't train together."""
+    _check_actions(builder.spec, env)
+    _check_frame_skip(builder.spec, env)
+    check_not_normalised(env)
+    _check_sizes(builder, env)
+    try:
+        model = builder.make_model(env, **overrides)
+    except (TypeError, ValueError):
+        _check_policy_kwargs(builder)  # which has a clearer message, if the fault is there
+        raise
+    _check_model(builder, model)
+    for callback in builder.callbacks:
+        if isinstance(callback, _NEED_AN_ALGORITHM):
+            callback.check(model)
+    return model
 
 
 def _check_model(builder: Builder, model: Any) -> None:
@@ -92,7 +98,7 @@ def _check_model(builder: Builder, model: Any) -> None:
         raise ValueError(f"{type(model).__name__} plays actions from 0, but these are {model.action_space}: use DTQN")
     if not isinstance(model, OffPolicyAlgorithm):
         return
-    if builder.experiment.n_envs > 1 and "episode" in str(builder.arguments.get("train_freq")):
+    if builder.spec.entry.n_envs > 1 and "episode" in str(builder.arguments.get("train_freq")):
         raise ValueError("train_freq can count episodes only with one environment: count steps, or set n_envs to 1")
     reshaped = is_reshaped(model.get_vec_normalize_env(), model.observation_space)
     if reshaped and not our_update and not isinstance(model.replay_buffer, SequentialReplayBuffer):
@@ -139,7 +145,7 @@ def _check_actions(spec: RunSpec, env: VecEnv) -> None:
         spec.algo != "dtqn"
         and isinstance(space, gym.spaces.Discrete | several)
         and not is_atari(spec.env)
-        and has_masks(env)
+        and has_masks(env.unwrapped)
     ):
         warnings.warn(
             f"{spec.env} has action masks, which {spec.algo} ignores, so it will try illegal actions", stacklevel=2
@@ -147,6 +153,8 @@ def _check_actions(spec: RunSpec, env: VecEnv) -> None:
 
 
 def _check_frame_skip(spec: RunSpec, env: VecEnv) -> None:
+    if not is_atari(spec.env):
+        return
     skip = {**gym.spec(spec.env).kwargs, **spec.entry.env_kwargs}.get("frameskip", 1)
     own_wrapper = env.has_attr("protocol")  # which takes the skipping over
     if skip != 1 and not own_wrapper and any(env.env_is_wrapped(MaxAndSkipEnv)):
@@ -163,7 +171,7 @@ def _check_sizes(builder: Builder, env: VecEnv) -> None:
     parts = space.values() if isinstance(space, gym.spaces.Dict) else [space]
     size = sum(prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts)
     check_memory(f"batch_size={arguments.get('batch_size', 32)}", arguments.get("batch_size", 32) * 4 * size)
-    check_memory(f"n_envs={builder.experiment.n_envs}", builder.experiment.n_envs * 4 * size)
+    check_memory(f"n_envs={builder.spec.entry.n_envs}", builder.spec.entry.n_envs * 4 * size)
     buffer = arguments.get("replay_buffer_class")
     compressed = issubclass(buffer, SequentialReplayBuffer) if buffer else builder.spec.algo == "dtqn"
     if issubclass(builder.algorithm, OffPolicyAlgorithm) and not compressed:

@@ -1,7 +1,7 @@
 """An agent's ``.safetensors`` file, which can be played wherever a run's folder can."""
 
 import importlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +13,8 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_dtqn.agents import layout
 from sb3_dtqn.agents.build import Builder
 from sb3_dtqn.agents.layout import NETWORK, restore_statistics, under
-from sb3_dtqn.agents.make import ORIGINS, with_an_id
+from sb3_dtqn.agents.make import ORIGINS, EnvSource
 from sb3_dtqn.config.entry import Entry, ZooSettings, as_meant, setting_names
-from sb3_dtqn.config.lookup import split_module
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.evaluation.play import EPSILON
 from sb3_dtqn.migrations.envs import without_unseen_lists
@@ -26,10 +25,17 @@ class AgentFile:
 
     :param gym_packages: modules to import, and whose classes the file may name
     :param env_id: plays this in place of the environment that the file names
+    :param maker: makes that environment, if its name is no registered id
     """
 
-    def __init__(self, path: str | Path, gym_packages: Collection[str] = (), env_id: str | None = None) -> None:
-        self.path = Path(path)
+    def __init__(
+        self,
+        path: str | Path,
+        gym_packages: Collection[str] = (),
+        env_id: str | None = None,
+        maker: Callable[..., gym.Env] | None = None,
+    ) -> None:
+        self.path, self.maker = Path(path), maker
         record, self.tensors = layout.read(path)
         self.moved = bool(env_id) and env_id != record.env
         if env_id and self.moved:  # the file's arguments are for its own environment
@@ -42,7 +48,7 @@ class AgentFile:
                 f"{path} names no environment, since its own had no id: use load_agent(path, env=...), "
                 "or give the command --env with the id of one that you registered"
             )
-        if record.env not in gym.registry:
+        if maker is None and record.env not in gym.registry:
             packages = " ".join(map(str, record.gym_packages))
             advice = f"If you trust that code, pass --gym-packages {packages}" if packages else "Try --gym-packages"
             raise ValueError(f"{path} plays {record.env}, which isn't a registered environment. {advice}")
@@ -85,7 +91,8 @@ class AgentFile:
 
     def _builder(self, env_kwargs: dict[str, Any]) -> Builder:
         entry = Entry.stored({**self.config, "env_kwargs": env_kwargs, "n_timesteps": 1})
-        return Builder(RunSpec(env=self.record.env, algo=self.record.algo, entry=entry, seed=0, verbose=0))
+        spec = RunSpec(env=self.record.env, algo=self.record.algo, entry=entry, seed=0, verbose=0)
+        return Builder(spec, self.maker)
 
     @contextmanager
     def _blaming_the_file(self) -> Iterator[None]:
@@ -111,8 +118,5 @@ def load_agent(
     path, packages = layout.find_agent(path), [gym_packages] if isinstance(gym_packages, str) else gym_packages
     if env is None:
         return AgentFile(path, packages).make_model(device, seed)
-    if isinstance(env, str):
-        env, modules = split_module(env)
-        packages = [*packages, *modules]
-    with with_an_id(env) as env_id:
-        return AgentFile(path, packages, env_id).make_model(device, seed)
+    source = EnvSource.of(env)
+    return AgentFile(path, [*packages, *source.packages], source.name, source.maker).make_model(device, seed)

@@ -1,20 +1,23 @@
 """A config's agent, for Python programs."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import gymnasium as gym
-from stable_baselines3.common.vec_env import VecEnv
+from gymnasium.wrappers import TimeLimit
 
 from sb3_dtqn.agents.build import Builder
-from sb3_dtqn.agents.checking import make_spec
-from sb3_dtqn.config.lookup import split_module
+from sb3_dtqn.agents.checking import checked_model, read_run
+from sb3_dtqn.callbacks.evaluation import EpisodeEvalCallback
+from sb3_dtqn.config.entry import check_booleans
+from sb3_dtqn.config.lookup import NO_ID, split_module
+from sb3_dtqn.config.spec import naming_places
 from sb3_dtqn.sb3.callbacks import attach_callbacks
 
+_ADVICE = "Give an id, a gymnasium.Env, or a function that makes a new one at each call"
 _OPTIONS = ("algo", "device", "verbose", "vec_env", "tensorboard_log")
 # The id, entry and packages that each living vector environment was made from.
 ORIGINS: WeakKeyDictionary[Any, tuple[str, dict[str, Any], list[str]]] = WeakKeyDictionary()
@@ -34,68 +37,51 @@ def make_agent(
         ``device``, ``verbose``, ``vec_env`` and ``tensorboard_log``, which mean what the command's flags mean
     """
     options: dict[str, Any] = {"verbose": 0, **{name: overrides.pop(name) for name in _OPTIONS if name in overrides}}
-    if isinstance(env_id, str):
-        env_id, options["gym_packages"] = split_module(env_id)
-    elif isinstance(env_id, gym.Env) and overrides.setdefault("n_envs", 1) != 1:
+    source = EnvSource.of(env_id)
+    is_one = isinstance(env_id, gym.Env)
+    if is_one and overrides.setdefault("n_envs", 1) != 1:
         raise ValueError("One environment can't be n_envs of them: give make_agent a function that makes each")
-    with with_an_id(env_id) as name:
-        builder = Builder(make_spec(name, config, hyperparams=overrides, seed=-1 if seed is None else seed, **options))
-        evaluation: Any = builder.give_evaluation_env(builder.callbacks)
-        if isinstance(env_id, gym.Env) and evaluation and _is_borrowed(evaluation.eval_env):
+    options.update(gym_packages=source.packages, seed=-1 if seed is None else seed)
+    spec = read_run(source.name, config, hyperparams=overrides, **options)
+    with naming_places(spec.entry.given, spec.places, spec.conf_file):
+        builder = Builder(spec, source.maker)
+        evaluates = any(isinstance(each, EpisodeEvalCallback) and not each.eval_env for each in builder.callbacks)
+        if is_one and evaluates:
             raise ValueError("Evaluating in the one environment would spoil its episodes: give make_agent a function")
-        model = builder.make_model(builder.make_env())
+        builder.give_evaluation_env(builder.callbacks)
+        model = checked_model(builder, builder.make_env())
     attach_callbacks(model, builder.callbacks)
-    ORIGINS[model.get_env()] = name, builder.spec.entry.given, list(builder.spec.gym_packages)
+    ORIGINS[model.get_env()] = source.name, spec.entry.given, source.packages
     return model
 
 
-def _is_borrowed(env: Any) -> bool:
-    return isinstance(env, VecEnv) and any(env.env_is_wrapped(_Borrowed))
+class EnvSource(NamedTuple):
+    """Where a program's environments come from."""
+
+    name: str  # its id, if it has one
+    packages: list[str]  # the modules that register that id
+    maker: Callable[..., gym.Env] | None = None  # if it has no id
+
+    @classmethod
+    def of(cls, env: str | gym.Env | Callable[..., gym.Env]) -> "EnvSource":
+        if isinstance(env, str):
+            return cls(*split_module(env))
+        if isinstance(env, gym.Env):
+            return cls(NO_ID + type(env.unwrapped).__name__, [], partial(_make, lambda: env, None))
+        if not callable(env):
+            raise ValueError(f"{env!r} is no id, environment or function. {_ADVICE}")
+        name = re.sub(r"\W", "", getattr(env, "__name__", "env"))
+        return cls(NO_ID + name, [], partial(_make, env, WeakValueDictionary()))
 
 
-class _Borrowed(gym.Wrapper):
-    """The user's own environment, which checking the settings mustn't close."""
-
-    def close(self) -> None:
-        pass
-
-
-@contextmanager
-def with_an_id(env: str | gym.Env | Callable[..., gym.Env]) -> Iterator[str]:
-    if isinstance(env, str):
-        yield env
-    elif isinstance(env, gym.Env):
-        own = env.unwrapped.spec
-        try:
-            with _registered(partial(_Borrowed, env)) as name:
-                yield name
-        finally:
-            env.unwrapped.spec = own
-    else:
-        with _registered(env) as name:
-            yield name
-
-
-@contextmanager
-def _registered(function: Callable[..., gym.Env]) -> Iterator[str]:
-    """Lends the function an id, since the zoo knows environments by nothing else."""
-    advice = "Give an id, a gymnasium.Env, or a function that makes a new one at each call"
-    if not callable(function):
-        raise ValueError(f"{function!r} is no id, environment or function. {advice}")
-    name = "function/" + re.sub(r"\W", "", getattr(function, "__name__", "env"))
-
-    def make(**kwargs: Any) -> gym.Env:
-        env = function(**kwargs)
-        if not isinstance(env, gym.Env):
-            raise ValueError(f"The function returned an object of type {type(env).__name__}. {advice}")
-        if (
-            not isinstance(env, _Borrowed) and getattr(env.unwrapped.spec, "entry_point", None) is make
-        ):  # Gymnasium has marked it as made here
-            raise ValueError(f"The function returned the same environment twice. {advice}")
-        return env
-
-    gym.register(name, make, order_enforce=False, disable_env_checker=True)
-    try:
-        yield name
-    finally:
-        del gym.registry[name]
+def _make(function: Callable[..., Any], made: Any, max_episode_steps: int | None = None, **kwargs: Any) -> gym.Env:
+    """Calls the function as ``gym.make`` would. ``made`` remembers its environments, if each must be a new one."""
+    check_booleans(kwargs, function)
+    env = function(**kwargs)
+    if not isinstance(env, gym.Env):
+        raise ValueError(f"The function returned an object of type {type(env).__name__}. {_ADVICE}")
+    if made is not None:
+        if id(env.unwrapped) in made:
+            raise ValueError(f"The function returned the same environment twice. {_ADVICE}")
+        made[id(env.unwrapped)] = env.unwrapped
+    return env if max_episode_steps is None else TimeLimit(env, max_episode_steps)

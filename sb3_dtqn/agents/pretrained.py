@@ -187,9 +187,9 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -
 
 def _play_on(model: DTQN, spec: RunSpec) -> None:
     """In its own game it is the same agent from the first step, with its habits and without a spell of random play."""
-    model.explorer.knows_the_game = True
-    if model.explorer.habits:
-        model.explorer.habits.inherited = model.q_net.get_buffer("habit").numpy(force=True).copy()
+    model.progress.knows_the_game = True
+    if model.actor.habits:
+        model.actor.habits.inherited = model.q_net.get_buffer("habit").numpy(force=True).copy()
     if "exploration_initial_eps" not in spec.entry.given:
         model.exploration_rate = model.exploration_initial_eps = model.exploration_final_eps
         model.exploration_schedule = ConstantSchedule(model.exploration_final_eps)

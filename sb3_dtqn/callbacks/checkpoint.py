@@ -108,8 +108,8 @@ class ResumableCheckpointCallback(BaseCallback):
     def _save(self) -> None:
         # After a resume from an earlier checkpoint, a run may pass the step of a model that it once finished with.
         if self.model.num_timesteps > self.saved_step and not self.folder.is_kept(self.model.num_timesteps):
-            if update := getattr(self.model, "update", None):
-                update.catch_up(self.model)
+            if learner := getattr(self.model, "learner", None):
+                learner.read_results(self.model)
             save_checkpoint(self.model, self.folder, self.keep, self._describe_run())
             self.saved_step = self.model.num_timesteps
             if self.verbose:

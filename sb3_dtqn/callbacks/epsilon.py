@@ -50,8 +50,12 @@ class EpisodeEpsilonCallback(GameCallback):
         super().__init__(verbose)
         self.start, self.end, self.decay_episodes = start, end, decay_episodes
 
+    def check(self, model: BaseAlgorithm) -> None:
+        """Raises unless it can serve that model."""
+        _check_epsilon_greedy(self, model)
+
     def _init_callback(self) -> None:
-        _check_epsilon_greedy(self, self.model)
+        self.check(self.model)
         super()._init_callback()
         own = vars(self.model)["exploration_schedule"]
         self.own_schedule = getattr(own, "own", own)
@@ -85,8 +89,12 @@ class EvalEpsilonCallback(BaseCallback):
         super().__init__(verbose)
         self.epsilon = epsilon
 
+    def check(self, model: BaseAlgorithm) -> None:
+        """Raises unless it can serve that model."""
+        _check_epsilon_greedy(self, model)
+
     def _init_callback(self) -> None:
-        _check_epsilon_greedy(self, self.model)
+        self.check(self.model)
 
     def _on_step(self) -> bool:
         vars(self.model)["exploration_rate"] = self.epsilon

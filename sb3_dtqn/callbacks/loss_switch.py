@@ -6,16 +6,17 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from stable_baselines3 import DQN
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback
 from sb3_dtqn.checks import check_number
 from sb3_dtqn.learning.dtqn import DTQN
-from sb3_dtqn.learning.feed import sample_transitions
+from sb3_dtqn.learning.learner import Learner
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.objectives import SWITCHABLE
+from sb3_dtqn.learning.sampling import sample_transitions
 from sb3_dtqn.learning.settings import DTQNSettings
-from sb3_dtqn.learning.update import Update
 from sb3_dtqn.sb3.models import check_first_action, count_updates
 from sb3_dtqn.sb3.rollouts import WholeSteps, lend_class
 
@@ -25,15 +26,15 @@ _own_classes: WeakKeyDictionary[DQN, type[Any]] = WeakKeyDictionary()  # of the 
 class _Borrower(DQN, WholeSteps):
     """The class that a stock DQN has while it trains with ``DTQN``'s update."""
 
-    update: Update
+    learner: Learner
     replay_buffer: Any
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        draw = partial(sample_transitions, self.replay_buffer, batch_size, self.get_vec_normalize_env(), self.gamma)
-        self.update.train(self, draw, gradient_steps)
+        sample = partial(sample_transitions, self.replay_buffer, batch_size, self.get_vec_normalize_env(), self.gamma)
+        self.learner.train(self, sample, gradient_steps)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "update"]
+        return [*super()._excluded_save_params(), "learner"]
 
 
 class LossSwitchCallback(BaseCallback):
@@ -63,45 +64,52 @@ class LossSwitchCallback(BaseCallback):
         super().__init__(verbose)
         self.rule = LossSwitch(initial_loss, window, cooldown, flat_tolerance, spike_ratio)
 
-    def _init_callback(self) -> None:
-        if not isinstance(self.model, DQN):
+    def check(self, model: BaseAlgorithm) -> None:
+        """Raises unless it can serve that model."""
+        if not isinstance(model, DQN):
             raise ValueError(
-                f"LossSwitchCallback replaces DQN's loss, which {type(self.model).__name__} doesn't use: "
+                f"LossSwitchCallback replaces DQN's loss, which {type(model).__name__} doesn't use: "
                 "use DQN or DTQN, or leave this callback out"
             )
-        check_first_action(self.model)
-        model: Any = self.model
-        self.borrows = not isinstance(model, DTQN)
-        self.update = update = self._lend_update() if self.borrows else model.update
-        if update.objective not in SWITCHABLE.values():
+        check_first_action(model)
+        if not isinstance(model, DTQN):
+            return
+        if model.learner.objective not in SWITCHABLE.values():
             raise ValueError(
-                f"LossSwitchCallback chooses between Huber and MSE: leave it out with loss={update.settings.loss!r}"
+                f"LossSwitchCallback chooses between Huber and MSE: leave it out with loss={model.settings.loss!r}"
             )
-        if update.settings.loss == "mse" != self.rule.loss:
+        if model.settings.loss == "mse" != self.rule.loss:
             raise ValueError(
                 "The model has loss='mse', but this callback would start on Huber: pass initial_loss='mse'"
             )
 
-        rule, saved = replace(self.rule), update.switch
-        if saved is not None and (saved.updates or update.switches):
+    def _init_callback(self) -> None:
+        self.check(self.model)
+        model: Any = self.model
+        self.borrows = not isinstance(model, DTQN)
+        self.learner = learner = self._lend_learner() if self.borrows else model.learner
+        rule, saved = replace(self.rule), learner.switch
+        if saved is not None and (saved.updates or learner.switches):
             rule.loss, rule.updates = saved.loss, saved.updates
             rule.blocks, rule.open_block = saved.blocks, saved.open_block
-        update.switch = rule
+        learner.switch = rule
         if self.borrows:  # these outlast the loan, and are saved with the model
-            vars(model).update(update.get_state())
-        self.counts_at_start = count_updates(model), update.vitals.updates
+            vars(model).update(learner.get_state())
+        self.counts_at_start = count_updates(model), learner.metrics.updates
 
-    def _lend_update(self) -> Update:
+    def _lend_learner(self) -> Learner:
         model: Any = self.model
         _own_classes.setdefault(model, type(model))  # after an exception, it still has the class that it was lent
         lend_class(model, _Borrower)
-        model.update = Update(DTQNSettings(max_grad_norm=model.max_grad_norm), model.policy)
-        model.update.set_state({name: vars(model).get(name, fresh) for name, fresh in model.update.get_state().items()})
-        return model.update
+        model.learner = Learner(DTQNSettings(max_grad_norm=model.max_grad_norm), model.policy)
+        model.learner.set_state(
+            {name: vars(model).get(name, fresh) for name, fresh in model.learner.get_state().items()}
+        )
+        return model.learner
 
     def _on_step(self) -> bool:
         claimed, made = self.counts_at_start
-        if count_updates(self.model) > claimed and self.update.vitals.updates == made:
+        if count_updates(self.model) > claimed and self.learner.metrics.updates == made:
             raise ValueError(
                 f"{type(self.model).__name__}.train computes its own loss, which LossSwitchCallback can't change: "
                 "call super().train there, or leave this callback out"
@@ -110,11 +118,11 @@ class LossSwitchCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         try:
-            self.update.catch_up(self.model)
+            self.learner.read_results(self.model)
         finally:
             if self.borrows and self.model in _own_classes:  # the zoo calls this twice
                 self.model.__class__ = _own_classes.pop(self.model)
-                del vars(self.model)["update"]
+                del vars(self.model)["learner"]
 
 
 class DTQNCallback(CallbackList):
@@ -134,3 +142,8 @@ class DTQNCallback(CallbackList):
     ) -> None:
         loss_switch = LossSwitchCallback(initial_loss, verbose=verbose, **rule)
         super().__init__([loss_switch, EpisodeEpsilonCallback(start, end, decay_episodes, verbose)])
+
+    def check(self, model: BaseAlgorithm) -> None:
+        """Raises unless it can serve that model."""
+        for callback in self.callbacks:
+            callback.check(model)  # type: ignore[attr-defined]

@@ -13,6 +13,8 @@ from sb3_dtqn.config.file import Located, lines_in, locate
 from sb3_dtqn.config.packaged import ALGORITHMS, lineage, short_name
 from sb3_dtqn.typed import copied
 
+NO_ID = "function/"  # begins the name of an environment that a program has given in place of an id
+
 
 def split_module(env_id: str) -> tuple[str, list[str]]:
     """Gymnasium reads ``mine:Mine-v0`` as an id, and the module to import for it."""
@@ -21,12 +23,12 @@ def split_module(env_id: str) -> tuple[str, list[str]]:
 
 
 def is_atari(env_id: str) -> bool:
-    return ExperimentManager.is_atari(env_id)
+    return env_id in gym.registry and ExperimentManager.is_atari(env_id)
 
 
 def read_entry(config: Path, env_id: str) -> tuple[dict[str, Any], dict[str, str]]:
     """The settings for one environment, and where each was written."""
-    if env_id not in gym.registry:
+    if env_id not in gym.registry and not env_id.startswith(NO_ID):
         skip_at_random = {
             name for name, spec in gym.registry.items() if isinstance(spec.kwargs.get("frameskip"), tuple)
         }

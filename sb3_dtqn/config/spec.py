@@ -158,6 +158,7 @@ def read_spec(settings: Mapping[str, Any], **flags: Any) -> RunSpec:
         entry = Entry.read(flags["algo"], settings)
         if entry.n_timesteps is None and not flags.get("minutes"):
             raise ValueError(f"the entry for {flags['env']} lacks n_timesteps")
-        if entry.env_kwargs and (maker := gym.spec(flags["env"]).entry_point):
+        maker = gym.spec(flags["env"]).entry_point if flags["env"] in gym.registry else None
+        if entry.env_kwargs and maker:
             check_booleans(entry.env_kwargs, load_env_creator(maker) if isinstance(maker, str) else maker)
     return RunSpec(entry=entry, **RunSpec.among(flags))

@@ -14,10 +14,10 @@ from sb3_dtqn.replay.trajectories import Trajectories
 
 
 @contextmanager
-def codes_checked(policy: DQNPolicy, drawn: Trajectories) -> Iterator[None]:
+def codes_checked(policy: DQNPolicy, trajectories: Trajectories) -> Iterator[None]:
     """Raises for a code out of range, and for this long spares the tokenizers their own check."""
     online, target = (_coded_grids(network.features_extractor) for network in (policy.q_net, policy.q_net_target))
-    states: Any = drawn.observations, drawn.next_observations
+    states: Any = trajectories.observations, trajectories.next_observations
     spaces: Any = policy.observation_space
     for key, tokenizer in online.items():
         for state in states:

@@ -1,11 +1,20 @@
-"""The update's passes through the networks, as pure functions. These are what ``compile=True`` compiles."""
+"""Targets, and the loss given targets, as pure functions of networks and a batch. ``compile=True`` compiles these."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dtqn.learning.feed import Batch
+from sb3_dtqn.learning.batch import Batch
+from sb3_dtqn.learning.objectives import Objective
+
+
+class Loss(NamedTuple):
+    """A batch's loss, and what was computed on the way. Only ``total`` has a gradient."""
+
+    total: th.Tensor
+    values: th.Tensor  # (batch, steps, columns): the Q-values of all options
+    targets: th.Tensor  # (batch, steps, choices): what those of the options that were taken should be
 
 
 @th.no_grad()
@@ -18,28 +27,64 @@ def td_targets(
     :param terminal_value: what to bootstrap from where the episode has ended
     :param lost_life_value: takes its place where it ended with a lost life
     """
-    next_q = _next_q(policy.q_net_target, batch)
-    ranks = _by_choice(_next_q(policy.q_net, batch) if double_q else next_q, batch, batch.next_legal)
-    next_value = _by_choice(next_q, batch).gather(-1, ranks.argmax(dim=-1, keepdim=True)).mean(dim=(-2, -1))
+    next_q = _next_values(policy.q_net_target, batch)
+    ranks = _next_values(policy.q_net, batch) if double_q else next_q
+    best = _by_choice(ranks, batch, batch.next_masks).argmax(dim=-1, keepdim=True)
+    next_value = _by_choice(next_q, batch).gather(-1, best).mean(dim=(-2, -1))
     final_value: Any = terminal_value
     if lost_life_value is not None and batch.lost_life is not None:
         final_value = th.where(batch.lost_life[:, None], lost_life_value, terminal_value)
     return batch.rewards + batch.discounts * ((1 - batch.dones) * next_value + batch.dones * final_value)
 
 
-def with_gaps(targets: th.Tensor, values: th.Tensor, batch: Batch, gap_weight: float) -> th.Tensor:
-    """Each choice's target (batch, steps, choices), by how far its option trails in values (batch, steps, columns)."""
-    gaps = (_by_choice(values, batch, batch.legal).amax(dim=-1) - values.gather(-1, batch.columns)).clamp(min=0)
-    if batch.options is not None:
-        # The choices' gaps add up, so each option learns the return that it would have had beside the best others.
-        targets = targets + (1 - gap_weight) * (gaps.sum(dim=-1, keepdim=True) - gaps)
-    return targets - gap_weight * gaps
+def td_loss(
+    network: Any,
+    batch: Batch,
+    targets: th.Tensor,
+    objective: Objective,
+    gap_weight: float,
+    gap_values: th.Tensor | None = None,
+) -> Loss:
+    """How far the network is from the targets (batch, steps).
+
+    :param gap_weight: each target is lowered by this share of how far its action trails the best one
+    :param gap_values: the Q-values (batch, steps, columns) that say how far that is; by default the network's own
+    """
+    outputs = step_outputs(network, batch, objective.n_outputs)
+    with th.autocast(outputs.device.type, enabled=False):
+        values = objective.values(outputs.detach())
+        targets = targets[..., None]
+        if gap_weight or batch.options is not None:
+            gaps = action_gaps(values if gap_values is None else gap_values, batch)
+            if batch.options is not None:
+                # Gaps add up, so each option learns the return that it would have had beside the best other choices.
+                targets = targets + (1 - gap_weight) * (gaps.sum(dim=-1, keepdim=True) - gaps)
+            targets = targets - gap_weight * gaps
+        taken = outputs.take_along_dim(batch.columns[..., None], dim=-2)  # (batch, steps, choices, outputs)
+        losses = batch.mean_over_steps(objective.losses(taken, targets))  # (batch,)
+        if batch.weights is not None:
+            losses = batch.weights * losses
+    return Loss(losses.mean(), values, targets)
 
 
-def _by_choice(values: th.Tensor, batch: Batch, legal: th.Tensor | None = None) -> th.Tensor:
+def action_gaps(values: th.Tensor, batch: Batch) -> th.Tensor:
+    """How far each option that was taken trails the best legal one: (batch, steps, columns) -> (.., .., choices)."""
+    best = _by_choice(values, batch, batch.masks).amax(dim=-1)
+    return (best - values.gather(-1, batch.columns)).clamp(min=0)
+
+
+def _by_choice(values: th.Tensor, batch: Batch, masks: th.Tensor | None = None) -> th.Tensor:
     """(..., columns) -> (..., choices, options), where an illegal option is worth less than any other."""
-    values = values if legal is None else values.masked_fill(~legal, -th.inf)
+    if masks is not None:
+        values = values.masked_fill(~masks, -th.inf)
     return values[..., None, :] if batch.options is None else values[..., batch.options]
+
+
+def q_values(network: Any, observations: Any) -> th.Tensor:
+    """(batch, columns), without the habit that a network may add for choosing among them."""
+    values = network(observations).float()
+    habit = getattr(network, "habit", None)
+    return values if habit is None else values - habit
 
 
 @th.no_grad()
@@ -50,13 +95,7 @@ def step_values(network: Any, batch: Batch) -> th.Tensor:
     return network.values(network.outputs(batch.observations))
 
 
-def q_values(network: Any, observations: Any) -> th.Tensor:
-    """(batch, columns), without the habit that a network may add for choosing among them."""
-    values, habit = network(observations).float(), getattr(network, "habit", None)
-    return values if habit is None else values - habit
-
-
-def _next_q(network: Any, batch: Batch) -> th.Tensor:
+def _next_values(network: Any, batch: Batch) -> th.Tensor:
     """The Q-values of each step's successor, (batch, steps, columns)."""
     if batch.valid is None:
         return q_values(network, batch.next_observations)[:, None]

@@ -28,7 +28,6 @@ from sb3_dtqn.sb3.rollouts import is_reshaped
 from sb3_dtqn.spaces import as_stored, parts_of, window_length
 
 FORMAT = 1
-MASKS, NEXT_MASKS = "own_action_masks", "action_mask"  # in a step's info, for a buffer that keeps masks
 _LARGEST_COPY = 2**30  # bytes of observations to decompress for one who reads the attribute
 
 
@@ -98,7 +97,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         extras: list[tuple] = [("lost_life", "?")] if self.keep_lives else []
         if self.keep_masks:
             bits = "u1", ((self.choices.n_columns + 7) // 8,)  # one for each action
-            extras += [("choices", *bits), ("legal", *bits)]
+            extras += [("masks", *bits), ("next_masks", *bits)]
         self.store = store(self.buffer_size, self.n_envs, keys, action, self.folder, extras)
         self.priorities: Priorities | None = None  # made by the first prioritized draw
 
@@ -142,7 +141,10 @@ class SequentialReplayBuffer(ReplayBuffer):
         reward: np.ndarray,
         done: np.ndarray,
         infos: list[dict[str, Any]],
+        masks: np.ndarray | None = None,
+        next_masks: np.ndarray | None = None,
     ) -> None:
+        """As SB3's. The masks (n_envs, actions) of a logged step are looked for in its observations and infos."""
         done = np.asarray(done, bool)
         cut = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         extras: dict[str, Any] = {}
@@ -150,7 +152,9 @@ class SequentialReplayBuffer(ReplayBuffer):
             extras["lost_life"] = [info.get("lost_life", False) for info in infos]
         obs, next_obs = self._as_stored(obs), self._as_stored(next_obs)
         if self.keep_masks:
-            extras.update(self._masks_of(obs, next_obs, np.reshape(action, (self.n_envs, -1)), infos))
+            if masks is None or next_masks is None:
+                masks, next_masks = self._logged_masks(obs, next_obs, np.reshape(action, (self.n_envs, -1)), infos)
+            extras.update(masks=np.packbits(masks, axis=1), next_masks=np.packbits(next_masks, axis=1))
         self.store.append(
             obs,
             next_obs,
@@ -173,20 +177,22 @@ class SequentialReplayBuffer(ReplayBuffer):
                 parts[key] = maybe_transpose(np.asarray(parts[key]), space)
         return parts
 
-    def _masks_of(self, obs: Any, next_obs: Any, actions: np.ndarray, infos: list[dict[str, Any]]) -> dict[str, Any]:
-        """What was legal before and after the step, as bits. Logged steps have them where the environment did."""
+    def _logged_masks(self, obs: Any, next_obs: Any, actions: np.ndarray, infos: list[dict[str, Any]]) -> Any:
+        """What was legal before and after the step, (2, n_envs, actions), from where the environment put it."""
         choices, last = self.choices, (self.store.end - 1) % self.store.capacity
-        before, after = np.zeros((2, self.n_envs, choices.n_columns), bool)
+        before, after = masks = np.zeros((2, self.n_envs, choices.n_columns), bool)
         for i, info in enumerate(infos):
             row = i if self.n_envs > 1 else None
-            found = info[MASKS] if MASKS in info else masks_in(obs, choices, row)
+            found = masks_in(obs, choices, row)
             if found is None and self.store.end and not self.store.columns["done"][last, i]:
-                found = np.unpackbits(self.store.columns["legal"][last, i], count=choices.n_columns)
+                found = np.unpackbits(self.store.columns["next_masks"][last, i], count=choices.n_columns)
             before[i] = False if found is None else found
             before[i, choices.columns(actions[i])] = True  # where nothing else is known, this one trails no other
-            found = masks_in(info, choices) if NEXT_MASKS in info else masks_in(next_obs, choices, row)
+            found = masks_in(info, choices)
+            if found is None:
+                found = masks_in(next_obs, choices, row)
             after[i] = True if found is None else found
-        return {"choices": np.packbits(before, axis=1), "legal": np.packbits(after, axis=1)}
+        return masks
 
     def _follow_store(self) -> None:
         self.pos, self.full = self.store.end % self.buffer_size, self.store.end >= self.buffer_size
@@ -228,8 +234,8 @@ class SequentialReplayBuffer(ReplayBuffer):
             rewards=self._normalize_reward(self.store.get("reward", steps, envs[:, None]), env),
             lengths=lengths,
             terminal=self.store.get("terminal", last, envs),
-            legal=self._masks("legal", steps, envs) if self.keep_masks else None,
-            choices=self._masks("choices", steps[:, : past + 1], envs) if self.keep_masks else None,
+            next_masks=self._masks("next_masks", steps, envs) if self.keep_masks else None,
+            masks=self._masks("masks", steps[:, : past + 1], envs) if self.keep_masks else None,
             lost_life=self.store.get("lost_life", last, envs) if self.keep_lives else None,
         )
 

@@ -23,9 +23,9 @@ class Trajectories(NamedTuple):
     terminal: np.ndarray  # (batch,), whether the last step ends in a terminal state
     indices: np.ndarray | None = None  # (batch,), for ``set_priorities``, after a prioritized draw
     weights: np.ndarray | None = None  # (batch,), which undo that draw's bias
-    legal: np.ndarray | None = None  # (batch, steps + n_steps - 1, actions), after each step, if masks are kept
+    next_masks: np.ndarray | None = None  # (batch, steps + n_steps - 1, actions), after each step, if masks are kept
     lost_life: np.ndarray | None = None  # (batch,), whether the last step lost one, if lives are kept
-    choices: np.ndarray | None = None  # (batch, steps, actions), what was legal before each step
+    masks: np.ndarray | None = None  # (batch, steps, actions), what was legal before each step
 
 
 class Returns(NamedTuple):
@@ -35,7 +35,7 @@ class Returns(NamedTuple):
     discounts: np.ndarray
     dones: np.ndarray  # 1 where the successor is terminal
     next_positions: np.ndarray  # of the successor, in the observations and next observations laid end to end
-    legal: np.ndarray | None = None  # the successor's action masks, with one more axis
+    next_masks: np.ndarray | None = None  # the successor's action masks, with one more axis
 
 
 class SequenceSamples(NamedTuple):
@@ -56,7 +56,7 @@ def n_step_returns(trajectories: Trajectories, gamma: float | np.ndarray, reward
     positions, end = np.arange(steps), steps - 1 + ahead
     successors = np.minimum(positions + n_steps, end)
     rewards = sliding_window_view(np.where(np.arange(total) < end, trajectories.rewards, 0), n_steps, axis=1)
-    legal = trajectories.legal
+    masks = trajectories.next_masks
     return Returns(
         rewards=(rewards * gamma[..., None] ** np.arange(n_steps, dtype=np.float32)).sum(axis=-1)
         / np.float32(reward_scale),
@@ -64,5 +64,5 @@ def n_step_returns(trajectories: Trajectories, gamma: float | np.ndarray, reward
         dones=(trajectories.terminal[:, None] & (successors == end)).astype(np.float32),
         # A successor is valued in the first window if it is there, since that one shows more of its past.
         next_positions=np.where(successors < steps, successors, steps + successors - ahead),
-        legal=None if legal is None else np.take_along_axis(legal, successors[..., None] - 1, axis=1),
+        next_masks=None if masks is None else np.take_along_axis(masks, successors[..., None] - 1, axis=1),
     )

@@ -10,6 +10,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
 from sb3_dtqn.agents.build import Builder
 from sb3_dtqn.config.spec import RunSpec
+from sb3_dtqn.sb3.zoo import Tuner
 
 _TUNER_FLAGS = "storage study_name n_trials max_total_trials n_jobs sampler pruner optimization_log_path "
 _TUNER_FLAGS += "n_startup_trials n_evaluations no_optim_plots"
@@ -37,15 +38,14 @@ def _merged(sampled: dict[str, Any], builder: Builder) -> dict[str, Any]:
 
 def optimize(spec: RunSpec, flags: dict[str, Any]) -> None:
     """``train -optimize``."""
-    builder = Builder(
-        spec,
-        n_eval_episodes=spec.eval_episodes,
-        n_eval_envs=spec.n_eval_envs,
-        optimize_hyperparameters=True,
-        **{name: flags[name] for name in _TUNER_FLAGS.split()},
+    builder, sample = Builder(spec), HYPERPARAMS_SAMPLER[spec.algo]
+    options = {name: flags[name] for name in _TUNER_FLAGS.split()}
+    options.update(n_timesteps=spec.n_timesteps, n_eval_episodes=spec.eval_episodes, n_eval_envs=spec.n_eval_envs)
+    options.update(seed=spec.seed, verbose=spec.verbose, device=spec.device)
+    tuner = Tuner(spec.algo, spec.env, spec.log_folder, builder.make_env, **options)
+    tuner.optimize(
+        builder.arguments, spec.entry.n_envs, spec.entry.callback, lambda *args: _merged(sample(*args), builder)
     )
-    builder.experiment.verbose, sample = spec.verbose, HYPERPARAMS_SAMPLER[spec.algo]
-    builder.experiment.optimize({spec.algo: lambda *args: _merged(sample(*args), builder)})
 
 
 def trial_settings(spec: RunSpec, storage: str | None, study_name: str | None, number: int) -> dict[str, Any]:

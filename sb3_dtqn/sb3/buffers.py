@@ -45,6 +45,7 @@ def adopt_owner() -> OffPolicyAlgorithm | None:
     """The model that is building a ``SequentialReplayBuffer``, made fit to fill it."""
     if model := find_owner("_setup_model"):
         model.optimize_memory_usage = False  # or a second `learn` would write to the buffer's `dones`
-        if is_reshaped(model.get_vec_normalize_env(), model.observation_space):
+        is_stock = _declared.get() is None
+        if is_stock and is_reshaped(model.get_vec_normalize_env(), model.observation_space):
             lend_class(model, WholeSteps)
     return model

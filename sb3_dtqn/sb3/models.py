@@ -23,6 +23,11 @@ def wrap_as_in_training(model: BaseAlgorithm, env: GymEnv) -> VecEnv:
     return model._wrap_env(env)
 
 
+def with_channels_first(env: VecEnv) -> VecEnv:
+    """As a model would wrap it."""
+    return BaseAlgorithm._wrap_env(env)
+
+
 def network_arguments(policy: DQNPolicy) -> dict[str, Any]:
     """What a ``QNetwork`` is built from, with an extractor of its own."""
     return policy._update_features_extractor(policy.net_args, features_extractor=None)
@@ -75,6 +80,11 @@ def saved_attribute(path: Path, name: str) -> Any:
     return saved_attributes(path)[name]
 
 
+def refresh_target(model: DQN) -> None:
+    polyak_update(model.q_net.parameters(), model.q_net_target.parameters(), model.tau)
+    polyak_update(model.batch_norm_stats, model.batch_norm_stats_target, 1.0)
+
+
 def offline_updates(model: DQN, updates: int) -> Iterator[None]:
     """Yields for each update, and does what only ``learn`` would: the logger, the schedule and the target's refresh."""
     if not hasattr(model, "_logger"):
@@ -86,7 +96,6 @@ def offline_updates(model: DQN, updates: int) -> Iterator[None]:
             model._current_progress_remaining = 1 - done / updates
             yield
             if model._n_updates % interval == 0:
-                polyak_update(model.q_net.parameters(), model.q_net_target.parameters(), model.tau)
-                polyak_update(model.batch_norm_stats, model.batch_norm_stats_target, 1.0)
+                refresh_target(model)
     finally:
         model._current_progress_remaining = left

@@ -63,7 +63,7 @@ class _StepGuard(CallbackList):
 
 
 class WholeSteps(OffPolicyAlgorithm):
-    """A mixin that stores each step once and as the policy saw it, however training stops. It has no state."""
+    """Makes a stock algorithm store each step once and as the policy saw it, however training stops."""
 
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any

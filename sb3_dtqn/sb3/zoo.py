@@ -3,8 +3,7 @@
 import argparse
 import glob
 import importlib
-import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
@@ -15,9 +14,8 @@ from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler, TPESampler
 from rl_zoo3 import exp_manager, get_latest_run_id
 from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from stable_baselines3.common.vec_env import VecEnv
-
-from sb3_dtqn.sb3.subproc import DetachedVecEnv
 
 CONFIGS = Path(exp_manager.__file__).with_name("hyperparams")
 
@@ -72,37 +70,29 @@ def make_sampler(name: str, **flags: Any) -> BaseSampler:
     return ExperimentManager._create_sampler(SimpleNamespace(**flags), name)  # type: ignore[arg-type]
 
 
-class Experiment(ExperimentManager):
-    """The zoo's reading of one entry: the algorithm's ``arguments``, its ``callbacks``, and environments.
+class Tuner(ExperimentManager):
+    """The zoo's own ``-optimize``, in environments that we make.
 
-    :param entry: it is used up
-    :param trained_agent: a model whose run's ``VecNormalize`` statistics carry on
+    :param make_env: takes the number of environments, and by name whether they are for ``evaluation``
     :param options: those of ``ExperimentManager``
     """
 
     def __init__(
-        self, algo: str, env_id: str, entry: dict[str, Any], log_folder: str, trained_agent: str = "", **options: Any
+        self, algo: str, env_id: str, log_folder: str, make_env: Callable[..., VecEnv], **options: Any
     ) -> None:
-        super().__init__(argparse.Namespace(), algo, env_id, log_folder, **options)
-        # With no model, the zoo would look for statistics in the working directory.
-        # They are a pickle, so it mustn't look beside a .safetensors file either.
-        self.trained_agent = trained_agent if trained_agent.lower().endswith(".zip") else os.path.join(os.devnull, "no")
-        if options.get("vec_env_type") == "subproc":
-            self.vec_env_class = DetachedVecEnv
-        self.arguments, self.env_wrapper, self.callbacks, self.vec_env_wrapper = self._preprocess_hyperparams(entry)
-        self.eval_env_kwargs = {**self.env_kwargs, **(options.get("eval_env_kwargs") or {})}
+        super().__init__(argparse.Namespace(), algo, env_id, log_folder, optimize_hyperparameters=True, **options)
+        self.make_env = make_env
 
-    def make_env(
-        self, n_envs: int, monitor_dir: Path | None = None, evaluation: bool = False, base: Callable | None = None
-    ) -> VecEnv:
-        """:param base: stands in for SB3's ``make_vec_env``, beneath the entry's vector wrappers"""
-        self.save_path = str(monitor_dir)
-        create = rebound(ExperimentManager.create_envs, **({"make_vec_env": base} if base else {}))
-        return create(self, n_envs, eval_env=evaluation, no_log=monitor_dir is None)
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        return self.make_env(n_envs, evaluation=eval_env)
 
-    def optimize(self, samplers: Mapping[str, Callable[..., dict[str, Any]]]) -> None:
-        """The zoo's own ``-optimize``, drawing each trial's settings from these."""
-        self._hyperparams = self.arguments
-        objective = rebound(ExperimentManager.objective, HYPERPARAMS_SAMPLER=samplers)
-        vars(self)["objective"] = lambda trial: objective(self, trial)
-        self.hyperparameters_optimization()
+    def optimize(self, arguments: dict[str, Any], n_envs: int, callbacks: Any, sample: Callable[..., Any]) -> None:
+        """Each trial has these arguments, under the settings that ``sample`` draws for it."""
+        self._hyperparams, self.n_envs, self.specified_callbacks = arguments, n_envs, callbacks
+        if self.n_evaluations is None:
+            self.n_evaluations = max(1, self.n_timesteps // 100_000)  # as the zoo does
+        registered, HYPERPARAMS_SAMPLER[self.algo] = HYPERPARAMS_SAMPLER[self.algo], sample
+        try:
+            self.hyperparameters_optimization()
+        finally:
+            HYPERPARAMS_SAMPLER[self.algo] = registered

@@ -43,3 +43,9 @@ def test_continuous_actions_are_pointed_to_sac_or_ppo(capsys):
         make_agent(lambda: gym.make("Pendulum-v1"))
     assert not Path("logs").exists() and not Path("study").exists()
     assert type(make_agent("Pendulum-v1", "zoo/ppo", device="cpu")).__name__ == "PPO"
+
+
+def test_it_makes_just_the_environments_that_it_trains_in():
+    made = []
+    make_agent(lambda: made.append(Toy()) or made[-1])
+    assert len(made) == 2

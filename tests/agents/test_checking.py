@@ -104,7 +104,7 @@ def test_sb3s_buffer_has_a_limit_too():
 @pytest.mark.parametrize(
     ("line", "read", "expected"),
     [
-        ("  loss: hl_gauss\n  value_range: (0, 10)", lambda model: model.update.objective.bounds, (0, 10)),
+        ("  loss: hl_gauss\n  value_range: (0, 10)", lambda model: model.learner.objective.bounds, (0, 10)),
         ("  buffer_size: 5,000", lambda model: model.replay_buffer.buffer_size, 5000),
         ("  batch_size: 6.4e1", lambda model: model.batch_size, 64),
         ("  train_freq: (2, 'step')", lambda model: model.train_freq.frequency, 2),

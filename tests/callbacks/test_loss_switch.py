@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn import functional as F
 
 from sb3_dtqn import DTQN, DTQNCallback, LossSwitchCallback, ResumableCheckpointCallback, load_checkpoint
-from sb3_dtqn.learning.update import Update
+from sb3_dtqn.learning.learner import Learner
 from tests.helpers import Toy, small, switch_of, weights
 
 EAGER = dict(window=10, cooldown=0, flat_tolerance=100, spike_ratio=np.inf)  # goes to MSE after ten updates
@@ -87,7 +87,7 @@ def test_losses_that_are_read_late_as_on_a_gpu_all_arrive(algorithm, monkeypatch
             small(DTQN, env, loss="auto").learn(40) if algorithm is DTQN else small(env=env).learn(40, DTQNCallback())
         )
 
-    monkeypatch.setattr(Update, "read_interval", 16)
+    monkeypatch.setattr(Learner, "read_interval", 16)
     model = learn(Toy())
     assert (type(model), switch_of(model).updates) == (algorithm, 5)
     with pytest.raises(ValueError, match="not finite"):
@@ -95,7 +95,7 @@ def test_losses_that_are_read_late_as_on_a_gpu_all_arrive(algorithm, monkeypatch
 
 
 def test_a_checkpoint_waits_for_losses_that_are_read_late(monkeypatch):
-    monkeypatch.setattr(Update, "read_interval", 16)
+    monkeypatch.setattr(Learner, "read_interval", 16)
     small(DTQN, Toy(), loss="auto").learn(40, ResumableCheckpointCallback(40, "good"))
     assert switch_of(load_checkpoint("good", DTQN, Toy())).updates == 5
 

@@ -23,7 +23,7 @@ from sb3_dtqn import (
     ProjectionDTQNExtractor,
     SequentialReplayBuffer,
 )
-from sb3_dtqn.learning.feed import shift_images
+from sb3_dtqn.learning.batch import shift_images
 from tests.helpers import Counter, Toy, images, small, update, weights
 from tests.learning.naive import OPTIONS, PLAIN, assert_update_is_the_naive_one, trained
 from tests.released.write_94120ff import Ball
@@ -130,7 +130,7 @@ def test_a_buffers_subclass_still_does_the_sampling():
 
 @pytest.mark.parametrize("native", [False, True])
 def test_auto_bf16_needs_the_hardware_and_a_network_large_enough(native, monkeypatch):
-    monkeypatch.setattr("sb3_dtqn.learning.update.has_native_bf16", lambda _: native)
+    monkeypatch.setattr("sb3_dtqn.learning.learner.has_native_bf16", lambda _: native)
     full_size = small(DTQN, Toy(images(4, 84, 84)), "CnnPolicy", bf16="auto")
     for model, large in (full_size, True), (on_images(bf16="auto"), False), (small(DTQN, bf16="auto"), False):
         seen = set()
@@ -151,7 +151,7 @@ def test_saves_loads_and_trains_on(extractor, loss, tmp_path):
     model.save(tmp_path / "model")
     loaded = DTQN.load(tmp_path / "model", env=model.env, device="cpu")
     assert th.equal(weights(loaded), weights(model))
-    assert (loaded.loss, loaded.update.switch, loaded.replay_buffer.n_steps) == (model.loss, model.update.switch, 3)
+    assert (loaded.loss, loaded.learner.switch, loaded.replay_buffer.n_steps) == (model.loss, model.learner.switch, 3)
     assert not th.equal(weights(loaded.learn(8, reset_num_timesteps=False)), weights(model))
 
 
@@ -169,9 +169,9 @@ def test_priorities_follow_the_errors():
 
 
 def test_auto_loss_and_the_callback_both_switch():
-    assert small(DTQN, loss="auto").learn(40).update.switch.updates == 5
+    assert small(DTQN, loss="auto").learn(40).learner.switch.updates == 5
     model = small(DTQN).learn(80, DTQNCallback(window=10, cooldown=0, flat_tolerance=100))
-    assert (type(model), model.update.loss) == (DTQN, "mse")
+    assert (type(model), model.learner.loss) == (DTQN, "mse")
 
 
 def test_each_environment_explores_on_its_own():
@@ -215,7 +215,7 @@ def test_the_targets_and_the_outputs_compile_to_one_graph_each(history, monkeypa
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr("sb3_dtqn.learning.update._compiled", lambda function, _: th.compile(function, backend=count))
+    monkeypatch.setattr("sb3_dtqn.learning.learner._compiled", lambda function, _: th.compile(function, backend=count))
     th.compiler.reset()
     options = dict(compile=True, bf16=True, double_q=True, **HL_GAUSS)
     model = small(DTQN, HistoryWrapper(Toy(), 4), "HistoryPolicy", **options) if history else on_images(**options)

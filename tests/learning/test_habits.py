@@ -33,13 +33,13 @@ def test_a_habit_is_learned_where_the_q_values_learn_nothing_and_is_saved():
     model = small(DTQN, env, habit_noise=1, learning_rate=0, train_freq=50, exploration_fraction=0.01).learn(10_000)
     observations = np.random.uniform(-1, 1, (200, 3))
     actions, _ = model.predict(observations, deterministic=True)
-    assert actions.mean() > 0.9 and model.explorer.habits.mean[1] - model.explorer.habits.mean[0] > 1.5
+    assert actions.mean() > 0.9 and model.actor.habits.mean[1] - model.actor.habits.mean[0] > 1.5
     model.save("model")
     loaded = DTQN.load("model", make_vec_env(PaysForOnes, 2), device="cpu")
     assert np.array_equal(loaded.predict(observations, deterministic=True)[0], actions)
-    assert np.array_equal(loaded.explorer.habits.mean, model.explorer.habits.mean) and loaded.learn(
+    assert np.array_equal(loaded.actor.habits.mean, model.actor.habits.mean) and loaded.learn(
         200
-    ).explorer.habits.draws.shape == (2, 2)
+    ).actor.habits.draws.shape == (2, 2)
 
 
 def test_a_habit_changes_the_choice_but_no_value_in_the_update():
@@ -56,5 +56,5 @@ def test_an_agent_with_memory_learns_a_habit_too():
     model = small(DTQN, env, "HistoryPolicy", **settings).learn(4_000)
     window = model.policy.obs_to_tensor(env.reset())[0]
     added = model.q_net(window) - model.q_net.outputs(window)[:, -1, :, 0]
-    assert model.explorer.habits.bias[1] > 0 > model.explorer.habits.bias[0]
-    assert added.detach().numpy() == pytest.approx(np.tile(model.explorer.habits.bias, (8, 1)), abs=1e-7)
+    assert model.actor.habits.bias[1] > 0 > model.actor.habits.bias[0]
+    assert added.detach().numpy() == pytest.approx(np.tile(model.actor.habits.bias, (8, 1)), abs=1e-7)

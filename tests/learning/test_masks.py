@@ -16,7 +16,6 @@ from sb3_dtqn import DTQN, HistoryWrapper, ResumableCheckpointCallback, load_che
 from sb3_dtqn.envs.masks import MaskReader
 from sb3_dtqn.envs.usable import PadLists
 from sb3_dtqn.evaluation.play import own_play, play
-from sb3_dtqn.replay.buffer import MASKS, NEXT_MASKS
 from sb3_dtqn.replay.trajectories import n_step_returns
 from tests.helpers import Toy, small, update
 from tests.learning.test_update import constant
@@ -63,7 +62,7 @@ def test_100_000_steps_hold_no_illegal_action():
 def test_the_target_ignores_an_illegal_action_with_the_highest_value(double_q, bootstrap):
     model = masked(Strict(3), double_q=double_q, gamma=0.5, n_steps=1, dueling=False, policy_kwargs=dict(net_arch=[]))
     model.q_net.q_net[0].bias.data, model.q_net_target.q_net[0].bias.data = th.tensor([[0.0, 8, 1], [5, 9, 3]])
-    infos = [{NEXT_MASKS: np.array([True, False, True])}]
+    infos = [{"action_mask": np.array([True, False, True])}]
     model.replay_buffer.add(*np.zeros((2, 1, 3)), np.array([0]), np.array([1.0]), np.array([False]), infos)
     assert update(model)["td_error"] == 1 + 0.5 * bootstrap
 
@@ -72,8 +71,8 @@ def test_the_target_ignores_an_illegal_action_with_the_highest_value(double_q, b
 def test_the_gap_is_to_the_best_action_that_was_legal(choices, gap):
     model = masked(Strict(3), gap_weight=0.25, n_steps=1, dueling=False, policy_kwargs=dict(net_arch=[]))
     model.q_net.q_net[0].bias.data, model.q_net_target.q_net[0].bias.data = th.tensor([[0.0, 0, 0], [5, 9, 3]])
-    infos = [{MASKS: np.array(choices)}]
-    model.replay_buffer.add(*np.zeros((2, 1, 3)), np.array([2]), np.array([4.0]), np.array([True]), infos)
+    masks = np.array([choices]), np.ones((1, 3), bool)
+    model.replay_buffer.add(*np.zeros((2, 1, 3)), np.array([2]), np.array([4.0]), np.array([True]), [{}], *masks)
     assert update(model)["td_error"] == 4 - 0.25 * gap
 
 
@@ -81,7 +80,7 @@ def test_a_window_has_the_choices_of_each_of_its_steps():
     model = masked(HistoryWrapper(Strict(start=2), 3), policy="HistoryPolicy", gap_weight=0.5).learn(100)
     drawn = model.replay_buffer.sample_trajectories(200, 3, None, None, True)
     real = drawn.observations["history_mask"] > 0
-    assert np.array_equal(drawn.choices[real], drawn.observations["vector"][real]) and model._n_updates
+    assert np.array_equal(drawn.masks[real], drawn.observations["vector"][real]) and model._n_updates
 
 
 @pytest.mark.parametrize("vectorised", [False, True])
@@ -92,10 +91,10 @@ def test_replay_has_each_successors_mask_also_at_a_time_limit_and_after_a_resume
     masked(make()).learn(200, ResumableCheckpointCallback(100, "run"))
     model = load_checkpoint("run", DTQN, make()).learn(100, reset_num_timesteps=False)
     drawn = model.replay_buffer.sample_trajectories(2_000, 3)
-    legal = drawn.legal[np.arange(2_000), drawn.lengths - 1]
+    legal = drawn.next_masks[np.arange(2_000), drawn.lengths - 1]
     assert ((drawn.lengths < 3) & ~drawn.terminal).sum() > 100
     assert np.array_equal(legal[~drawn.terminal], drawn.next_observations[~drawn.terminal])
-    assert np.array_equal(drawn.choices[:, 0], drawn.observations)
+    assert np.array_equal(drawn.masks[:, 0], drawn.observations)
     model.save_replay_buffer("buffer")
     model.load_replay_buffer("buffer")
     assert model.replay_buffer.keep_masks
@@ -108,7 +107,7 @@ def test_each_step_of_a_window_has_its_own_successors_mask():
     shown = np.concatenate([drawn.observations["vector"], drawn.next_observations["vector"]], axis=1)
     matter = (drawn.observations["history_mask"] > 0) & (returns.dones == 0)
     assert np.array_equal(
-        returns.legal[matter], np.take_along_axis(shown, returns.next_positions[..., None], 1)[matter]
+        returns.next_masks[matter], np.take_along_axis(shown, returns.next_positions[..., None], 1)[matter]
     )
 
 
@@ -217,7 +216,7 @@ def test_masks_are_found_wherever_they_are_and_sb3s_own_evaluations_keep_to_them
     model.learn(400, EvalCallback(make_vec_env(PLACES[place], 2), eval_freq=50, verbose=0))
     drawn = model.replay_buffer.sample_trajectories(500, 1)
     shown = drawn.next_observations["x"] if place == "observation" else drawn.next_observations
-    assert model.action_masking and np.array_equal(drawn.legal[~drawn.terminal, 0], shown[~drawn.terminal])
+    assert model.action_masking and np.array_equal(drawn.next_masks[~drawn.terminal, 0], shown[~drawn.terminal])
     model.save("model")
     for deterministic in (True, False):
         assert evaluate_policy(DTQN.load("model"), Monitor(PLACES[place]()), deterministic=deterministic)[0] > 0
@@ -272,7 +271,7 @@ def test_a_logged_step_trails_only_actions_that_are_known_to_have_been_legal():
     buffer = masked(Strict(3)).replay_buffer
     for action, done in [(0, False), (2, True), (1, False)]:
         buffer.add(np.zeros(3), np.zeros(3), action, 0.0, done, [{"action_mask": np.array([0.0, 1, 1])}])
-    assert np.unpackbits(buffer.store.columns["choices"][:3, 0], axis=1, count=3).tolist() == [
+    assert np.unpackbits(buffer.store.columns["masks"][:3, 0], axis=1, count=3).tolist() == [
         [1, 0, 0],
         [0, 1, 1],
         [0, 1, 0],

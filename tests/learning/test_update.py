@@ -6,8 +6,8 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_dtqn import DTQN, DTQNCallback, Objective
+from sb3_dtqn.learning.metrics import Metrics
 from sb3_dtqn.learning.objectives import MSE, HLGauss, Huber, SquashedHLGauss, WideHLGauss
-from sb3_dtqn.learning.vitals import Vitals
 from tests.helpers import Toy, small, update, weights
 
 SGD = dict(optimizer_class=th.optim.SGD)
@@ -72,10 +72,10 @@ def test_a_run_that_stops_while_it_waits_for_rewards_says_so():
 
 
 def test_the_suggested_range_holds_the_widened_gaps():
-    vitals, one = Vitals(), np.ones(1)
+    metrics, one = Metrics(), np.ones(1)
     with pytest.warns(UserWarning, match=r"Try value_range=\(-1.2, 1\)"):  # 0 - 1, less a tenth of the new width
-        while not vitals.warned:
-            vitals.watch_clipping(1, SimpleNamespace(rewards=one, discounts=one, dones=one), HLGauss(0, 1, 2), 0, 0.5)
+        while not metrics.warned:
+            metrics.watch_clipping(1, SimpleNamespace(rewards=one, discounts=one, dones=one), HLGauss(0, 1, 2), 0, 0.5)
 
 
 def test_importance_weights_scale_the_loss_and_the_gradient():
@@ -211,7 +211,7 @@ def test_a_saved_automatic_range_refuses_another():
 
 def test_returns_beyond_the_automatic_range_give_a_warning():
     model = constant([0.0] * 102, [0.0] * 102, 1e4, done=True, **AUTO)
-    model.explorer.rewards_seen = 1  # or this reward would set the unit
+    model.progress.rewards_seen = 1  # or this reward would set the unit
     with pytest.warns(UserWarning, match="605 times the mean reward"):
         for _ in range(20):
             update(model)

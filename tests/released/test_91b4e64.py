@@ -61,7 +61,7 @@ def test_a_stopped_run_resumes_and_a_finished_one_is_extended(env):
 def test_fine_tuning_keeps_the_network_and_its_head(env, path):
     cli("train", "--env", env, "-i", path.format(env), "-n", 16, "--eval-freq", -1)
     old, new = (DTQN.load(f"logs/dtqn/{env}_{run}/{env}.zip") for run in (1, 3))
-    assert th.equal(weights(old), weights(new)) and old.update.objective == new.update.objective
+    assert th.equal(weights(old), weights(new)) and old.learner.objective == new.learner.objective
 
 
 def test_a_study_reports_and_takes_a_third_seed():

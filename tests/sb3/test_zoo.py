@@ -8,13 +8,10 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_dtqn import make_agent
 from sb3_dtqn.config.entry import ZooSettings
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.sb3 import zoo
-
-
-def experiment(**entry):
-    return zoo.Experiment("dqn", "CartPole-v1", dict(policy="MlpPolicy", n_timesteps=9, **entry), "logs", verbose=0)
 
 
 def test_its_commands_build_their_parsers_from_the_global_argparse_and_a_spec_uses_their_names():
@@ -24,26 +21,18 @@ def test_its_commands_build_their_parsers_from_the_global_argparse_and_a_spec_us
     assert rl_zoo3.train.argparse is argparse
 
 
-def test_preprocess_hyperparams_takes_just_these_keys_out_of_an_entry():
-    own = dict(n_envs=3, frame_stack=2, normalize=False, env_kwargs={}, monitor_kwargs={})
+def test_we_read_the_same_keys_of_an_entry_as_it_does():
+    own = dict(n_envs=3, frame_stack=2, normalize=False, env_kwargs={}, monitor_kwargs={}, n_timesteps=9)
     own.update(env_wrapper=None, vec_env_wrapper=None, callback=None)
-    assert {*own, "n_timesteps"} == set(ZooSettings.model_fields)
-    assert experiment(**own, gamma=0.5).arguments == dict(policy="MlpPolicy", gamma=0.5)
-
-
-def test_create_envs_calls_the_global_make_vec_env_and_monitors_in_save_path():
-    asked = {}
-    env = experiment(frame_stack=2).make_env(
-        3, Path("run"), base=lambda *a, **k: asked.update(k) or make_vec_env(*a, 3)
-    )
-    assert (asked["n_envs"], asked["monitor_dir"], env.observation_space.shape) == (3, "run", (8,))
-    assert exp_manager.make_vec_env is make_vec_env
+    assert set(own) == set(ZooSettings.model_fields)
+    manager = exp_manager.ExperimentManager(argparse.Namespace(), "dqn", "CartPole-v1", "logs", verbose=0)
+    assert manager._preprocess_hyperparams(dict(own, gamma=0.5))[0] == dict(gamma=0.5)
 
 
 def test_statistics_in_the_working_directory_are_not_picked_up():
     Path("CartPole-v1").mkdir()
     VecNormalize(make_vec_env("CartPole-v1")).save("CartPole-v1/vecnormalize.pkl")
-    assert not isinstance(experiment().make_env(1), VecNormalize)
+    assert make_agent("CartPole-v1").get_vec_normalize_env() is None
 
 
 def test_it_takes_a_folders_name_for_a_pattern():

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
+from sb3_dtqn.learning.explorer import Explorer
 
 from sb3_dtqn.actions import Choices
-from sb3_dtqn.learning.explorer import Explorer
 from sb3_dtqn.learning.reward_scale import RewardScale
 from sb3_dtqn.learning.settings import DTQNSettings
 

@@ -5,12 +5,9 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 import torch as th
-from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.replay.trajectories import Returns, Trajectories
-from sb3_dtqn.sb3.models import sample_on_host
 from sb3_dtqn.spaces import MASK
 
 
@@ -24,12 +21,12 @@ class Batch(NamedTuple):
     options: th.Tensor | None  # as in ``Choices``, if there are several choices
     weights: th.Tensor | None  # (batch,)
     lost_life: th.Tensor | None  # (batch,)
-    legal: th.Tensor | None  # (batch, steps, columns)
+    masks: th.Tensor | None  # (batch, steps, columns)
     rewards: th.Tensor  # (batch, steps), like the next three
     discounts: th.Tensor
     dones: th.Tensor
     next_positions: th.Tensor
-    next_legal: th.Tensor | None  # (batch, steps, columns)
+    next_masks: th.Tensor | None  # (batch, steps, columns)
 
     def mean_over_steps(self, values: th.Tensor) -> th.Tensor:
         """(..., batch, steps, choices) -> (..., batch)"""
@@ -49,7 +46,7 @@ def make_batch(
         for values in (drawn.observations, drawn.next_observations)
     ]
     columns = choices.columns(drawn.actions).clip(0, choices.n_columns - 1)  # a window's padding may be out of range
-    arrays = columns, choices.options if len(choices) > 1 else None, drawn.weights, drawn.lost_life, drawn.choices
+    arrays = columns, choices.options if len(choices) > 1 else None, drawn.weights, drawn.lost_life, drawn.masks
     valid = states[0][MASK] > 0 if windows else None
     return Batch._make([*states, valid, *(_to_device(values, device) for values in (*arrays, *returns))])
 
@@ -82,20 +79,3 @@ def _to_device(values: Any, device: th.device) -> Any:
         return None
     tensor = th.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-def sample_transitions(
-    buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, gamma: float
-) -> tuple[Trajectories, float | np.ndarray]:
-    """Any SB3 buffer's samples as trajectories of one step, and their discount: the buffer's own if it sums steps."""
-    samples = sample_on_host(buffer, batch_size, env)
-
-    def array(values: Any) -> Any:
-        return (
-            {key: array(part) for key, part in values.items()} if isinstance(values, dict) else values.numpy(force=True)
-        )
-
-    states = array(samples.observations), array(samples.next_observations)
-    actions, rewards, dones = array(samples.actions), array(samples.rewards), array(samples.dones)
-    trajectories = Trajectories(*states, actions[:, None], rewards, np.ones(len(dones), int), dones[:, 0] > 0)
-    return trajectories, gamma if samples.discounts is None else array(samples.discounts)

@@ -17,6 +17,7 @@ from sb3_dtqn.nets.history import check_window
 from sb3_dtqn.nets.picking import Picks
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
+from sb3_dtqn.sb3.rollouts import is_reshaped
 from sb3_dtqn.spaces import MAX_CHANNELS, ListSpace, is_shiftable, is_sprites, parts_of, reads_alike
 
 
@@ -96,6 +97,12 @@ def check_actions(settings: DTQNSettings, space: spaces.Space, policy: type) -> 
 
 def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv | None, windows: bool) -> None:
     check_not_normalised(env)
+    normalize = None if env is None else unwrap_vec_normalize(env)
+    if normalize is not None and normalize.norm_obs and is_reshaped(normalize, space) and not has_own_buffer(settings):
+        raise ValueError(
+            f"{settings.replay_buffer_class.__name__} can't normalise observations that are stacked outside "
+            "VecNormalize: make that the outermost wrapper, or use SequentialReplayBuffer"
+        )
     check_memory(f"batch_size={settings.batch_size}", 4 * settings.batch_size * spaces.flatdim(space))
     if settings.random_shift and not is_shiftable(space):
         given = "HistoryPolicy's windows" if windows else "sprites" if is_sprites(space) else space
@@ -105,7 +112,7 @@ def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv 
         )
     if windows:
         check_window(space)
-        if env is not None and getattr(unwrap_vec_normalize(env), "norm_obs", False):
+        if normalize is not None and normalize.norm_obs:
             raise ValueError("HistoryPolicy scales its own inputs: give VecNormalize norm_obs=False")
 
 

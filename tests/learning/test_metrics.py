@@ -7,7 +7,7 @@ from stable_baselines3 import DQN
 from torch import nn
 
 from sb3_dtqn import DTQN, LossSwitchCallback
-from sb3_dtqn.learning.vitals import dormant_share
+from sb3_dtqn.learning.metrics import dormant_share
 from tests.helpers import Toy, small, update
 from tests.learning.test_update import constant
 

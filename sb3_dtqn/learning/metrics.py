@@ -1,4 +1,4 @@
-"""Signs of whether an agent is learning, beyond its loss."""
+"""Figures that say whether an agent is learning. They are measured outside the loss, and change nothing."""
 
 import warnings
 from typing import Any
@@ -7,8 +7,9 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_dtqn.learning.feed import Batch
+from sb3_dtqn.learning.batch import Batch
 from sb3_dtqn.learning.objectives import Objective
+from sb3_dtqn.learning.td import Loss
 from sb3_dtqn.replay.trajectories import Returns
 
 _ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh)
@@ -39,24 +40,27 @@ def dormant_share(network: nn.Module, observations: Any) -> th.Tensor | None:
     return th.cat(dormant).float().mean() if dormant else None
 
 
-class Vitals:
+class Metrics:
     def __init__(self) -> None:
         self.updates = 0
         self.dormant: th.Tensor | None = None
         self.strikes, self.low, self.high, self.warned = 0.0, np.inf, -np.inf, False
 
     def measure(
-        self, network: nn.Module, batch: Batch, values: th.Tensor, targets: th.Tensor, bounds: tuple[float, float]
-    ) -> dict[str, th.Tensor]:
-        """One update's signs, left on the device."""
+        self, network: nn.Module, batch: Batch, loss: Loss, bounds: tuple[float, float]
+    ) -> tuple[th.Tensor, dict[str, th.Tensor]]:
+        """Each sample's error (batch,), and the update's metrics by name. All are left on the device."""
         if self.updates % _DORMANT_INTERVAL == 0:
             self.dormant = dormant_share(network, batch.observations)
         self.updates += 1
-        clipped = ((targets < bounds[0]) | (targets > bounds[1])).float()
-        q_mean, share = batch.mean_over_steps(th.stack([values, clipped])).mean(dim=1)
-        return {"q_mean": q_mean, "clipped_targets": share} | (
-            {} if self.dormant is None else {"dormant_units": self.dormant}
-        )
+        values = loss.values.gather(-1, batch.columns)
+        clipped = (loss.targets < bounds[0]) | (loss.targets > bounds[1])
+        by_sample = batch.mean_over_steps(th.stack([(values - loss.targets).abs(), values, clipped.float()]))
+        metrics = dict(zip(("td_error", "q_mean", "clipped_targets"), by_sample.mean(dim=1), strict=True))
+        metrics["loss"] = loss.total.detach()
+        if self.dormant is not None:
+            metrics["dormant_units"] = self.dormant
+        return by_sample[0], metrics
 
     def watch_clipping(
         self, share: float, returns: Returns, objective: Objective, terminal_value: float, gap_weight: float = 0

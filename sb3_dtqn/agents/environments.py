@@ -1,0 +1,100 @@
+"""From a run's settings to its vector environment, with the zoo's wrappers in the zoo's order."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from rl_zoo3.utils import get_wrapper_class
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
+
+from sb3_dtqn.config.spec import RunSpec
+from sb3_dtqn.envs.atari import get_protocol
+from sb3_dtqn.envs.threaded import ThreadedAtari
+from sb3_dtqn.envs.usable import prepared
+from sb3_dtqn.sb3 import zoo
+from sb3_dtqn.sb3.models import with_channels_first
+from sb3_dtqn.sb3.subproc import DetachedVecEnv
+
+_PIXEL_WRAPPER = "sb3_dtqn.AtariPreprocessing"
+
+
+def make_environments(
+    spec: RunSpec, maker: Callable[..., gym.Env], n_envs: int, folder: Path | None, append: bool, evaluation: bool
+) -> VecEnv:
+    """:param maker: makes one bare environment from the entry's ``env_kwargs``"""
+    entry = spec.entry.given
+    env_kwargs = {**entry.get("env_kwargs", {}), **(spec.eval_env_kwargs if evaluation else {})}
+    monitor_dir = None if folder is None else str(folder)
+    monitor_kwargs = _keywords(entry.get("monitor_kwargs"))
+    if append:
+        monitor_kwargs["override_existing"] = False
+
+    if spec.vec_env == "ale":
+        env = _threaded(spec, n_envs, env_kwargs, monitor_dir, monitor_kwargs)
+    else:
+        env = make_vec_env(
+            maker,
+            n_envs,
+            spec.seed,
+            monitor_dir=monitor_dir,
+            wrapper_class=partial(_made_usable, get_wrapper_class(entry)),
+            env_kwargs=env_kwargs,
+            vec_env_cls=DetachedVecEnv if spec.vec_env == "subproc" else DummyVecEnv,
+            monitor_kwargs=monitor_kwargs,
+        )
+    if wrap := get_wrapper_class(entry, "vec_env_wrapper"):
+        env = wrap(env)  # type: ignore[arg-type, assignment]
+    env = _normalized(env, spec, evaluation)
+    if "frame_stack" in entry:
+        env = VecFrameStack(env, entry["frame_stack"])
+    return with_channels_first(env)
+
+
+def _keywords(setting: Any) -> dict[str, Any]:
+    """A config gives arguments as a mapping or as Python, and may give none as True or None."""
+    if isinstance(setting, str):
+        setting = zoo.evaluate(setting)
+    return dict(setting) if isinstance(setting, dict) else {}
+
+
+def _made_usable(own_wrapper: Any, env: gym.Env) -> gym.Env:
+    """After the entry's own wrappers, which may need or encode what would be left out."""
+    return prepared(own_wrapper(env) if own_wrapper else env)
+
+
+def _normalized(env: VecEnv, spec: RunSpec, evaluation: bool) -> VecEnv:
+    entry = spec.entry.given
+    # A run that starts from a model carries its statistics on. They are a pickle, so a .safetensors file has none.
+    statistics = Path(spec.trained_agent).parent / spec.env_name / "vecnormalize.pkl"
+    if spec.trained_agent.lower().endswith(".zip") and statistics.exists():
+        print("Loading saved VecNormalize stats")
+        normalize = VecNormalize.load(str(statistics), env)
+    elif entry.get("normalize") or entry.get("normalize") == {}:
+        discount = {"gamma": entry["gamma"]} if "gamma" in entry else {}
+        normalize = VecNormalize(env, **{**_keywords(entry["normalize"]), **discount})
+    else:
+        return env
+    if evaluation:
+        normalize.training = normalize.norm_reward = False
+    return normalize
+
+
+def _threaded(
+    spec: RunSpec, n_envs: int, env_kwargs: dict[str, Any], monitor_dir: str | None, monitor_kwargs: dict[str, Any]
+) -> VecEnv:
+    """``--vec-env ale``: ale-py's threaded emulators, which do the preprocessing themselves."""
+    wrappers = spec.entry.env_wrapper
+    wrapper = wrappers[0] if isinstance(wrappers, list) and len(wrappers) == 1 else wrappers
+    if wrapper != _PIXEL_WRAPPER and not (isinstance(wrapper, dict) and list(wrapper) == [_PIXEL_WRAPPER]):
+        raise ValueError(
+            f"--vec-env ale runs no Python wrappers, so env_wrapper must be just {_PIXEL_WRAPPER}, not {wrappers}. "
+            "Leave the flag out, or train on pixels with --conf-file dtqn/conv"
+        )
+    protocol = get_protocol(**(wrapper[_PIXEL_WRAPPER] if isinstance(wrapper, dict) else {}))
+    threads = spec.num_threads if spec.num_threads > 0 else None
+    env = ThreadedAtari(spec.env, n_envs, protocol, env_kwargs, monitor_dir, num_threads=threads, **monitor_kwargs)
+    env.seed(spec.seed)
+    return env

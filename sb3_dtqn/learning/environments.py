@@ -1,0 +1,97 @@
+"""A vector environment as the training loop sees it: actions go in, and a ``Step`` comes out."""
+
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_dtqn.envs.masks import MaskReader
+from sb3_dtqn.sb3.rollouts import is_reshaped
+
+
+class Step(NamedTuple):
+    """One step of all environments, as replay stores it. Each field has a row for each environment."""
+
+    observations: Any
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_observations: Any  # where an episode has ended, this is its last observation
+    dones: np.ndarray
+    infos: list[dict[str, Any]]
+    masks: np.ndarray | None  # what was legal in ``observations``, or None for an agent that doesn't mask
+    next_masks: np.ndarray | None  # what is legal in ``next_observations``
+
+
+class Environments:
+    """Keeps track of what each environment shows now, and of which actions are legal there.
+
+    :param observations: what the environments show now
+    :param original: the same before ``VecNormalize``, if there is one
+    :param masking: whether to read masks. With None, it does so if the first reset or step has any.
+    """
+
+    def __init__(self, env: VecEnv, observations: Any, original: Any, masking: bool | None) -> None:
+        self.env, self.masking, self.reader = env, masking, MaskReader(env)
+        self.normalize = unwrap_vec_normalize(env)
+        # Replay normalises each sample anew. It can't where a wrapper stacks what has been normalised.
+        self.stores_original = self.normalize is not None and not is_reshaped(self.normalize, env.observation_space)
+        self.observations = observations
+        self.original = original if self.stores_original else observations
+        self.rewards = np.zeros(env.num_envs)  # of the last step, as the agent sees them
+        self.actions: np.ndarray | None = None  # of the step that is under way
+        self.masks: np.ndarray | None = None
+        if masking is not False:
+            self.reader.keep_final_masks()
+            self.masks = self.reader.find(observations)
+        if self.masks is not None:
+            self.masking = True
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self.env.step_async(actions)
+        self.actions = actions
+
+    def step_wait(self) -> Step:
+        actions, self.actions = self.actions, None
+        assert actions is not None
+        self.observations, self.rewards, dones, infos = self.env.step_wait()
+        before, self.original, rewards = self.original, self.observations, self.rewards
+        if self.normalize is not None:
+            rewards = self.normalize.get_original_reward()
+            if self.stores_original:
+                self.original = self.normalize.get_original_obs()
+        masks, next_masks = self._read_masks(dones, infos)
+        return Step(before, actions, rewards, self._successors(dones, infos), dones, infos, masks, next_masks)
+
+    def abandon_step(self) -> None:
+        """After an error. A worker's unread answer would be taken for its answer to the next request."""
+        if self.actions is not None:
+            self.actions = None
+            with suppress(Exception):  # the first error is the one to report
+                self.env.step_wait()
+
+    def _read_masks(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> tuple[Any, Any]:
+        if self.masking is None:  # some environments give masks with each step, and none at a reset
+            self.masking = self.reader.find(self.observations, infos, dones) is not None
+        if not self.masking:
+            return None, None
+        before = self.reader.everything() if self.masks is None else self.masks
+        self.masks = self.reader.read(self.observations, infos, dones)
+        return before, self.reader.successors(before, self.masks, infos)
+
+    def _successors(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> Any:
+        """An environment that is done already shows its next episode, and has the last observation in its info."""
+        successors = deepcopy(self.original) if dones.any() else self.original
+        for i in np.flatnonzero(dones):
+            last = infos[i].get("terminal_observation")
+            if last is None:
+                continue
+            if self.normalize is not None and self.stores_original:
+                last = self.normalize.unnormalize_obs(last)
+            if isinstance(successors, dict):
+                for key, values in successors.items():
+                    values[i] = last[key]
+            else:
+                successors[i] = last
+        return successors

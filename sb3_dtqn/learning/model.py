@@ -1,0 +1,180 @@
+"""The half of ``DTQN`` that doesn't train: its settings, its parts, and saving and loading them."""
+
+import io
+import warnings
+from inspect import Parameter, Signature
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from stable_baselines3 import DQN
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_dtqn.checks import check_format
+from sb3_dtqn.envs.masks import MaskReader
+from sb3_dtqn.envs.usable import prepared
+from sb3_dtqn.learning.actor import Actor
+from sb3_dtqn.learning.environments import Environments
+from sb3_dtqn.learning.learner import Learner
+from sb3_dtqn.learning.progress import Progress
+from sb3_dtqn.learning.requirements import (
+    buffer_arguments,
+    check_actions,
+    check_observations,
+    fitted_to_lists,
+    has_own_buffer,
+    policy_arguments,
+)
+from sb3_dtqn.learning.reward_scale import RewardScale
+from sb3_dtqn.learning.settings import DQNSettings, DTQNSettings
+from sb3_dtqn.migrations.models import upgrade_model
+from sb3_dtqn.nets.auto import AutoPolicy
+from sb3_dtqn.nets.history import check_window
+from sb3_dtqn.nets.policies import ConvPolicy, HistoryPolicy, MultiInputPolicy, QPolicy
+from sb3_dtqn.replay.buffer import SequentialReplayBuffer, check_fit
+from sb3_dtqn.sb3.buffers import owning_buffers
+from sb3_dtqn.sb3.models import check_first_action
+from sb3_dtqn.sb3.rollouts import AnyDiscreteActions
+from sb3_dtqn.spaces import window_length
+
+FORMAT = 2
+_SETTINGS = DTQNSettings.model_fields
+_PARTS = ("actor", "learner", "progress", "scale")  # each has get_state and set_state
+
+
+class Model(DQN, AnyDiscreteActions):
+    """Each setting is an attribute, as in SB3. The parts read the same values from ``settings``."""
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "AutoPolicy": AutoPolicy,
+        "CnnPolicy": ConvPolicy,
+        "HistoryPolicy": HistoryPolicy,
+        "MlpPolicy": QPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    actor: Actor  # type: ignore[assignment]
+    replay_buffer: Any
+    format_version: int
+    action_masking: bool | None
+
+    def __init__(
+        self,
+        policy: str | type[DQNPolicy],
+        env: GymEnv | str,
+        *args: Any,
+        _init_setup_model: bool = True,
+        **settings: Any,
+    ) -> None:
+        checked = DTQNSettings(**dict(zip(DQNSettings.model_fields, args, strict=False)), **settings)
+        checked.warn_if_idle()
+        if hasattr(env, "observation_space"):  # SB3's own advice would lead away from memory in both cases
+            if policy == "HistoryPolicy":
+                check_window(env.observation_space)
+            elif policy in ("MlpPolicy", "CnnPolicy") and window_length(env.observation_space):
+                raise ValueError(f'Under HistoryWrapper, use "HistoryPolicy", not "{policy}"')
+        values = {**dict(checked), "replay_buffer_class": checked.replay_buffer_class or SequentialReplayBuffer}
+        super().__init__(policy, env, **DQNSettings.among(values), _init_setup_model=False)
+        vars(self).update({**values, **vars(self)}, format_version=FORMAT)
+        self._updates_due = 0
+        if _init_setup_model:
+            self._setup_model()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A setting that is assigned is checked, and reaches the parts that read it."""
+        if name in _SETTINGS and "learner" in vars(self):
+            DTQNSettings(**{name: value})
+            self.learner.follow_assignment(name, value)
+            if name in ("n_steps", "gamma") and has_own_buffer(self.settings):
+                setattr(self.replay_buffer, name, value)  # so that its own samples follow the model
+            elif name == "n_steps":
+                buffer_arguments(self.settings.model_copy(update={name: value}), windows=False)
+        if name in _SETTINGS and "settings" in vars(self):
+            vars(self.settings)[name] = value
+        super().__setattr__(name, value)
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return DQN._wrap_env(prepared(env), verbose, monitor_wrapper)
+
+    def _setup_model(self) -> None:
+        """Builds a new model, or one whose attributes ``load`` has just filled in."""
+        check_format("This model", self.format_version, FORMAT)
+        upgrade_model(vars(self))
+        self.format_version = FORMAT
+        self.settings = settings = DTQNSettings.model_construct(**DTQNSettings.among(vars(self)))
+        self._calibrating = windows = issubclass(self.policy_class, HistoryPolicy)
+        if self.action_masking is None and has_own_buffer(settings) and self.env and MaskReader(self.env).asks:
+            self.action_masking = True  # masks of other kinds show only once the environment has been reset
+        check_actions(settings, self.action_space, self.policy_class)
+        if issubclass(self.policy_class, AutoPolicy):  # the choice is saved, and so never made twice
+            actions = self.action_space if settings.action_parts is None else None
+            self.policy_kwargs = self.policy_class.choose(self.observation_space, self.policy_kwargs, actions)
+        self.replay_buffer_kwargs = buffer_arguments(settings, windows)
+        check_observations(settings, self.observation_space, self.env, windows)
+        self.policy_kwargs = policy_arguments(settings, self.policy_class, self.env)
+        with owning_buffers(self), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`n_steps=")  # SB3 says that a custom buffer ignores it
+            super()._setup_model()
+        check_first_action(self)
+
+        self.actor = Actor(settings, self.policy, self.policy_kwargs.get("action_parts"))
+        self.learner = Learner(settings, self.policy)
+        self.progress = Progress(settings)
+        self.scale = RewardScale()
+        self.environments: Environments | None = None  # from the first call of learn on
+        self._learning = False
+        for part in (getattr(self, name) for name in _PARTS):
+            part.set_state({name: vars(self).pop(name, fresh) for name, fresh in part.get_state().items()})
+
+    @property
+    def reward_scale(self) -> float:
+        """The reward that a Q-value of 1 stands for."""
+        return self.scale.unit
+
+    @property
+    def loss_switches(self) -> list[dict[str, Any]]:
+        """The step, new loss and reason of each switch so far."""
+        return self.learner.switches
+
+    def save(self, path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> None:
+        """As SB3's. That stores only attributes, so the parts lend it their state as attributes."""
+        state = {name: value for part in _PARTS for name, value in getattr(self, part).get_state().items()}
+        vars(self).update(state)
+        try:
+            super().save(path, *args, **kwargs)
+        finally:
+            for name in state:
+                del vars(self)[name]
+
+    def _excluded_save_params(self) -> list[str]:
+        rebuilt = [*_PARTS, "settings", "environments", "_learning", "_calibrating"]
+        # bf16 and compile suit a machine, not a model: ask for them again with load(..., bf16=True).
+        return [*super()._excluded_save_params(), *rebuilt, "bf16", "compile"]
+
+    @classmethod
+    def load(cls, path: Any, env: Any = None, *args: Any, **kwargs: Any) -> Self:
+        """As SB3's, with its settings checked. An agent that picks from a list takes any number of actions."""
+        DTQNSettings(**DTQNSettings.among(kwargs))
+        if env is not None:
+            env, spaces = fitted_to_lists(path, cls._wrap_env(env))
+            kwargs["custom_objects"] = {**spaces, **(kwargs.get("custom_objects") or {})}
+        return super().load(path, env, *args, **kwargs)
+
+    def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
+        with owning_buffers(self):
+            own = self.replay_buffer
+            super().load_replay_buffer(path, truncate_last_traj)
+        try:
+            check_fit(self.replay_buffer, own)
+        except ValueError:
+            self.replay_buffer = own
+            raise
+
+
+# So that `help`, notebooks and the zoo see each setting as an argument.
+vars(Model.__init__)["__signature__"] = Signature(
+    [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "policy", "env")]
+    + [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=field.default) for name, field in _SETTINGS.items()]
+)
