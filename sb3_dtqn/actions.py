@@ -32,6 +32,10 @@ class Choices:
         """(..., choices) -> the same shape"""
         return actions.astype(np.int64) + self.shifts
 
+    def taken(self, values: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """(n, columns) -> (n, choices): the entries of the options that make up each of the n actions."""
+        return values[np.arange(len(values))[:, None], self.columns(actions.reshape(len(values), -1))]
+
     def best(self, values: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
         """(n, columns) -> n actions, each of the legal options with the highest values."""
         by_choice = (values if masks is None else np.where(masks, values, -np.inf))[:, self.options]

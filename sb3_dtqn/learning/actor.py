@@ -1,5 +1,6 @@
 """From observations and masks to actions."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,26 @@ from sb3_dtqn.actions import Choices
 from sb3_dtqn.learning.habits import Habits
 from sb3_dtqn.learning.settings import DTQNSettings
 from sb3_dtqn.learning.td import q_values
+
+
+def epsilon_greedy(
+    choices: Choices, values: np.ndarray, masks: np.ndarray | None, epsilon: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """A legal action for each row of Q-values, and which rows got a random one. Each row has its own coin."""
+    is_random = np.zeros(len(values), bool)
+    if epsilon:  # or greedy play would move the random generator
+        is_random = np.random.rand(len(values)) < epsilon
+        values = values.copy()
+        values[is_random] = np.random.rand(is_random.sum(), choices.n_columns)
+    return choices.best(values, masks), is_random
+
+
+@cache
+def _hold_lengths(longest: int) -> tuple[np.ndarray, float]:
+    """The chance that a hold lasts at most 1, 2, ... steps, and its mean length."""
+    lengths = np.arange(1, longest + 1)
+    chances = lengths**-2.0 / (lengths**-2.0).sum()
+    return chances.cumsum(), float(lengths @ chances)
 
 
 class Actor:
@@ -40,37 +61,23 @@ class Actor:
 
     def act(self, observations: Any, masks: np.ndarray | None, epsilon: float, warming_up: bool) -> np.ndarray:
         """An action for each environment. ``masks`` is (n_envs, columns), or None where every action is legal."""
-        n_envs, space = len(self.steps_left), self.choices.space
-        if not (self.settings.action_masking or self.habits or self.settings.longest_hold > 1):
-            explore = np.ones(n_envs, bool) if warming_up else np.random.rand(n_envs) < epsilon
-            actions = np.zeros((n_envs, *space.shape), np.int64)
-            if not explore.all():
-                actions = self.choices.best(self._values(observations))
-            for env in np.flatnonzero(explore):
-                actions[env] = space.sample()
-            return actions
-        values = np.zeros((n_envs, self.choices.n_columns)) if warming_up else self._values(observations)
-        epsilon = 1.0 if warming_up else epsilon
-        masks = np.ones(values.shape, bool) if masks is None else masks
-        if self.settings.longest_hold == 1:
-            return self.choose(values, masks, epsilon)
-        lengths = np.arange(1, self.settings.longest_hold + 1)
-        chances = lengths**-2.0 / (lengths**-2.0).sum()
-        chance_to_begin = epsilon / ((1 - epsilon) * (lengths @ chances) + epsilon)
-        columns = self.choices.columns(self.held.reshape(len(masks), -1))
-        self.steps_left *= np.take_along_axis(masks, columns, axis=1).all(axis=1)
-        if (begins := (self.steps_left == 0) & (np.random.rand(len(masks)) < chance_to_begin)).any():
-            self.held[begins] = self.choices.draw(masks[begins], self.choices.space.np_random)
-            self.steps_left[begins] = np.random.choice(lengths, begins.sum(), p=chances)
-        actions, holding = self.choices.best(values, masks), self.steps_left > 0
-        actions[holding], self.steps_left = self.held[holding], self.steps_left - holding
-        return actions
+        if warming_up:
+            values, epsilon = np.zeros((len(self.held), self.choices.n_columns)), 1.0
+        else:
+            values = self._values(observations)
+        if masks is not None:  # a held action is dropped when it turns illegal
+            self.steps_left *= self.choices.taken(masks, self.held).all(axis=1)
 
-    def choose(self, values: np.ndarray, masks: np.ndarray, epsilon: float) -> np.ndarray:
-        actions = self.choices.best(values, masks)
-        if epsilon:
-            explore = np.random.rand(len(masks)) < epsilon
-            actions[explore] = self.choices.draw(masks, self.choices.space.np_random)[explore]
+        # Holding a random action gets further than dithering (arXiv 2006.01782). Epsilon stays the share of such steps.
+        chances, mean_length = _hold_lengths(self.settings.longest_hold)
+        chance_to_begin = epsilon / ((1 - epsilon) * mean_length + epsilon)
+        actions, is_random = epsilon_greedy(self.choices, values, masks, chance_to_begin)
+        begins = is_random & (self.steps_left == 0)
+        self.held[begins] = actions[begins]
+        self.steps_left[begins] = 1 + chances.searchsorted(np.random.rand(begins.sum()))
+        holding = self.steps_left > 0
+        actions[holding] = self.held[holding]
+        self.steps_left -= holding
         return actions
 
     @th.no_grad()

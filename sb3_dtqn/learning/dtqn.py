@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.envs.masks import as_masks, masks_unasked
+from sb3_dtqn.learning.actor import epsilon_greedy
 from sb3_dtqn.learning.environments import Environments, Step
 from sb3_dtqn.learning.model import Model
 from sb3_dtqn.learning.requirements import buffer_arguments, has_own_buffer, keep_masks
@@ -67,12 +68,12 @@ class DTQN(Model):
     def _loop(self, environments: Environments, total: int, callback: BaseCallback, log_interval: int | None) -> None:
         """As in SB3, a rollout is the ``train_freq`` steps after which updates are due."""
         while self.num_timesteps < total:
-            self._make_due_updates()
             callback.on_rollout_start()
             steps = episodes = 0
             while should_collect_more_steps(cast(TrainFreq, self.train_freq), steps, episodes):
                 actions = self._act(environments)
                 environments.step_async(actions)
+                self._make_due_updates()  # meanwhile, if the environments are in other processes
                 step = environments.step_wait()
 
                 self.num_timesteps += self.n_envs
@@ -281,6 +282,6 @@ class DTQN(Model):
         batch, vectorized = self.policy.obs_to_tensor(observation)
         with th.no_grad():
             values = self.q_net(batch).float().numpy(force=True)
-        masks = np.ones(values.shape, bool) if action_masks is None else as_masks(action_masks, len(values), choices)
-        actions = self.actor.choose(values, masks, 0 if deterministic else self.exploration_rate)
+        masks = None if action_masks is None else as_masks(action_masks, len(values), choices)
+        actions, _ = epsilon_greedy(choices, values, masks, 0 if deterministic else self.exploration_rate)
         return actions if vectorized else actions.squeeze(0), state
