@@ -94,18 +94,16 @@ class LossSwitchCallback(BaseCallback):
             rule.blocks, rule.open_block = saved.blocks, saved.open_block
         learner.switch = rule
         if self.borrows:  # these outlast the loan, and are saved with the model
-            vars(model).update(learner.get_state())
+            vars(model).update(loss_switch=learner.switch, loss_switches=learner.switches)
         self.counts_at_start = count_updates(model), learner.metrics.updates
 
     def _lend_learner(self) -> Learner:
         model: Any = self.model
         _own_classes.setdefault(model, type(model))  # after an exception, it still has the class that it was lent
         lend_class(model, _Borrower)
-        model.learner = Learner(DTQNSettings(max_grad_norm=model.max_grad_norm), model.policy)
-        model.learner.set_state(
-            {name: vars(model).get(name, fresh) for name, fresh in model.learner.get_state().items()}
-        )
-        return model.learner
+        model.learner = learner = Learner(DTQNSettings(max_grad_norm=model.max_grad_norm), model.policy)
+        learner.set_state({name: vars(model).get(name, fresh) for name, fresh in learner.get_state().items()})
+        return learner
 
     def _on_step(self) -> bool:
         claimed, made = self.counts_at_start

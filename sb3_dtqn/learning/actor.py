@@ -45,6 +45,7 @@ class Actor:
         if settings.habit_noise:
             self.habits = Habits(np.array(parts or np.eye(self.choices.n_columns)), settings.habit_noise)
         self.steps_left = np.zeros(0, int)  # of each environment's held action
+        self.gaps = np.zeros(0)  # how far each of its last actions trailed the best one
 
     def get_state(self) -> dict[str, Any]:
         return {"habits": self.habits}
@@ -71,21 +72,26 @@ class Actor:
         # Holding a random action gets further than dithering (arXiv 2006.01782). Epsilon stays the share of such steps.
         chances, mean_length = _hold_lengths(self.settings.longest_hold)
         chance_to_begin = epsilon / ((1 - epsilon) * mean_length + epsilon)
-        actions, is_random = epsilon_greedy(self.choices, values, masks, chance_to_begin)
+        liked = self.habits.perturb(values) if self.habits and not warming_up else values
+        actions, is_random = epsilon_greedy(self.choices, liked, masks, chance_to_begin)
         begins = is_random & (self.steps_left == 0)
         self.held[begins] = actions[begins]
         self.steps_left[begins] = 1 + chances.searchsorted(np.random.rand(begins.sum()))
         holding = self.steps_left > 0
         actions[holding] = self.held[holding]
         self.steps_left -= holding
+
+        best = self.choices.best(values, masks)
+        self.gaps = (self.choices.taken(values, best) - self.choices.taken(values, actions)).sum(axis=1)
+        if warming_up:
+            self.gaps[:] = np.inf  # they are unknown
         return actions
 
     @th.no_grad()
     def _values(self, observations: Any) -> np.ndarray:
         """(n_envs, columns)"""
         self.policy.set_training_mode(False)
-        values = q_values(self.policy.q_net, self.policy.obs_to_tensor(observations)[0]).numpy(force=True)
-        return self.habits.perturb(values) if self.habits else values
+        return q_values(self.policy.q_net, self.policy.obs_to_tensor(observations)[0]).numpy(force=True)
 
     def observe(self, rewards: np.ndarray, dones: np.ndarray, progress_remaining: float) -> None:
         """Takes the outcome of its last actions."""

@@ -19,6 +19,7 @@ from sb3_dtqn.learning.requirements import buffer_arguments, has_own_buffer, kee
 from sb3_dtqn.learning.sampling import sample_replay
 from sb3_dtqn.learning.settings import warn_of_short_run
 from sb3_dtqn.nets.history import HistoryExtractor
+from sb3_dtqn.replay.trajectories import Returns, Trajectories
 from sb3_dtqn.sb3.episodes import cut_episodes
 from sb3_dtqn.sb3.models import offline_updates, refresh_target
 from sb3_dtqn.spaces import as_stored
@@ -174,6 +175,8 @@ class DTQN(Model):
         self.replay_buffer.add(
             step.observations, step.next_observations, step.actions, step.rewards, step.dones, step.infos, **masks
         )
+        if has_own_buffer(self.settings):
+            self.replay_buffer.set_newest_gaps(self.actor.gaps)
         self._last_obs, self._last_original_obs = environments.observations, environments.original
         self._count_rewards(environments.rewards)
         self.actor.observe(environments.rewards, step.dones, self._current_progress_remaining)
@@ -207,17 +210,7 @@ class DTQN(Model):
         """
         if not self._learning:
             self._count_logged_rewards()
-        beta = 1 - (1 - self.settings.priority_beta) * self._current_progress_remaining
-        sample = partial(
-            sample_replay,
-            self.replay_buffer,
-            batch_size or self.batch_size,
-            self.settings,
-            self._vec_normalize_env,
-            self.reward_scale,
-            beta,
-            self.learner.windows,
-        )
+        sample = partial(self._sample, batch_size or self.batch_size)
         if self._calibrating:
             self._calibrate()
         if self._learning:
@@ -225,6 +218,19 @@ class DTQN(Model):
         else:
             for _ in offline_updates(self, gradient_steps):
                 self.learner.train(self, sample, 1)
+
+    def _sample(self, batch_size: int) -> tuple[Trajectories, Returns]:
+        beta = 1 - (1 - self.settings.priority_beta) * self._current_progress_remaining
+        return sample_replay(
+            self.replay_buffer,
+            batch_size,
+            self.settings,
+            self._vec_normalize_env,
+            self.reward_scale,
+            beta,
+            self.learner.windows,
+            self.learner.tolerance,
+        )
 
     def _count_logged_rewards(self) -> None:
         """A model that has had no reward of its own takes its unit from those that the user has put in the buffer."""

@@ -29,6 +29,8 @@ from sb3_dtqn.spaces import is_shiftable
 GPU_READ_INTERVAL = 16  # updates; reading a result makes the CPU wait for the GPU
 _SHAPE_THE_HEAD = ("loss", "value_range", "n_bins", "dueling", "action_parts", "habit_noise")
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
+_ERROR_RATE = 0.05
+_TOLERANCE = 1.0  # usual errors
 _BF16_PARAMETERS = 250_000  # a smaller network spends more on converting to bfloat16 than it gains
 
 Sample = Callable[[], tuple[Trajectories, Returns]]
@@ -44,8 +46,9 @@ class _Result(NamedTuple):
     """Of one update. Its tensors are still on the device."""
 
     td_errors: th.Tensor  # (batch,)
+    gaps: th.Tensor  # (batch,)
     metrics: dict[str, th.Tensor]
-    indices: np.ndarray | None
+    indices: np.ndarray | None  # of the samples in replay, if that is ours
     returns: Returns
     objective: Objective
 
@@ -63,15 +66,17 @@ class Learner:
         self.own_objective = make_objective(settings.loss, settings.value_range, settings.n_bins)
         self.switch = LossSwitch() if settings.loss == "auto" else None
         self.switches: list[dict[str, Any]] = []  # the step, new loss and reason of each so far
+        self.usual_error = 0.0  # a running mean of the TD errors
         self.metrics = Metrics()
         self.unread: list[_Result] = []
         self.losses: list[float] = []
 
     def get_state(self) -> dict[str, Any]:
-        return {"loss_switch": self.switch, "loss_switches": self.switches}
+        return {"loss_switch": self.switch, "loss_switches": self.switches, "usual_error": self.usual_error}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.switch, self.switches = state["loss_switch"] or self.switch, list(state["loss_switches"])
+        self.usual_error = state["usual_error"]
 
     def follow_assignment(self, name: str, value: Any) -> None:
         """Huber and MSE can take over from each other. All else that shapes the head is fixed once that is built."""
@@ -87,6 +92,11 @@ class Learner:
     @property
     def objective(self) -> Objective:
         return self.own_objective if self.switch is None else SWITCHABLE[self.switch.loss]
+
+    @property
+    def tolerance(self) -> float:
+        """An action that trails the best one by less than this can't be told from it."""
+        return _TOLERANCE * self.usual_error
 
     @property
     def read_interval(self) -> int:
@@ -107,7 +117,8 @@ class Learner:
                 loss, grad_norm = self.update(batch)
                 td_errors, metrics = self.metrics.measure(self.policy.q_net, batch, loss, self.objective.bounds)
             metrics["grad_norm"] = grad_norm
-            self.unread.append(_Result(td_errors, metrics, trajectories.indices, returns, self.objective))
+            gaps = loss.gaps[:, -1].sum(dim=-1)  # of the steps that were drawn
+            self.unread.append(_Result(td_errors, gaps, metrics, trajectories.indices, returns, self.objective))
             if len(self.unread) >= self.read_interval:
                 self.read_results(model)
         count_as_made(model, gradient_steps)
@@ -133,10 +144,13 @@ class Learner:
     def read_results(self, model: Any) -> None:
         """Reads the results that are still on the device, which raises if one of them isn't finite."""
         settings, unread, self.unread = self.settings, self.unread, []
-        for td_errors, metrics, indices, returns, objective in unread:
+        for td_errors, gaps, metrics, indices, returns, objective in unread:
             errors = td_errors.numpy(force=True)
             if indices is not None and np.isfinite(errors).all():
-                model.replay_buffer.set_priorities(indices, (errors + _PRIORITY_FLOOR) ** settings.priority_alpha)
+                self.usual_error += _ERROR_RATE * (float(errors.mean()) - self.usual_error)
+                model.replay_buffer.set_gaps(indices, gaps.numpy(force=True))
+                if settings.prioritized_replay:
+                    model.replay_buffer.set_priorities(indices, (errors + _PRIORITY_FLOOR) ** settings.priority_alpha)
             if objective is self.objective:  # or the rule has switched since
                 numbers = {name: metric.item() for name, metric in metrics.items()}
                 self._log(model, **numbers)

@@ -20,20 +20,26 @@ def sample_replay(
     reward_scale: float = 1.0,
     beta: float = 1.0,
     windows: bool = False,
+    tolerance: float = 0.0,
 ) -> tuple[Trajectories, Returns]:
-    """:param beta: how fully the weights correct for priorities, from 0 to 1"""
+    """Draws a batch.
+
+    :param beta: how fully the weights correct for priorities, from 0 to 1
+    :param tolerance: the largest gap of a later action that a return is summed across
+    """
     marked = settings.action_masking or settings.lost_life_value is not None
     needs_trajectories = marked or settings.prioritized_replay or windows
     if type(buffer).sample is not SequentialReplayBuffer.sample and not needs_trajectories:  # it samples in its own way
         return sample_transitions(buffer, batch_size, normalize, settings.gamma, reward_scale)
     trajectories = buffer.sample_trajectories(
-        batch_size, settings.n_steps, beta if settings.prioritized_replay else None, normalize, windows
+        batch_size, settings.n_steps, beta if settings.prioritized_replay else None, normalize, windows, tolerance
     )
     if not settings.action_masking:
         trajectories = trajectories._replace(masks=None, next_masks=None)
     elif trajectories.masks is None:
         raise ValueError("This replay buffer was filled without action_masking, so it holds no masks: leave it out")
-    return trajectories, n_step_returns(trajectories, settings.gamma, reward_scale)
+    # Advantage learning has widened the gaps, so only this share of one is a true cost.
+    return trajectories, n_step_returns(trajectories, settings.gamma, reward_scale, 1 - settings.gap_weight)
 
 
 def sample_transitions(

@@ -15,6 +15,7 @@ class Loss(NamedTuple):
     total: th.Tensor
     values: th.Tensor  # (batch, steps, columns): the Q-values of all options
     targets: th.Tensor  # (batch, steps, choices): what those of the options that were taken should be
+    gaps: th.Tensor  # (batch, steps, choices): how far those options trail the best ones
 
 
 @th.no_grad()
@@ -53,18 +54,18 @@ def td_loss(
     outputs = step_outputs(network, batch, objective.n_outputs)
     with th.autocast(outputs.device.type, enabled=False):
         values = objective.values(outputs.detach())
+        gaps = action_gaps(values if gap_values is None else gap_values, batch)
         targets = targets[..., None]
-        if gap_weight or batch.options is not None:
-            gaps = action_gaps(values if gap_values is None else gap_values, batch)
-            if batch.options is not None:
-                # Gaps add up, so each option learns the return that it would have had beside the best other choices.
-                targets = targets + (1 - gap_weight) * (gaps.sum(dim=-1, keepdim=True) - gaps)
+        if batch.options is not None:
+            # Gaps add up, so each option learns the return that it would have had beside the best other choices.
+            targets = targets + (1 - gap_weight) * (gaps.sum(dim=-1, keepdim=True) - gaps)
+        if gap_weight:
             targets = targets - gap_weight * gaps
         taken = outputs.take_along_dim(batch.columns[..., None], dim=-2)  # (batch, steps, choices, outputs)
         losses = batch.mean_over_steps(objective.losses(taken, targets))  # (batch,)
         if batch.weights is not None:
             losses = batch.weights * losses
-    return Loss(losses.mean(), values, targets)
+    return Loss(losses.mean(), values, targets, gaps)
 
 
 def action_gaps(values: th.Tensor, batch: Batch) -> th.Tensor:

@@ -100,6 +100,8 @@ class SequentialReplayBuffer(ReplayBuffer):
             extras += [("masks", *bits), ("next_masks", *bits)]
         self.store = store(self.buffer_size, self.n_envs, keys, action, self.folder, extras)
         self.priorities: Priorities | None = None  # made by the first prioritized draw
+        # How far each step's action trailed the best one when it was last measured, and inf until then.
+        self.gaps = np.full((self.buffer_size, self.n_envs), np.inf, np.float32)
 
     @cached_property
     def choices(self) -> Choices:
@@ -108,7 +110,7 @@ class SequentialReplayBuffer(ReplayBuffer):
     @property
     def nbytes(self) -> int:
         """Bytes in use, in memory and on disk together."""
-        return self.store.nbytes + (self.priorities.values.nbytes if self.priorities else 0)
+        return self.store.nbytes + self.gaps.nbytes + (self.priorities.values.nbytes if self.priorities else 0)
 
     def __getattr__(self, name: str) -> Any:
         """SB3's arrays, of shape (buffer_size, n_envs, ...), as read-only copies."""
@@ -164,6 +166,7 @@ class SequentialReplayBuffer(ReplayBuffer):
             done=done,
             **extras,
         )
+        self.gaps[self.pos] = np.inf
         if self.priorities:
             self.priorities.set(self.pos * self.n_envs + np.arange(self.n_envs), self.priorities.largest)
         self._follow_store()
@@ -204,39 +207,55 @@ class SequentialReplayBuffer(ReplayBuffer):
         beta: float | None = None,
         env: VecNormalize | None = None,
         every_step: bool = False,
+        tolerance: float | None = None,
     ) -> Trajectories:
         """Runs of up to ``n_steps`` steps. The other samplers give these in SB3's forms.
 
         :param beta: draw by priority, with weights that undo the bias this fully, from 0 to 1; None draws uniformly
         :param env: normalises observations and rewards
         :param every_step: under ``HistoryWrapper``, learn from each step of the window, not only the newest
+        :param tolerance: a run stops before a step whose gap is larger than this, or hasn't been measured
         """
         if beta is None:
-            return self._trajectories(*self._draw(batch_size), n_steps, env, every_step)
+            return self._trajectories(*self._draw(batch_size), n_steps, env, every_step, tolerance)
         self._check_filled()
         indices, probabilities = self._get_priorities().draw(batch_size)
         weights = ((probabilities.min() / probabilities) ** beta).astype(np.float32)
         slots, envs = np.divmod(indices, self.n_envs)
-        return self._trajectories(slots, envs, n_steps, env, every_step)._replace(indices=indices, weights=weights)
+        return self._trajectories(slots, envs, n_steps, env, every_step, tolerance)._replace(weights=weights)
 
     def _trajectories(
-        self, slots: np.ndarray, envs: np.ndarray, n_steps: int, env: VecNormalize | None, every_step: bool = False
+        self,
+        slots: np.ndarray,
+        envs: np.ndarray,
+        n_steps: int,
+        env: VecNormalize | None,
+        every_step: bool = False,
+        tolerance: float | None = None,
     ) -> Trajectories:
         past = window_length(self.observation_space) - 1 if every_step else 0
         if past < 0:
             raise ValueError("every_step needs an environment under HistoryWrapper")
-        onward, mask = self._runs(slots, envs, n_steps)
-        first, lengths = onward[:, 0], mask.sum(axis=1)
-        steps, last = first[:, None] + np.arange(-past, n_steps), first + lengths - 1
+        onward, within = self._runs(slots, envs, n_steps)
+        first = onward[:, 0]
+        steps, gaps = first[:, None] + np.arange(-past, n_steps), None
+        if tolerance is not None:
+            gaps = self.gaps[steps % self.buffer_size, envs[:, None]]
+            gaps[~(gaps <= tolerance) | (steps < self.store.end - self.size())] = np.inf
+            within[:, 1:] &= np.logical_and.accumulate(gaps[:, past + 1 :] < np.inf, axis=1)
+        lengths = within.sum(axis=1)
+        last = first + lengths - 1
         return Trajectories(
             **self._states(first, last, envs, env),
             actions=self.store.get("action", steps[:, : past + 1], envs[:, None]),
             rewards=self._normalize_reward(self.store.get("reward", steps, envs[:, None]), env),
             lengths=lengths,
             terminal=self.store.get("terminal", last, envs),
+            indices=slots * self.n_envs + envs,
             next_masks=self._masks("next_masks", steps, envs) if self.keep_masks else None,
             masks=self._masks("masks", steps[:, : past + 1], envs) if self.keep_masks else None,
             lost_life=self.store.get("lost_life", last, envs) if self.keep_lives else None,
+            gaps=gaps,
         )
 
     def _masks(self, column: str, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
@@ -290,6 +309,13 @@ class SequentialReplayBuffer(ReplayBuffer):
         if not np.all(np.isfinite(priorities) & (priorities > 0)):
             raise ValueError(f"Priorities must be positive and finite, not {priorities}")
         self._get_priorities().set(indices, priorities)
+
+    def set_gaps(self, indices: np.ndarray, gaps: np.ndarray) -> None:
+        """Notes how far the actions of these steps trail the best ones, by the Q-values of now."""
+        self.gaps.reshape(-1)[indices] = gaps
+
+    def set_newest_gaps(self, gaps: np.ndarray) -> None:
+        self.gaps[self.pos - 1] = gaps
 
     def _get_priorities(self) -> Priorities:
         if self.priorities is None:

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
-from numpy.lib.stride_tricks import sliding_window_view
 from stable_baselines3.common.type_aliases import TensorDict
 
 
@@ -21,11 +20,12 @@ class Trajectories(NamedTuple):
     rewards: np.ndarray  # (batch, steps + n_steps - 1); those past the last step mean nothing
     lengths: np.ndarray  # (batch,), from the drawn step to the last: n_steps, or fewer where the episode stops
     terminal: np.ndarray  # (batch,), whether the last step ends in a terminal state
-    indices: np.ndarray | None = None  # (batch,), for ``set_priorities``, after a prioritized draw
-    weights: np.ndarray | None = None  # (batch,), which undo that draw's bias
+    indices: np.ndarray | None = None  # (batch,), of the drawn steps, for ``set_priorities`` and ``set_gaps``
+    weights: np.ndarray | None = None  # (batch,), which undo the bias of a draw by priority
     next_masks: np.ndarray | None = None  # (batch, steps + n_steps - 1, actions), after each step, if masks are kept
     lost_life: np.ndarray | None = None  # (batch,), whether the last step lost one, if lives are kept
     masks: np.ndarray | None = None  # (batch, steps, actions), what was legal before each step
+    gaps: np.ndarray | None = None  # like the rewards, if a tolerance was given: inf where a return must stop
 
 
 class Returns(NamedTuple):
@@ -49,17 +49,31 @@ class SequenceSamples(NamedTuple):
     mask: th.Tensor
 
 
-def n_step_returns(trajectories: Trajectories, gamma: float | np.ndarray, reward_scale: float = 1.0) -> Returns:
-    """``gamma`` is one discount, or (batch, 1). Rewards are divided by ``reward_scale``."""
+def n_step_returns(
+    trajectories: Trajectories, gamma: float | np.ndarray, reward_scale: float = 1.0, gap_share: float = 1.0
+) -> Returns:
+    """``gamma`` is one discount, or (batch, 1). Rewards are divided by ``reward_scale``.
+
+    A plain sum of rewards would charge an action with the mistakes that were made after it. So, where the trajectories
+    have gaps, a return stops before a later action that is clearly worse than the best, and gets back the little that
+    any other has cost. The first is Watkins' Q(lambda), and the second the correction of arXiv 1602.04951.
+
+    :param gap_share: the share of a gap between Q-values that is a true cost
+    """
     steps, total = trajectories.actions.shape[1], trajectories.rewards.shape[1]
     n_steps, ahead, gamma = total - steps + 1, trajectories.lengths[:, None], np.asarray(gamma, np.float32)
     positions, end = np.arange(steps), steps - 1 + ahead
-    successors = np.minimum(positions + n_steps, end)
-    rewards = sliding_window_view(np.where(np.arange(total) < end, trajectories.rewards, 0), n_steps, axis=1)
+    onward = positions[:, None] + np.arange(n_steps)  # (steps, n_steps)
+    counted = onward < end[..., None]  # (batch, steps, n_steps), like the next
+    rewards = trajectories.rewards[:, onward] / np.float32(reward_scale)
+    if trajectories.gaps is not None:
+        later_gaps = trajectories.gaps[:, onward[:, 1:]]
+        counted[..., 1:] &= np.logical_and.accumulate(later_gaps < np.inf, axis=-1)
+        rewards[..., 1:] += np.float32(gap_share) * later_gaps
+    successors = positions + counted.sum(axis=-1)
     masks = trajectories.next_masks
     return Returns(
-        rewards=(rewards * gamma[..., None] ** np.arange(n_steps, dtype=np.float32)).sum(axis=-1)
-        / np.float32(reward_scale),
+        rewards=(np.where(counted, rewards, 0) * gamma[..., None] ** np.arange(n_steps, dtype=np.float32)).sum(axis=-1),
         discounts=gamma ** (successors - positions).astype(np.float32),
         dones=(trajectories.terminal[:, None] & (successors == end)).astype(np.float32),
         # A successor is valued in the first window if it is there, since that one shows more of its past.
