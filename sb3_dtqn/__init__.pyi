@@ -11,7 +11,6 @@ from .callbacks.loss_switch import LossSwitchCallback as LossSwitchCallback
 from .callbacks.minutes import StopTrainingOnMinutes as StopTrainingOnMinutes
 from .checkpoints.state import load_checkpoint as load_checkpoint
 from .checks import DivergenceError as DivergenceError
-from .config.packaged import PACKAGED as PACKAGED
 from .envs.atari import AtariPreprocessing as AtariPreprocessing
 from .envs.history import HistoryWrapper as HistoryWrapper
 from .envs.make import make_atari as make_atari
@@ -19,6 +18,7 @@ from .envs.repeat_penalty import VecRepeatPenalty as VecRepeatPenalty
 from .envs.sprites import AtariSprites as AtariSprites
 from .envs.usable import PadLists as PadLists
 from .envs.usable import usable_observations as usable_observations
+from .files import PACKAGED as PACKAGED
 from .learning.dtqn import DTQN as DTQN
 from .learning.objectives import Objective as Objective
 from .nets.auto import AutoPolicy as AutoPolicy

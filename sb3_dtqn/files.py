@@ -9,6 +9,9 @@ from io import BufferedWriter
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
+_PACKAGE = Path(__file__).parent
+# A wheel holds the configs inside the package; a checkout holds them beside it.
+PACKAGED = _PACKAGE / "hyperparams" if (_PACKAGE / "hyperparams").is_dir() else _PACKAGE.parent / "hyperparams"
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import gymnasium as gym
 import torch as th
 from rl_zoo3.utils import ALGOS, get_callback_list, get_class_by_name
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.utils import LinearSchedule, set_random_seed
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_dtqn
@@ -24,6 +24,7 @@ from sb3_dtqn.callbacks.loss_switch import LossSwitchCallback
 from sb3_dtqn.config.entry import SCHEDULES, ZooSettings
 from sb3_dtqn.config.packaged import register
 from sb3_dtqn.config.spec import RunSpec
+from sb3_dtqn.learning.defaults import falling_schedule, without_auto_defaults
 from sb3_dtqn.learning.settings import warn_of_short_run
 from sb3_dtqn.nets.auto import AutoPolicy
 from sb3_dtqn.nets.policies import QPolicy
@@ -103,26 +104,29 @@ class Builder:
         board = os.path.join(spec.tensorboard_log, spec.env_name) if spec.tensorboard_log else None
         arguments = dict(env=env, seed=spec.seed, device=spec.device, verbose=spec.verbose, tensorboard_log=board)
         arguments.update({**self.arguments, **overrides})
+        whole = without_auto_defaults(arguments) if spec.algo == "dtqn" else arguments
         if not spec.trained_agent:
-            return self.algorithm(**arguments)
+            return self.algorithm(**whole)
         if is_agent_file(spec.trained_agent):
-            return start_from_agent(spec, self.algorithm, arguments, announce="verbose" not in overrides)
+            return start_from_agent(spec, self.algorithm, whole, announce="verbose" not in overrides)
         for name in ("policy", "policy_kwargs"):  # the network is the model's own
             arguments.pop(name, None)
         try:
-            return self.algorithm.load(spec.trained_agent, **arguments)
+            model = self.algorithm.load(spec.trained_agent, **arguments)
         except (RuntimeError, ValueError, TypeError, AttributeError) as error:
             raise ValueError(
                 f"{spec.trained_agent} doesn't load as --algo {spec.algo} with {spec.conf_file}: "
                 f"give the --algo and --conf-file that it was trained with ({error})"
             ) from error
+        if spec.algo == "dtqn" and "exploration_initial_eps" in arguments:  # the user asks to explore afresh
+            model.restart_schedules()
+        return model
 
 
 def _as_argument(key: str, value: Any) -> Any:
     """What the algorithm takes for a setting as a config writes it."""
     if key in (*SCHEDULES, "clip_range_vf") and isinstance(value, str):
-        # Unlike the zoo's, this line stops at zero when a run overshoots.
-        return LinearSchedule(float(value.removeprefix("lin_")), 0.0, 1.0)
+        return falling_schedule(value)
     if key == "train_freq" and isinstance(value, list):
         return tuple(value)
     if key == "policy" and isinstance(value, str) and "." in value:

@@ -9,7 +9,6 @@ from zipfile import BadZipFile
 import gymnasium as gym
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import get_class_by_name
-from stable_baselines3.common.utils import ConstantSchedule
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.agents import layout
@@ -179,20 +178,19 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -
     model.q_net_target.load_state_dict(model.q_net.state_dict())
     if not reason:
         if isinstance(model, DTQN) and game_name(spec.env) == game_name(record.env):
-            _play_on(model, spec)
+            _play_on(model, spec, record)
         return "All of its weights are kept."
     others = f" These are new too: {', '.join(unfit)}." if unfit else ""
     return f"Its body is kept under a new head, since {reason}.{others}"
 
 
-def _play_on(model: DTQN, spec: RunSpec) -> None:
+def _play_on(model: DTQN, spec: RunSpec, record: Record) -> None:
     """In its own game it is the same agent from the first step, with its habits and without a spell of random play."""
-    model.progress.knows_the_game = True
     if model.actor.habits:
         model.actor.habits.inherited = model.q_net.get_buffer("habit").numpy(force=True).copy()
     if "exploration_initial_eps" not in spec.entry.given:
-        model.exploration_rate = model.exploration_initial_eps = model.exploration_final_eps
-        model.exploration_schedule = ConstantSchedule(model.exploration_final_eps)
+        model.progress.earlier_steps = max(record.steps, int(model.learning_starts))
+        model.progress.rewards_seen = model.settings.warm_up_rewards
 
 
 def _span(settings: Any) -> Any:

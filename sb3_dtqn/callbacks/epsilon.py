@@ -59,7 +59,7 @@ class EpisodeEpsilonCallback(GameCallback):
         super()._init_callback()
         own = vars(self.model)["exploration_schedule"]
         self.own_schedule = getattr(own, "own", own)
-        self.pending: list[float] = []
+        self.pending = [self._epsilon()]
         schedule = _with_precedence(self.pending, self.own_schedule)
         vars(self.model).update(exploration_schedule=schedule, exploration_rate=self._epsilon())
 

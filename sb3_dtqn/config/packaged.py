@@ -6,13 +6,11 @@ from rl_zoo3 import ALGOS
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
 from sb3_dtqn.config.file import Located, locate, read_config
+from sb3_dtqn.files import PACKAGED
 from sb3_dtqn.learning.dtqn import DTQN
 from sb3_dtqn.migrations.configs import RETIRED_CONFIGS
 from sb3_dtqn.sb3 import zoo
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel holds the files inside the package; a checkout holds them beside it.
-PACKAGED = _PACKAGE / "hyperparams" if (_PACKAGE / "hyperparams").is_dir() else _PACKAGE.parent / "hyperparams"
 DEFAULTS = {"dtqn": "dtqn", "dqn": "dqn/conv"}
 ALGORITHMS = ("dtqn", "dqn", "qrdqn", "ppo")
 

@@ -94,8 +94,11 @@ class MaskReader:
 
     @property
     def missed_a_reset(self) -> bool:
-        """Whether someone else, such as an evaluation, has played in the environment since its masks were read."""
-        return not self.asks and not all(map(operator.is_, self.resets, self.env.unwrapped.reset_infos))
+        """Whether someone else, such as an evaluation, has played in the environment since its last step was noted."""
+        return not all(map(operator.is_, self.resets, self.env.unwrapped.reset_infos))
+
+    def note_resets(self) -> None:
+        self.resets = list(self.env.unwrapped.reset_infos)
 
     def offers_any(self, observations: Any) -> bool:
         holders = observations, *self.env.unwrapped.reset_infos

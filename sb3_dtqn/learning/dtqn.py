@@ -16,10 +16,9 @@ from sb3_dtqn.learning.actor import epsilon_greedy
 from sb3_dtqn.learning.environments import Environments, Step
 from sb3_dtqn.learning.model import Model
 from sb3_dtqn.learning.requirements import buffer_arguments, has_own_buffer, keep_masks
-from sb3_dtqn.learning.sampling import sample_replay
+from sb3_dtqn.learning.sampling import Sampler
 from sb3_dtqn.learning.settings import warn_of_short_run
 from sb3_dtqn.nets.history import HistoryExtractor
-from sb3_dtqn.replay.trajectories import Returns, Trajectories
 from sb3_dtqn.sb3.episodes import cut_episodes
 from sb3_dtqn.sb3.models import offline_updates, refresh_target
 from sb3_dtqn.spaces import as_stored
@@ -45,12 +44,16 @@ class DTQN(Model):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
+        unfinished = self.num_timesteps + total_timesteps == self._total_timesteps and not reset_num_timesteps
         resets = self._prepare(total_timesteps, reset_num_timesteps)
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         environments = self._open_environments(resets)
+        rollout = self.n_envs * cast(TrainFreq, self.train_freq).frequency
+        self.progress.begin_call(self.num_timesteps, total_timesteps, rollout, self._replay_steps, not unfinished)
         callback.on_training_start(locals(), globals())
+        self._advance_schedules()
         self._learning = True
         try:
             self._loop(environments, total_timesteps, callback, log_interval)
@@ -61,7 +64,7 @@ class DTQN(Model):
         finally:
             self._learning = False
         callback.on_training_end()
-        if self.num_timesteps > self.learning_starts:
+        if self.progress.steps > self.learning_starts:
             self._warn_of_few_rewards()
         self.learner.read_results(self)
         return self
@@ -86,6 +89,7 @@ class DTQN(Model):
                 finally:  # however a callback ends training, its step is kept
                     self._store(environments, step)
                     self._advance_schedules()
+                self._refresh_target_when_due()
                 self._log_episodes(step, log_interval)
                 if not goes_on:
                     return
@@ -98,16 +102,18 @@ class DTQN(Model):
     def _prepare(self, steps: int, reset_num_timesteps: bool) -> bool:
         """Returns whether SB3 is about to reset the environments."""
         if reset_num_timesteps:
-            warn_of_short_run(self, steps)
-            self.progress.waited = 0.0
-        if self.action_masking and self.environments is not None and self.environments.reader.missed_a_reset:
-            self._last_obs = None
+            self.progress.earlier_steps += self.num_timesteps
+            if not self.progress.earlier_steps:
+                warn_of_short_run(self, steps)
+        if self.environments is not None and self.environments.reader.missed_a_reset:
+            self._last_obs = None  # an evaluation has played in them since, so that is no longer what they show
+        self._count_logged_rewards()
         resets = reset_num_timesteps or self._last_obs is None
         if resets:
             cut_episodes(self.replay_buffer)
+            self.scale.start(self.n_envs)
         if resets or self.environments is None:
             self.actor.start(self.n_envs)
-        self._count_logged_rewards()
         return resets
 
     def _open_environments(self, were_reset: bool) -> Environments:
@@ -139,14 +145,18 @@ class DTQN(Model):
     # The parts of a step
 
     def _act(self, environments: Environments) -> np.ndarray:
-        warming_up = self.progress.is_warming_up(self.num_timesteps, self._current_progress_remaining)
+        warming_up = self.progress.is_warming_up
         with self.learner.precision():
             return self.actor.act(environments.observations, environments.masks, self.exploration_rate, warming_up)
 
     def _updates_for(self, rollout_steps: int) -> int:
-        if self.num_timesteps <= self.learning_starts or self.progress.awaits_rewards(self._current_progress_remaining):
+        if not self.progress.may_update(self._replay_steps):
             return 0
         return self.gradient_steps if self.gradient_steps >= 0 else rollout_steps * self.n_envs
+
+    @property
+    def _replay_steps(self) -> int:
+        return self.replay_buffer.size() * self.n_envs
 
     def _make_due_updates(self) -> None:
         due, self._updates_due = self._updates_due, 0
@@ -179,16 +189,18 @@ class DTQN(Model):
             self.replay_buffer.set_newest_gaps(self.actor.gaps)
         self._last_obs, self._last_original_obs = environments.observations, environments.original
         self._count_rewards(environments.rewards)
-        self.actor.observe(environments.rewards, step.dones, self._current_progress_remaining)
+        self.scale.observe_ends(step.dones, step.terminated)
+        self.actor.observe(environments.rewards, step.dones, self.progress.rate_remaining)
 
     def _advance_schedules(self) -> None:
-        """Moves epsilon on, and refreshes the target network when that is due."""
-        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        self._update_current_progress_remaining(self.num_timesteps, max(self._total_timesteps, 1))
         # The last rollout may overshoot, and a falling learning rate would go below zero.
         self._current_progress_remaining = max(self._current_progress_remaining, 0.0)
-        remaining = self.progress.decay_left(self.num_timesteps, self._current_progress_remaining)
-        self.exploration_rate = self.exploration_schedule(remaining)
+        self.progress.advance(self.num_timesteps, self._current_progress_remaining)
+        self.exploration_rate = self.exploration_schedule(self.progress.exploration_remaining)
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    def _refresh_target_when_due(self) -> None:
         self._n_calls += 1
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
             refresh_target(self)
@@ -210,33 +222,31 @@ class DTQN(Model):
         """
         if not self._learning:
             self._count_logged_rewards()
-        sample = partial(self._sample, batch_size or self.batch_size)
         if self._calibrating:
             self._calibrate()
+        batch_size = batch_size or self.batch_size
         if self._learning:
-            self.learner.train(self, sample, gradient_steps)
+            self._update(gradient_steps, batch_size, self.progress.rate_remaining)
         else:
-            for _ in offline_updates(self, gradient_steps):
-                self.learner.train(self, sample, 1)
+            for remaining in offline_updates(self, gradient_steps):
+                self._update(1, batch_size, remaining)
 
-    def _sample(self, batch_size: int) -> tuple[Trajectories, Returns]:
-        beta = 1 - (1 - self.settings.priority_beta) * self._current_progress_remaining
-        return sample_replay(
-            self.replay_buffer,
-            batch_size,
-            self.settings,
-            self._vec_normalize_env,
-            self.reward_scale,
-            beta,
-            self.learner.windows,
-            self.learner.tolerance,
-        )
+    def _update(self, gradient_steps: int, batch_size: int, remaining: float) -> None:
+        sampler = Sampler(self.settings, self.scale, self.learner.windows, self._vec_normalize_env)
+        sample = partial(sampler.sample, self.replay_buffer, batch_size, remaining, self.learner.tolerance)
+        self.learner.train(self, sample, gradient_steps, self.lr_schedule(remaining))
 
     def _count_logged_rewards(self) -> None:
         """A model that has had no reward of its own takes its unit from those that the user has put in the buffer."""
-        if not self.progress.rewards_seen and (filled := self.replay_buffer.size()):
-            rewards, normalize = self.replay_buffer.rewards[:filled].ravel(), self.get_vec_normalize_env()
-            self._count_rewards(rewards if normalize is None else normalize.normalize_reward(rewards))
+        buffer, normalize = self.replay_buffer, self.get_vec_normalize_env()
+        if self.progress.rewards_seen or self.num_timesteps or not buffer.size():
+            return
+        oldest_first = np.arange(buffer.pos - buffer.size(), buffer.pos)
+        rewards = buffer.rewards[oldest_first].ravel()
+        self._count_rewards(rewards if normalize is None else normalize.normalize_reward(rewards))
+        self.scale.start(self.n_envs)
+        for dones, timeouts in zip(buffer.dones[oldest_first] > 0, buffer.timeouts[oldest_first] > 0, strict=True):
+            self.scale.observe_ends(dones, dones & ~timeouts)
 
     def _count_rewards(self, rewards: np.ndarray) -> None:
         self.progress.rewards_seen += int(np.count_nonzero(rewards))
@@ -247,7 +257,7 @@ class DTQN(Model):
         """For when the wait ends without them, at half of the run or because the run was stopped."""
         if (seen := self.progress.rewards_seen) < self.settings.warm_up_rewards and not self._n_updates:
             warnings.warn(
-                f"Random play found {seen} rewards in {self.num_timesteps:,} steps, and the warm-up was waiting for "
+                f"Random play found {seen} rewards in {self.progress.steps:,} steps, and the warm-up was waiting for "
                 f"{self.settings.warm_up_rewards}. The agent has little to learn from. Train for longer, explore "
                 "for longer with exploration_fraction=0.9, or reward steps on the way to the goal",
                 stacklevel=2,
@@ -259,7 +269,7 @@ class DTQN(Model):
         self._calibrating = isinstance(online, HistoryExtractor) and not online.tokenizers[0].calibrated
         if self._calibrating:
             windows = self.replay_buffer.sample(_CALIBRATION_STEPS).observations
-            enough = self.replay_buffer.size() * self.n_envs >= _CALIBRATION_STEPS
+            enough = self._replay_steps >= _CALIBRATION_STEPS
             for extractor in cast(list[Any], [online, target]):
                 extractor.tokenizers[0].calibrate(windows, enough)
 

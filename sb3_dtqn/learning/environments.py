@@ -23,6 +23,11 @@ class Step(NamedTuple):
     masks: np.ndarray | None  # what was legal in ``observations``, or None for an agent that doesn't mask
     next_masks: np.ndarray | None  # what is legal in ``next_observations``
 
+    @property
+    def terminated(self) -> np.ndarray:
+        """Where an episode has ended, and wasn't merely cut by a time limit."""
+        return self.dones & [not info.get("TimeLimit.truncated") for info in self.infos]
+
 
 class Environments:
     """Keeps track of what each environment shows now, and of which actions are legal there.
@@ -62,6 +67,7 @@ class Environments:
             if self.stores_original:
                 self.original = self.normalize.get_original_obs()
         masks, next_masks = self._read_masks(dones, infos)
+        self.reader.note_resets()
         return Step(before, actions, rewards, self._successors(dones, infos), dones, infos, masks, next_masks)
 
     def abandon_step(self) -> None:

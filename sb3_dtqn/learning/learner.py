@@ -27,7 +27,6 @@ from sb3_dtqn.sb3.torch import clipped_step, has_native_bf16
 from sb3_dtqn.spaces import is_shiftable
 
 GPU_READ_INTERVAL = 16  # updates; reading a result makes the CPU wait for the GPU
-_SHAPE_THE_HEAD = ("loss", "value_range", "n_bins", "dueling", "action_parts", "habit_noise")
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
 _ERROR_RATE = 0.05
 _TOLERANCE = 1.0  # usual errors
@@ -78,12 +77,10 @@ class Learner:
         self.switch, self.switches = state["loss_switch"] or self.switch, list(state["loss_switches"])
         self.usual_error = state["usual_error"]
 
-    def follow_assignment(self, name: str, value: Any) -> None:
-        """Huber and MSE can take over from each other. All else that shapes the head is fixed once that is built."""
-        if name == "loss" and value in ("huber", "mse") and self.own_objective in SWITCHABLE.values():
-            self.own_objective = SWITCHABLE[value]
-        elif name in _SHAPE_THE_HEAD and value != getattr(self.settings, name):
-            raise ValueError(f"{name} can't change once the network is built: make a new model")
+    @property
+    def can_switch_loss(self) -> bool:
+        """Huber and MSE share a head, so one can take over from the other."""
+        return self.own_objective in SWITCHABLE.values()
 
     @property
     def loss(self) -> str | Objective:
@@ -106,9 +103,9 @@ class Learner:
         bf16 = self.bf16_pays if self.settings.bf16 == "auto" else bool(self.settings.bf16)
         return th.autocast(self.device.type, th.bfloat16, enabled=bf16, cache_enabled=False)
 
-    def train(self, model: DQN, sample: Sample, gradient_steps: int) -> None:
+    def train(self, model: DQN, sample: Sample, gradient_steps: int, learning_rate: float | None = None) -> None:
         """What ``DQN.train`` does: so many updates, with their results in the model's log and replay buffer."""
-        begin_updates(model)
+        begin_updates(model, learning_rate)
         shift = self.settings.random_shift if self.takes_images else None
         for _ in range(gradient_steps):
             trajectories, returns = sample()

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from stable_baselines3 import DQN
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
@@ -16,8 +17,10 @@ from sb3_dtqn.checks import check_format
 from sb3_dtqn.envs.masks import MaskReader
 from sb3_dtqn.envs.usable import prepared
 from sb3_dtqn.learning.actor import Actor
+from sb3_dtqn.learning.defaults import with_auto_defaults
 from sb3_dtqn.learning.environments import Environments
 from sb3_dtqn.learning.learner import Learner
+from sb3_dtqn.learning.objectives import SWITCHABLE
 from sb3_dtqn.learning.progress import Progress
 from sb3_dtqn.learning.requirements import (
     buffer_arguments,
@@ -39,8 +42,10 @@ from sb3_dtqn.sb3.models import check_first_action
 from sb3_dtqn.sb3.rollouts import AnyDiscreteActions
 from sb3_dtqn.spaces import window_length
 
-FORMAT = 2
+FORMAT = 3
 _SETTINGS = DTQNSettings.model_fields
+# These shape the network's head or the replay buffer.
+_FIXED = ("loss", "value_range", "n_bins", "dueling", "action_parts", "habit_noise", "buffer_size", "policy_kwargs")
 _PARTS = ("actor", "learner", "progress", "scale")  # each has get_state and set_state
 
 
@@ -67,7 +72,10 @@ class Model(DQN, AnyDiscreteActions):
         _init_setup_model: bool = True,
         **settings: Any,
     ) -> None:
-        checked = DTQNSettings(**dict(zip(DQNSettings.model_fields, args, strict=False)), **settings)
+        settings = dict(**dict(zip(DQNSettings.model_fields, args, strict=False)), **settings)
+        if _init_setup_model and policy in ("AutoPolicy", AutoPolicy):  # `load` brings the model's own
+            settings = with_auto_defaults(settings)
+        checked = DTQNSettings(**settings)
         checked.warn_if_idle()
         if hasattr(env, "observation_space"):  # SB3's own advice would lead away from memory in both cases
             if policy == "HistoryPolicy":
@@ -78,21 +86,44 @@ class Model(DQN, AnyDiscreteActions):
         super().__init__(policy, env, **DQNSettings.among(values), _init_setup_model=False)
         vars(self).update({**values, **vars(self)}, format_version=FORMAT)
         self._updates_due = 0
+        self.paced_envs: int | None = getattr(self, "n_envs", None)  # the number that train_freq was chosen for
         if _init_setup_model:
             self._setup_model()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A setting that is assigned is checked, and reaches the parts that read it."""
-        if name in _SETTINGS and "learner" in vars(self):
-            DTQNSettings(**{name: value})
-            self.learner.follow_assignment(name, value)
-            if name in ("n_steps", "gamma") and has_own_buffer(self.settings):
-                setattr(self.replay_buffer, name, value)  # so that its own samples follow the model
-            elif name == "n_steps":
-                buffer_arguments(self.settings.model_copy(update={name: value}), windows=False)
+        is_built = name in _SETTINGS and "learner" in vars(self)
+        if is_built:
+            self._check_assignment(name, value)
         if name in _SETTINGS and "settings" in vars(self):
             vars(self.settings)[name] = value
         super().__setattr__(name, value)
+        if is_built:
+            self._follow_assignment(name, value)
+
+    def _check_assignment(self, name: str, value: Any) -> None:
+        DTQNSettings(**{name: value})
+        before = getattr(self, name)
+        switches_loss = name == "loss" and value in ("huber", "mse") and self.learner.can_switch_loss
+        adds_lives = name == "lost_life_value" and before is None and value is not None
+        if adds_lives or (name in _FIXED and not switches_loss and value != before):
+            raise ValueError(f"{name} can't change once the model is built: make a new model")
+        if name in ("n_steps", "prioritized_replay"):
+            buffer_arguments(self.settings.model_copy(update={name: value}), windows=False)
+
+    def _follow_assignment(self, name: str, value: Any) -> None:
+        """Most settings are read where they are used. SB3 makes something else of these."""
+        if name == "learning_rate":
+            self._setup_lr_schedule()
+        elif name in ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction"):
+            ends = self.exploration_initial_eps, self.exploration_final_eps
+            self.exploration_schedule = LinearSchedule(*ends, self.exploration_fraction)
+        elif name == "train_freq":
+            self._convert_train_freq()
+        elif name == "loss" and value in ("huber", "mse"):
+            self.learner.own_objective = SWITCHABLE[value]
+        elif name in ("n_steps", "gamma") and has_own_buffer(self.settings):
+            setattr(self.replay_buffer, name, value)  # so that its own samples follow the model
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -122,16 +153,27 @@ class Model(DQN, AnyDiscreteActions):
         self.actor = Actor(settings, self.policy, self.policy_kwargs.get("action_parts"))
         self.learner = Learner(settings, self.policy)
         self.progress = Progress(settings)
-        self.scale = RewardScale()
+        # Another buffer's rewards may be sums, from which no offset can be taken.
+        self.scale = RewardScale(lengths_differ=not has_own_buffer(settings))
         self.environments: Environments | None = None  # from the first call of learn on
         self._learning = False
         for part in (getattr(self, name) for name in _PARTS):
             part.set_state({name: vars(self).pop(name, fresh) for name, fresh in part.get_state().items()})
 
+    def restart_schedules(self) -> None:
+        """Has the next ``learn`` warm up, explore and set its learning rate as a new agent's would, for a new task."""
+        self.num_timesteps = 0
+        self.progress = Progress(self.settings)
+
     @property
     def reward_scale(self) -> float:
         """The reward that a Q-value of 1 stands for."""
         return self.scale.unit
+
+    @property
+    def reward_offset(self) -> float:
+        """What is taken from each reward before that. It is 0 unless all rewards lie close together, far from 0."""
+        return self.scale.offset
 
     @property
     def loss_switches(self) -> list[dict[str, Any]]:
@@ -160,7 +202,20 @@ class Model(DQN, AnyDiscreteActions):
         if env is not None:
             env, spaces = fitted_to_lists(path, cls._wrap_env(env))
             kwargs["custom_objects"] = {**spaces, **(kwargs.get("custom_objects") or {})}
-        return super().load(path, env, *args, **kwargs)
+        model = super().load(path, env, *args, **kwargs)
+        if {"train_freq", "gradient_steps"} & {*kwargs, *(kwargs.get("custom_objects") or ())}:
+            model.paced_envs = model.n_envs
+        model.keep_pace()
+        return model
+
+    def keep_pace(self) -> None:
+        """Keeps the updates for each step as they were, though ``train_freq`` counts steps of all environments."""
+        frequency, unit = self.train_freq  # type: ignore[misc]
+        if self.paced_envs not in (None, self.n_envs) and unit.value == "step" and self.gradient_steps > 0:
+            steps = frequency * self.paced_envs / self.n_envs  # that take as long as the earlier ones did
+            self.train_freq = max(round(steps), 1)
+            self.gradient_steps = max(round(self.gradient_steps * max(round(steps), 1) / steps), 1)
+        self.paced_envs = self.n_envs
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         with owning_buffers(self):

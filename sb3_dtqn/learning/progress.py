@@ -1,18 +1,31 @@
-"""How far training has come: whether the warm-up is over, and what the schedules are to read."""
+"""How far training has come: whether the warm-up is over, and what the schedules are to read.
 
+SB3's schedules read the share of one call of ``learn`` that is left. These follow the agent's whole life, so that it
+doesn't matter much how that is cut into calls. In a first call the two are the same.
+"""
+
+from math import sqrt
 from typing import Any
 
 from sb3_dtqn.learning.settings import DTQNSettings
 
-_SAVED = ("rewards_seen", "waited", "knows_the_game")
+_ASSUMED_BUDGET = 50_000  # steps; an agent that is trained in pieces explores as if it had at least so many
+_SETTLING = 2_000  # steps; with each piece its learning rate starts again, but ever lower after about so many
+_ENOUGH_REPLAY = 20_000  # steps; an agent that has lost its replay buffer does neither in full until it has so many
+_SAVED = ("earlier_steps", "rewards_seen", "waited_steps")
 
 
 class Progress:
     def __init__(self, settings: DTQNSettings) -> None:
         self.settings = settings
-        self.rewards_seen = 0
-        self.waited = 0.0  # the share of the run that had passed when the wait for rewards ended
-        self.knows_the_game = False  # so it plays its own warm-up
+        self.earlier_steps = 0  # those that the agent had taken when SB3's count of steps last began again
+        self.rewards_seen = 0  # that weren't zero
+        self.waited_steps = 0  # the step at which the wait for rewards ended
+        self.steps = 0  # of its whole life
+        self.in_first_half = True
+        self.rate_remaining = 1.0  # what the learning rate's schedule reads
+        self.exploration_remaining = 1.0  # what epsilon's schedule reads
+        self.begin_call(0, 0, 0, 0, is_piece=False)
 
     def get_state(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _SAVED}
@@ -20,15 +33,48 @@ class Progress:
     def set_state(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    def awaits_rewards(self, left: float) -> bool:
+    def begin_call(self, step: int, total: int, rollout: int, replay_steps: int, is_piece: bool) -> None:
+        """For a call of ``learn`` that takes SB3's count from ``step`` to ``total``.
+
+        :param rollout: the steps between updates
+        :param replay_steps: how many steps the replay buffer holds
+        :param is_piece: whether it adds to the budget, and doesn't just take up an unfinished call
+        """
+        self.steps, self.total = self.earlier_steps + step, total
+        self.first_remaining = 1 - step / total if total > step else 1.0
+        self.last_rollout = rollout / max(total - step, rollout, 1)  # as a share of the call
+        # Large updates on a few new steps would undo what the agent has learned from those that it no longer has.
+        wanted = min(self.steps, self.settings.buffer_size, _ENOUGH_REPLAY)
+        trust = min(replay_steps / wanted, 1.0) if is_piece and wanted else 0.0
+        self.restart = trust * sqrt(_SETTLING / (_SETTLING + self.steps))
+        self.assumed_budget = trust * _ASSUMED_BUDGET
+
+    def advance(self, step: int, remaining: float) -> None:
+        """:param remaining: the share of SB3's budget that is left, in steps or in time"""
+        self.steps = self.earlier_steps + step
+        total = step / (1 - remaining) if step and remaining < 1 else self.total
+        budget = max(self.earlier_steps + total, 1)
+        # The last rollout counts as still to come, or a call of one step would learn at the rate 0.
+        of_call = min(remaining / self.first_remaining + self.last_rollout, 1)
+        self.rate_remaining = max(remaining * total / budget, self.restart * of_call)
+
+        budget = max(budget, self.assumed_budget)
+        self.in_first_half = self.steps < budget / 2
+        if self.awaits_rewards and self.steps > self.settings.learning_starts:
+            self.waited_steps = self.steps  # epsilon starts to fall only once the wait is over
+        self.exploration_remaining = min((budget - self.steps) / max(budget - self.waited_steps, 1), 1)
+
+    @property
+    def awaits_rewards(self) -> bool:
         """Until there are rewards to learn from, random play finds them sooner than an agent, and costs less."""
-        return self.rewards_seen < self.settings.warm_up_rewards and left > 0.5
+        return self.rewards_seen < self.settings.warm_up_rewards and self.in_first_half
 
-    def is_warming_up(self, step: int, left: float) -> bool:
-        return not self.knows_the_game and (step < self.settings.learning_starts or self.awaits_rewards(left))
+    @property
+    def is_warming_up(self) -> bool:
+        return self.steps < self.settings.learning_starts or self.awaits_rewards
 
-    def decay_left(self, step: int, left: float) -> float:
-        """What epsilon's schedule is to read. It starts to fall only once the wait for rewards is over."""
-        if self.awaits_rewards(left) and step > self.settings.learning_starts:
-            self.waited = 1 - left
-        return min(left / (1 - self.waited), 1)
+    def may_update(self, replay_steps: int) -> bool:
+        """A loaded agent plays its own warm-up, but it too needs some steps in replay first."""
+        settings = self.settings
+        enough = replay_steps >= min(settings.learning_starts, settings.buffer_size / 2)
+        return self.steps > settings.learning_starts and enough and not self.awaits_rewards

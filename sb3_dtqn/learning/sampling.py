@@ -1,57 +1,66 @@
 """From a replay buffer of any class to the trajectories of one update, and their returns."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_dtqn.learning.reward_scale import RewardScale
 from sb3_dtqn.learning.settings import DTQNSettings
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.replay.trajectories import Returns, Trajectories, n_step_returns
 from sb3_dtqn.sb3.models import sample_on_host
 
 
-def sample_replay(
-    buffer: Any,
-    batch_size: int,
-    settings: DTQNSettings,
-    normalize: VecNormalize | None,
-    reward_scale: float = 1.0,
-    beta: float = 1.0,
-    windows: bool = False,
-    tolerance: float = 0.0,
-) -> tuple[Trajectories, Returns]:
-    """Draws a batch.
+class Sampler(NamedTuple):
+    """Draws ``DTQN``'s batches."""
 
-    :param beta: how fully the weights correct for priorities, from 0 to 1
-    :param tolerance: the largest gap of a later action that a return is summed across
-    """
-    marked = settings.action_masking or settings.lost_life_value is not None
-    needs_trajectories = marked or settings.prioritized_replay or windows
-    if type(buffer).sample is not SequentialReplayBuffer.sample and not needs_trajectories:  # it samples in its own way
-        return sample_transitions(buffer, batch_size, normalize, settings.gamma, reward_scale)
-    trajectories = buffer.sample_trajectories(
-        batch_size, settings.n_steps, beta if settings.prioritized_replay else None, normalize, windows, tolerance
-    )
-    if not settings.action_masking:
-        trajectories = trajectories._replace(masks=None, next_masks=None)
-    elif trajectories.masks is None:
-        raise ValueError("This replay buffer was filled without action_masking, so it holds no masks: leave it out")
-    # Advantage learning has widened the gaps, so only this share of one is a true cost.
-    return trajectories, n_step_returns(trajectories, settings.gamma, reward_scale, 1 - settings.gap_weight)
+    settings: DTQNSettings
+    scale: RewardScale
+    windows: bool  # whether to learn from every step of a history window
+    normalize: VecNormalize | None
+
+    def sample(self, buffer: Any, batch_size: int, remaining: float, tolerance: float) -> tuple[Trajectories, Returns]:
+        """``remaining`` is the share of training that is left. ``tolerance`` is as in ``sample_trajectories``."""
+        settings = self.settings
+        gamma: Any = settings.gamma
+        marked = settings.action_masking or settings.lost_life_value is not None
+        needs_trajectories = marked or settings.prioritized_replay or self.windows
+        if type(buffer).sample is SequentialReplayBuffer.sample or needs_trajectories:
+            beta = 1 - (1 - settings.priority_beta) * remaining if settings.prioritized_replay else None
+            drawn = buffer.sample_trajectories(
+                batch_size, settings.n_steps, beta, self.normalize, self.windows, tolerance
+            )
+        else:  # it samples in its own way
+            drawn, gamma = _transitions(buffer, batch_size, self.normalize, gamma)
+        if not settings.action_masking:
+            drawn = drawn._replace(masks=None, next_masks=None)
+        elif drawn.masks is None:
+            raise ValueError("This replay buffer was filled without action_masking, so it holds no masks: leave it out")
+        if offset := self.scale.offset:
+            drawn = drawn._replace(rewards=drawn.rewards - np.float32(offset))
+        # Advantage learning has widened the gaps, so only a share of one is a true cost.
+        return drawn, n_step_returns(drawn, gamma, self.scale.unit, gap_share=1 - settings.gap_weight)
 
 
 def sample_transitions(
-    buffer: ReplayBuffer, batch_size: int, normalize: VecNormalize | None, gamma: float, reward_scale: float = 1.0
+    buffer: ReplayBuffer, batch_size: int, normalize: VecNormalize | None, gamma: float
 ) -> tuple[Trajectories, Returns]:
-    """Any SB3 buffer's samples as trajectories of one step. A buffer that sums steps has its own discounts."""
+    """Draws a batch as stock DQN does."""
+    drawn, discounts = _transitions(buffer, batch_size, normalize, gamma)
+    return drawn, n_step_returns(drawn, discounts)
+
+
+def _transitions(
+    buffer: ReplayBuffer, batch_size: int, normalize: VecNormalize | None, gamma: float
+) -> tuple[Trajectories, float | np.ndarray]:
+    """Any SB3 buffer's samples as trajectories of one step, and their discount: the buffer's own if it sums steps."""
     samples = sample_on_host(buffer, batch_size, normalize)
     states = _arrays(samples.observations), _arrays(samples.next_observations)
     actions, rewards, dones = _arrays(samples.actions), _arrays(samples.rewards), _arrays(samples.dones)
-    trajectories = Trajectories(*states, actions[:, None], rewards, np.ones(len(dones), int), dones[:, 0] > 0)
-    discounts = gamma if samples.discounts is None else _arrays(samples.discounts)
-    return trajectories, n_step_returns(trajectories, discounts, reward_scale)
+    drawn = Trajectories(*states, actions[:, None], rewards, np.ones(len(dones), int), dones[:, 0] > 0)
+    return drawn, gamma if samples.discounts is None else _arrays(samples.discounts)
 
 
 def _arrays(values: Any) -> Any:

@@ -29,8 +29,23 @@ def upgrade_model(model: dict[str, Any]) -> None:
     model["policy_kwargs"] = upgrade_policy_arguments(model["policy_kwargs"])
     if type(model["policy_kwargs"].get("head")).__name__ == "SquashedHLGauss":
         model["value_range"] = own_value_range(model["value_range"], SQUASHED)
-    if model["format_version"] > 1:
-        return
+    if model["format_version"] < 2:
+        _upgrade_from_format_1(model)
+    if model["format_version"] < 3:
+        _upgrade_from_format_2(model)
+
+
+def _upgrade_from_format_2(model: dict[str, Any]) -> None:
+    if "reward_sizes" in model:  # nobody has watched its episodes, so no offset may be taken from its rewards
+        model["reward_sizes"]["lengths_differ"] = True
+    model["waited_steps"] = min(round(model.pop("waited", 0) * model["_total_timesteps"]), model["num_timesteps"])
+    if model.pop("knows_the_game", False):  # it began from an agent's file, and so had no random warm-up
+        model["earlier_steps"] = model["learning_starts"]
+    if (starts := model["_last_episode_starts"]) is not None:  # `load` has replaced n_envs by now
+        model["paced_envs"] = len(starts)
+
+
+def _upgrade_from_format_1(model: dict[str, Any]) -> None:
     model["action_masking"] = bool(model["action_masking"])  # it was never found unasked
     if "reward_count" in model:  # every reward counted in full, and this gives the same unit
         count, total, largest = (model.pop(f"reward_{name}") for name in ("count", "total", "largest"))

@@ -31,6 +31,7 @@ from sb3_dtqn.runs.folder import RunFolder
 from sb3_dtqn.runs.logs import RunCheckpointCallback, continue_logs
 from sb3_dtqn.runs.status import StatusLine
 from sb3_dtqn.sb3.logs import numbered_logger
+from sb3_dtqn.sb3.models import plan_total
 from sb3_dtqn.sb3.zoo import latest_run_number
 
 
@@ -200,6 +201,8 @@ def _train(spec: RunSpec, folder: RunFolder, model: Any, callbacks: Sequence[Bas
         callbacks = [StopTrainingOnMinutes(spec.minutes, spec.clock), *callbacks]
     elif not resumed or seconds_trained(model):  # part of a run's time would pass for all of it
         callbacks = [Stopwatch(), *callbacks]
+    if resumed:
+        plan_total(model, spec.n_timesteps)  # so that schedules are stretched over a larger budget
     logging = {} if spec.log_interval == -1 else {"log_interval": spec.log_interval if spec.log_interval > 0 else None}
     try:
         with closing(model.env):

@@ -13,7 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import polyak_update
+from stable_baselines3.common.utils import polyak_update, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
@@ -42,9 +42,18 @@ def count_updates(model: BaseAlgorithm) -> int:
     return model._n_updates
 
 
-def begin_updates(model: DQN) -> None:
+def plan_total(model: BaseAlgorithm, steps: int) -> None:
+    """As if its last call of ``learn`` had been asked to reach this step."""
+    model._total_timesteps = steps
+
+
+def begin_updates(model: DQN, learning_rate: float | None) -> None:
+    """:param learning_rate: by default, that of the model's schedule"""
+    if learning_rate is None:
+        learning_rate = model.lr_schedule(model._current_progress_remaining)
     model.policy.set_training_mode(True)
-    model._update_learning_rate(model.policy.optimizer)
+    model.logger.record("train/learning_rate", learning_rate)
+    update_learning_rate(model.policy.optimizer, learning_rate)
 
 
 def count_as_made(model: DQN, updates: int) -> None:
@@ -85,17 +94,13 @@ def refresh_target(model: DQN) -> None:
     polyak_update(model.batch_norm_stats, model.batch_norm_stats_target, 1.0)
 
 
-def offline_updates(model: DQN, updates: int) -> Iterator[None]:
-    """Yields for each update, and does what only ``learn`` would: the logger, the schedule and the target's refresh."""
+def offline_updates(model: DQN, updates: int) -> Iterator[float]:
+    """Yields the share that is left before each update, and does what only ``learn`` would do around them."""
     if not hasattr(model, "_logger"):
         model._logger = Logger(None, [])
-    left, frequency = model._current_progress_remaining, getattr(model.train_freq, "frequency", 1)
+    frequency = getattr(model.train_freq, "frequency", 1)
     interval = max(model.target_update_interval * max(model.gradient_steps, 1) // (model.n_envs * frequency), 1)
-    try:
-        for done in range(updates):
-            model._current_progress_remaining = 1 - done / updates
-            yield
-            if model._n_updates % interval == 0:
-                refresh_target(model)
-    finally:
-        model._current_progress_remaining = left
+    for done in range(updates):
+        yield 1 - done / updates
+        if model._n_updates % interval == 0:
+            refresh_target(model)
