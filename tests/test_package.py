@@ -30,7 +30,7 @@ STORED_NAMES = {
     "replay.priorities": "Priorities",
     "learning.loss_switch": "LossSwitch",
     "learning.habits": "Habits",
-    "learning.objectives": "HLGauss SquashedHLGauss WideHLGauss",
+    "learning.objectives": "HLGauss PaddedHLGauss SquashedHLGauss WideHLGauss",
     "callbacks.games": "GameCount",
 }
 

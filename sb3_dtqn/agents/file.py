@@ -14,10 +14,14 @@ from sb3_dtqn.agents import layout
 from sb3_dtqn.agents.build import Builder
 from sb3_dtqn.agents.layout import NETWORK, restore_statistics, under
 from sb3_dtqn.agents.make import ORIGINS, EnvSource
+from sb3_dtqn.agents.pretrained import take_experience
 from sb3_dtqn.config.entry import Entry, ZooSettings, as_meant, setting_names
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.evaluation.play import EPSILON
+from sb3_dtqn.learning.dtqn import DTQN
 from sb3_dtqn.migrations.envs import without_unseen_lists
+
+_USUAL_ENVS, _USUAL_RATE = 8, "lin_2.5e-4"  # for training on from a file that doesn't state its own
 
 
 class AgentFile:
@@ -75,6 +79,11 @@ class AgentFile:
             model.q_net.load_state_dict(under(NETWORK, self.tensors))
         model.q_net_target.load_state_dict(model.q_net.state_dict())
         model.num_timesteps, model.exploration_rate = self.record.steps, EPSILON
+        if isinstance(model, DTQN):
+            with self._blaming_the_file():
+                take_experience(model, self.tensors)
+            model.paced_envs = self.config.get("n_envs", _USUAL_ENVS)
+            model.keep_pace()
         ORIGINS[model.get_env()] = self.record.env, self.record.settings, self.record.gym_packages
         return model
 
@@ -90,7 +99,7 @@ class AgentFile:
         return without_unseen_lists(env, self.record.observations)
 
     def _builder(self, env_kwargs: dict[str, Any]) -> Builder:
-        entry = Entry.stored({**self.config, "env_kwargs": env_kwargs, "n_timesteps": 1})
+        entry = Entry.stored({"learning_rate": _USUAL_RATE, **self.config, "env_kwargs": env_kwargs, "n_timesteps": 1})
         spec = RunSpec(env=self.record.env, algo=self.record.algo, entry=entry, seed=0, verbose=0)
         return Builder(spec, self.maker)
 

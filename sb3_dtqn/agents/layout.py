@@ -18,7 +18,7 @@ from sb3_dtqn.evaluation.published import game_name
 from sb3_dtqn.migrations.models import upgrade_agent_settings
 from sb3_dtqn.spaces import parts_of
 
-FORMAT = 2
+FORMAT = 3
 SUFFIX = ".safetensors"
 ALGORITHMS = ("dtqn", "dqn")
 NO_ENV = ""  # in place of the id of an environment that had none
@@ -26,6 +26,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the trained agents inside the package; a checkout holds them beside it.
 _TRAINED = _PACKAGE / "trained" if (_PACKAGE / "trained").is_dir() else _PACKAGE.parent / "agents"
 NETWORK, STATISTICS = "q_net.", "normalize."  # how the tensors' names begin
+LEGALITY, REWARDS = "legality.", "rewards."
 
 Tensors = dict[str, th.Tensor]
 

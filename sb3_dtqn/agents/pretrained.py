@@ -12,7 +12,17 @@ from rl_zoo3.utils import get_class_by_name
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.agents import layout
-from sb3_dtqn.agents.layout import NETWORK, Record, Tensors, is_agent_file, restore_statistics, shapes, under
+from sb3_dtqn.agents.layout import (
+    LEGALITY,
+    NETWORK,
+    REWARDS,
+    Record,
+    Tensors,
+    is_agent_file,
+    restore_statistics,
+    shapes,
+    under,
+)
 from sb3_dtqn.config.packaged import PACKAGED, find_config, short_name
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.evaluation.published import game_name
@@ -131,7 +141,7 @@ def start_from_agent(spec: RunSpec, algorithm: Any, arguments: dict[str, Any], a
         arguments["value_range"] = own_value_range(arguments["value_range"], record.settings.get("value_range"))
     try:
         model = algorithm(**{**arguments, "policy": policy, "policy_kwargs": {**own, **optimizer}})
-        outcome = _take_weights(model, spec, record, under(NETWORK, tensors))
+        outcome = _take_weights(model, spec, record, tensors)
         restore_statistics(model.get_vec_normalize_env(), tensors)
     except (ValueError, AssertionError) as error:
         raise ValueError(f"{name}, an agent for {record.env}, can't start this run on {spec.env}: {error}") from error
@@ -140,13 +150,14 @@ def start_from_agent(spec: RunSpec, algorithm: Any, arguments: dict[str, Any], a
     return model
 
 
-def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -> str:
+def _take_weights(model: Any, spec: RunSpec, record: Record, tensors: Tensors) -> str:
     """Loads the body, and the head too if its outputs mean the same here. Returns a sentence on what was kept."""
     fresh, n_actions, seen = (
         model.q_net.state_dict(),
         Choices(model.action_space).n_columns,
         shapes(model.observation_space),
     )
+    weights = under(NETWORK, tensors)
     rename_weights(weights, fresh)
     # A Dict may show past actions, whose shape and embedding follow the number of actions.
     may_differ = n_actions != record.n_actions and "" not in seen
@@ -178,10 +189,18 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -
     model.q_net_target.load_state_dict(model.q_net.state_dict())
     if not reason:
         if isinstance(model, DTQN) and game_name(spec.env) == game_name(record.env):
+            take_experience(model, tensors)
             _play_on(model, spec, record)
         return "All of its weights are kept."
     others = f" These are new too: {', '.join(unfit)}." if unfit else ""
     return f"Its body is kept under a new head, since {reason}.{others}"
+
+
+def take_experience(model: DTQN, tensors: Tensors) -> None:
+    """What an agent's file knows of its task, besides the Q-values."""
+    model.learner.load_legality(under(LEGALITY, tensors))
+    model.scale.load_tensors(under(REWARDS, tensors))
+    model.progress.rewards_seen = model.settings.warm_up_rewards
 
 
 def _play_on(model: DTQN, spec: RunSpec, record: Record) -> None:
@@ -190,7 +209,6 @@ def _play_on(model: DTQN, spec: RunSpec, record: Record) -> None:
         model.actor.habits.inherited = model.q_net.get_buffer("habit").numpy(force=True).copy()
     if "exploration_initial_eps" not in spec.entry.given:
         model.progress.earlier_steps = max(record.steps, int(model.learning_starts))
-        model.progress.rewards_seen = model.settings.warm_up_rewards
 
 
 def _span(settings: Any) -> Any:

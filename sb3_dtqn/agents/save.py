@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import (
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.agents import layout
 from sb3_dtqn.agents.file import AgentFile
-from sb3_dtqn.agents.layout import NETWORK, STATISTICS, Record, shapes
+from sb3_dtqn.agents.layout import LEGALITY, NETWORK, REWARDS, STATISTICS, Record, shapes
 from sb3_dtqn.agents.make import ORIGINS
 from sb3_dtqn.agents.pretrained import OPTIMIZER, as_named, network_of
 from sb3_dtqn.agents.trust import foreign_modules
@@ -100,8 +100,12 @@ def write_agent(
     settings = _settings(entry, model, algo, normalize)
     packages = list(dict.fromkeys([*packages, *foreign_modules(settings)]))
     observations, n_actions = shapes(model.observation_space), Choices(model.action_space).n_columns
-    record = Record(env_id, algo, model.num_timesteps, settings, observations, n_actions, packages)
+    steps = model.num_timesteps + (model.progress.earlier_steps if algo == "dtqn" else 0)
+    record = Record(env_id, algo, steps, settings, observations, n_actions, packages)
     parts = {NETWORK: model.q_net.state_dict(), STATISTICS: layout.statistics_of(normalize)}
+    if isinstance(model, DTQN):
+        parts[LEGALITY] = model.learner.legality.state_dict() if model.learner.legality else {}
+        parts[REWARDS] = model.scale.as_tensors() if model.scale.count else {}
     content = layout.encode(record, {prefix + name: part[name] for prefix, part in parts.items() for name in part})
     with tempfile.TemporaryDirectory() as scratch, keeping_random_states():
         (draft := Path(scratch, "agent.safetensors")).write_bytes(content)
@@ -131,6 +135,11 @@ def _settings(entry: Mapping[str, Any], model: Any, algo: str, normalize: Any) -
     settings.update(network, normalize=False)
     if algo == "dtqn":  # what the model made of these, whatever a later release would
         settings.update({name: getattr(model, name) for name in _SHAPING.split()})
+        # With these, it trains on at its own pace.
+        settings.update(n_envs=model.n_envs, gradient_steps=model.gradient_steps)
+        settings["train_freq"] = [model.train_freq.frequency, model.train_freq.unit.value]
+        if isinstance(entry.get("learning_rate"), str | float):
+            settings["learning_rate"] = entry["learning_rate"]
     if normalize is not None and normalize.norm_obs:
         kept = {name: getattr(normalize, name) for name in ("clip_obs", "epsilon", "norm_obs_keys")}
         settings["normalize"] = {**kept, "norm_reward": False}

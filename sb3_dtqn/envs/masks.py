@@ -16,7 +16,7 @@ NO_MASKS = (
     "This agent masks its actions, but the environment has no method action_masks(), and no action_mask in its info "
     "or observation. Give it one, with True for each action that is legal now, or pass action_masking=False"
 )
-_KEYS = ("action_mask", "action_masks")
+MASK_KEYS = ("action_mask", "action_masks")
 
 
 class FinalMasks(UnseenWrapper):
@@ -40,7 +40,7 @@ def _flat(mask: Any) -> np.ndarray:
 
 def with_mask_of(observation: Any, info: dict[str, Any]) -> dict[str, Any]:
     """For a wrapper that is about to reshape an observation beyond recognition."""
-    own = [key for key in _KEYS if isinstance(observation, dict) and key in observation]
+    own = [key for key in MASK_KEYS if isinstance(observation, dict) and key in observation]
     return {**{key: _flat(observation[key]) for key in own}, **info}
 
 
@@ -74,7 +74,7 @@ def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
 
 def masks_in(holder: Any, choices: Choices, row: int | None = None) -> np.ndarray | None:
     """The mask in an info or an observation, or in that row of a batch of observations, if it has one that fits."""
-    for key in _KEYS if isinstance(holder, dict) else ():
+    for key in MASK_KEYS if isinstance(holder, dict) else ():
         if (mask := holder.get(key)) is not None:
             mask = _flat(mask if row is None else mask[row])
             if mask.size == choices.n_columns:
@@ -102,7 +102,7 @@ class MaskReader:
 
     def offers_any(self, observations: Any) -> bool:
         holders = observations, *self.env.unwrapped.reset_infos
-        return self.asks or any(key in holder for holder in holders if isinstance(holder, dict) for key in _KEYS)
+        return self.asks or any(key in holder for holder in holders if isinstance(holder, dict) for key in MASK_KEYS)
 
     def keep_final_masks(self) -> None:
         """Adds ``FinalMasks`` to the environments that run in this process."""
@@ -160,16 +160,11 @@ def has_masks(env: VecEnv) -> bool:
 
 
 def masks_unasked(observations: Any, choices: Choices) -> Any:
-    """For a ``predict`` that is given none."""
+    """For a ``predict`` that is given none. It gives None if there are none to be found."""
     if loop := calling_loop():
         env, infos, dones = loop
         return MaskReader(env).read(observations, infos, dones)
     for mask in with_mask_of(observations, {}).values():
         if not mask.size % choices.n_columns and np.isin(mask, (0, 1)).all():
             return mask.reshape(-1, choices.n_columns)
-    warnings.warn(
-        "This agent was trained on legal actions alone, and predict wasn't told which those are, so it may choose an "
-        "illegal one: pass action_masks=env.action_masks(), or info['action_mask']",
-        stacklevel=3,
-    )
     return None

@@ -287,6 +287,7 @@ class DTQN(Model):
 
         :param action_masks: True for each legal action, with a row for each observation. Only those are chosen. An
             agent that masks finds them by itself in the observation, and under SB3's ``evaluate_policy``.
+            Elsewhere it goes by what it has learned of them, and raises if that isn't enough.
         """
         choices = self.actor.choices
         if action_masks is None and self.action_masking:
@@ -298,6 +299,19 @@ class DTQN(Model):
         batch, vectorized = self.policy.obs_to_tensor(observation)
         with th.no_grad():
             values = self.q_net(batch).float().numpy(force=True)
-        masks = None if action_masks is None else as_masks(action_masks, len(values), choices)
+        if action_masks is not None:
+            masks = as_masks(action_masks, len(values), choices)
+        else:
+            masks = self._guess_masks(batch) if self.action_masking else None
         actions, _ = epsilon_greedy(choices, values, masks, 0 if deterministic else self.exploration_rate)
         return actions if vectorized else actions.squeeze(0), state
+
+    def _guess_masks(self, observations: Any) -> np.ndarray | None:
+        if self.learner.legality is not None:
+            return self.learner.legality.guess(observations).numpy(force=True)
+        warnings.warn(
+            "This agent has learned nothing of which actions are legal, and predict wasn't told, so it may choose an "
+            "illegal one: pass action_masks=env.action_masks(), or info['action_mask']",
+            stacklevel=3,
+        )
+        return None

@@ -13,8 +13,11 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.checks import DivergenceError
+from sb3_dtqn.envs.masks import MASK_KEYS
+from sb3_dtqn.learning import legality
 from sb3_dtqn.learning.batch import Batch, make_batch
 from sb3_dtqn.learning.codes import codes_checked
+from sb3_dtqn.learning.legality import Legality
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.metrics import Metrics
 from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
@@ -24,7 +27,7 @@ from sb3_dtqn.nets.policies import HistoryPolicy
 from sb3_dtqn.replay.trajectories import Returns, Trajectories
 from sb3_dtqn.sb3.models import begin_updates, count_as_made
 from sb3_dtqn.sb3.torch import clipped_step, has_native_bf16
-from sb3_dtqn.spaces import is_shiftable
+from sb3_dtqn.spaces import is_shiftable, parts_of
 
 GPU_READ_INTERVAL = 16  # updates; reading a result makes the CPU wait for the GPU
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
@@ -60,22 +63,36 @@ class Learner:
         self.choices = Choices(policy.action_space)
         self.windows = isinstance(policy, HistoryPolicy)
         self.takes_images = is_shiftable(policy.observation_space)
+        self.sees_masks = not parts_of(policy.observation_space).keys().isdisjoint(MASK_KEYS)
         self.n_parameters = sum(parameter.numel() for parameter in policy.q_net.parameters())
         self.bf16_pays = self.n_parameters >= _BF16_PARAMETERS and has_native_bf16(self.device)
         self.own_objective = make_objective(settings.loss, settings.value_range, settings.n_bins)
         self.switch = LossSwitch() if settings.loss == "auto" else None
         self.switches: list[dict[str, Any]] = []  # the step, new loss and reason of each so far
         self.usual_error = 0.0  # a running mean of the TD errors
+        self.legality: Legality | None = None  # made at the first update, if predict may need it
         self.metrics = Metrics()
         self.unread: list[_Result] = []
         self.losses: list[float] = []
 
     def get_state(self) -> dict[str, Any]:
-        return {"loss_switch": self.switch, "loss_switches": self.switches, "usual_error": self.usual_error}
+        weights = {} if self.legality is None else self.legality.state_dict()
+        return {
+            "loss_switch": self.switch,
+            "loss_switches": self.switches,
+            "usual_error": self.usual_error,
+            "legality_weights": {name: tensor.numpy(force=True) for name, tensor in weights.items()},
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.switch, self.switches = state["loss_switch"] or self.switch, list(state["loss_switches"])
         self.usual_error = state["usual_error"]
+        self.load_legality({name: th.from_numpy(array) for name, array in state["legality_weights"].items()})
+
+    def load_legality(self, weights: dict[str, th.Tensor]) -> None:
+        if weights:
+            self.legality = Legality(self.policy)
+            self.legality.load_state_dict(weights)
 
     @property
     def can_switch_loss(self) -> bool:
@@ -113,6 +130,9 @@ class Learner:
             with codes_checked(self.policy, trajectories):
                 loss, grad_norm = self.update(batch)
                 td_errors, metrics = self.metrics.measure(self.policy.q_net, batch, loss, self.objective.bounds)
+            if batch.masks is not None and not self.sees_masks and self.metrics.updates % legality.INTERVAL == 1:
+                self.legality = self.legality or Legality(self.policy)
+                self.legality.update(batch, loss.values)
             metrics["grad_norm"] = grad_norm
             gaps = loss.gaps[:, -1].sum(dim=-1)  # of the steps that were drawn
             self.unread.append(_Result(td_errors, gaps, metrics, trajectories.indices, returns, self.objective))

@@ -9,10 +9,11 @@ import torch as th
 from torch.nn import functional as F
 
 from sb3_dtqn.checks import check_count
-from sb3_dtqn.migrations.models import SQUASHED
+from sb3_dtqn.migrations.models import SQUASHED, is_unpadded
 from sb3_dtqn.nets.heads import Head, Histogram
 
 _BLUR = 0.75  # bins; the standard deviation of the Gaussian around a target
+_MARGIN = 3  # bins beyond each end of a given range, which hold the blur of a target at that end
 _KNEE = 3.0  # squashing leaves values below about this as they are
 _SQUASHED_LIMIT = 18.0  # a value of about 600
 
@@ -54,6 +55,23 @@ class HLGauss(Histogram, Objective):
     @property
     def bounds(self) -> tuple[float, float]:
         return self.low, self.high
+
+
+class PaddedHLGauss(HLGauss):
+    """A ``value_range`` that the user gives. Without a margin, a target near an end would be learned further in."""
+
+    @classmethod
+    def around(cls, low: float, high: float, n_bins: int) -> "PaddedHLGauss":
+        margin = _MARGIN * (high - low) / n_bins
+        return cls(low - margin, high + margin, n_bins + 2 * _MARGIN)
+
+    def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        return super().losses(outputs, targets.clamp(*self.bounds))
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        margin = _MARGIN * (self.high - self.low) / self.n_bins
+        return round(self.low + margin, 12), round(self.high - margin, 12)
 
 
 class _Squashing(HLGauss):
@@ -111,10 +129,12 @@ def make_objective(loss: str | Objective, value_range: Any = None, n_bins: Any =
     check_count("n_bins", n_bins, minimum=2)
     if isinstance(value_range, str) and value_range in _AUTOMATIC:
         return _AUTOMATIC[value_range](-_SQUASHED_LIMIT, _SQUASHED_LIMIT, n_bins)
+    if is_unpadded(value_range):
+        return HLGauss(value_range[0], value_range[1], n_bins)
     ends = np.asarray(value_range)
     if ends.shape != (2,) or ends.dtype.kind not in "iuf" or not -inf < ends[0] < ends[1] < inf:
         raise ValueError(
             "loss='hl_gauss' needs value_range=(lowest, highest), wide enough for every discounted return: "
             f"(-10, 10) suits clipped Atari rewards, and 'auto' any. It got {value_range}"
         )
-    return HLGauss(value_range[0], value_range[1], n_bins)
+    return PaddedHLGauss.around(value_range[0], value_range[1], n_bins)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
+import torch as th
 
 KEPT = 4  # a size must be reached this often before it counts in full, so that a freak reward sets no unit
 _LARGEST_REWARD = 100  # units, so that a rare prize among tiny costs fits the histogram
@@ -32,6 +33,14 @@ class RewardScale:
 
     def set_state(self, state: dict[str, Any]) -> None:
         vars(self).update(state["reward_sizes"])
+
+    def as_tensors(self) -> dict[str, th.Tensor]:
+        """For an agent's file."""
+        return {name: th.tensor(value, dtype=th.float64) for name, value in asdict(self).items()}
+
+    def load_tensors(self, tensors: dict[str, th.Tensor]) -> None:
+        for name in tensors.keys() & vars(self).keys():
+            setattr(self, name, type(getattr(self, name))(tensors[name].tolist()))
 
     def start(self, n_envs: int) -> None:
         """For fresh episodes in all environments."""

@@ -5,15 +5,27 @@ from pkgutil import resolve_name
 from typing import Any
 
 SQUASHED = "squashed"  # the ``value_range`` of a network that was trained under format 1's "auto"
+UNPADDED = "unpadded"  # follows the two ends of a ``value_range`` whose bins stop there, as they did before format 3
+
+
+def is_unpadded(value_range: Any) -> bool:
+    return isinstance(value_range, list | tuple) and len(value_range) == 3 and value_range[2] == UNPADDED
 
 
 def upgrade_agent_settings(settings: dict[str, Any], version: int) -> dict[str, Any]:
-    return {**settings, "value_range": SQUASHED} if version < 2 and settings.get("value_range") == "auto" else settings
+    value_range = settings.get("value_range")
+    if version < 2 and value_range == "auto":
+        return {**settings, "value_range": SQUASHED}
+    if version < 3 and isinstance(value_range, list):
+        return {**settings, "value_range": [*value_range, UNPADDED]}
+    return settings
 
 
 def own_value_range(asked: Any, stored: Any) -> Any:
-    """Asking for "auto" doesn't change what a stored network's outputs stand for."""
-    return SQUASHED if isinstance(asked, str) and (asked, stored) == ("auto", SQUASHED) else asked
+    """Asking for the range that a stored network was trained with doesn't change what its outputs stand for."""
+    if isinstance(asked, str):
+        return SQUASHED if (asked, stored) == ("auto", SQUASHED) else asked
+    return stored if is_unpadded(stored) and asked is not None and list(asked) == list(stored[:2]) else asked
 
 
 def upgrade_policy_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,8 +39,11 @@ def upgrade_policy_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def upgrade_model(model: dict[str, Any]) -> None:
     """Changes the attributes of a ``DTQN`` that has just been loaded."""
     model["policy_kwargs"] = upgrade_policy_arguments(model["policy_kwargs"])
-    if type(model["policy_kwargs"].get("head")).__name__ == "SquashedHLGauss":
+    head = model["policy_kwargs"].get("head")
+    if type(head).__name__ == "SquashedHLGauss":
         model["value_range"] = own_value_range(model["value_range"], SQUASHED)
+    elif type(head).__name__ == "HLGauss":
+        model["value_range"] = own_value_range(model["value_range"], (head.low, head.high, UNPADDED))
     if model["format_version"] < 2:
         _upgrade_from_format_1(model)
     if model["format_version"] < 3:

@@ -79,13 +79,14 @@ class QPolicy(DQNPolicy):
         )
         accept_compiled_names(self)
 
-    def make_q_net(self) -> QNetwork:
+    def make_q_net(self, plain: bool = False) -> QNetwork:
+        """:param plain: with one output for each action, whatever head the policy has"""
         arguments = network_arguments(self)
         widths = [arguments["features_dim"], *arguments["net_arch"], Choices(self.action_space).n_columns]
         check_weights(f"net_arch={arguments['net_arch']} with {widths[-1]} actions", dense_weights(widths))
-        return (PickingNetwork if "picks" in self.head_kwargs else self.network)(**arguments, **self.head_kwargs).to(
-            self.device
-        )
+        head = {name: value for name, value in self.head_kwargs.items() if name == "picks" or not plain}
+        network = PickingNetwork if "picks" in head else self.network
+        return network(**arguments, **head).to(self.device)
 
     def set_training_mode(self, mode: bool) -> None:
         # SB3 asks at every step, and Module.train takes a tenth as long as a small network's forward pass.
