@@ -63,3 +63,115 @@ def is_solved(seed):
     model = make_agent(lambda: Solvable(seed), seed=seed, device="cpu").learn(problem.steps)
     firsts = np.array([problem.show(situation) for situation in range(len(problem.best))])
     return np.array_equal(model.predict(firsts, deterministic=True)[0], problem.best)
+
+
+class Lanes(gym.Env):
+    """Up to 20 decisions, each in one of a few lanes, with chance, loops, disasters and a time limit.
+
+    Its tables give the discounted return of any policy exactly. A state is ``stage * lanes + lane``.
+    """
+
+    GAMMA = 0.99
+
+    def __init__(self, seed):
+        draw = np.random.default_rng([seed, 1])
+        self.depth, self.lanes, n_actions = (int(draw.integers(*ends)) for ends in [(2, 21), (2, 4), (2, 5)])
+        self.slip, self.noise = draw.choice([0, 0.1, 0.3]), draw.choice([0, 0.3])
+        self.unit, self.form = 10 ** draw.uniform(-2, 2), str(draw.choice(["number", "pair", "vector"]))
+        self.limit, self.steps = int(self.depth * draw.uniform(1.2, 3)) + 1, 5_000 + 1_000 * self.depth
+        self.end = n_states = self.depth * self.lanes
+        stages, shape = np.arange(n_states)[:, None] // self.lanes, (n_states, n_actions)
+
+        # Most actions lead on. The others stay or go back, at a cost. Either may slip into any lane.
+        loops = (draw.random(shape) < 0.15) & (np.arange(n_actions) != draw.integers(n_actions, size=(n_states, 1)))
+        next_stages = np.where(loops, np.maximum(stages - draw.integers(2, size=shape), 0), stages + 1)
+        lanes = (1 - self.slip) * np.eye(self.lanes)[draw.integers(self.lanes, size=shape)] + self.slip / self.lanes
+        chances = np.eye(self.depth + 1)[next_stages][..., None] * lanes[..., None, :]
+        self.chances = chances.reshape(*shape, -1)  # (states, actions, next states); from `end` on they are terminal
+        paid = (stages == self.depth - 1) | (draw.random() < 0.5)  # at every step, or only at the last
+        self.rewards = np.where(loops, -0.1, paid * draw.uniform(0.1, 1, shape))
+
+        # Beside the best path lie disasters, and a way out that pays at once but less.
+        for kind in draw.choice(["costly", "fatal", "way out"], 4, p=[0.5, 0.25, 0.25]):
+            values = self.best_values()
+            state = draw.choice(self.path(values.argmax(axis=1)))
+            action = draw.choice(np.delete(np.arange(n_actions), values[state].argmax()))
+            self.rewards[state, action] = 0.6 * values[state].max() if kind == "way out" else -draw.uniform(2, 10)
+            if kind != "costly":
+                self.chances[state, action] = np.arange(self.chances.shape[-1]) == self.end
+
+        self.action_space = gym.spaces.Discrete(n_actions)
+        self.observation_space = {
+            "number": gym.spaces.Discrete(n_states + self.lanes),
+            "pair": gym.spaces.MultiDiscrete([self.depth + 1, self.lanes]),
+            "vector": gym.spaces.Box(0, 20, (2,)),
+        }[self.form]
+
+    def __repr__(self):
+        return (
+            f"{self.depth} decisions, {self.lanes} lanes, {self.action_space.n} actions, slip {self.slip}, "
+            f"noise {self.noise}, shown as a {self.form}"
+        )
+
+    def values(self, policy):
+        """The Q-values (states, actions) of always following a policy, which is an action for each state."""
+        onward, taken = self.GAMMA * self.chances[..., : self.end], (np.arange(self.end), policy)
+        return self.rewards + onward @ np.linalg.solve(np.eye(self.end) - onward[taken], self.rewards[taken])
+
+    def best_values(self):
+        """By policy iteration."""
+        values = self.values(np.zeros(self.end, int))
+        while not np.allclose(better := self.values(values.argmax(axis=1)), values, rtol=0, atol=1e-12):
+            values = better
+        return values
+
+    def path(self, policy):
+        """The states that a policy passes if it never slips."""
+        states = [0]
+        while (state := self.chances[states[-1], policy[states[-1]]].argmax()) < self.end and state not in states:
+            states.append(state)
+        return states
+
+    def show(self, state):
+        if self.form == "number":
+            return int(state)
+        return np.array(divmod(state, self.lanes), self.observation_space.dtype)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.time = 0
+        return self.show(0), {}
+
+    def step(self, action):
+        reward = self.rewards[self.state, action]
+        reward *= 1 + self.noise * self.np_random.normal()
+        chances = self.chances[self.state, action].cumsum()
+        self.state, self.time = int(chances.searchsorted(self.np_random.random() * chances[-1], "right")), self.time + 1
+        return self.show(self.state), self.unit * reward, self.state >= self.end, self.time == self.limit, {}
+
+    def loss(self, model):
+        """The share of the best return that the model's greedy play loses."""
+        policy = model.predict(np.array([self.show(state) for state in range(self.end)]), deterministic=True)[0]
+        best = self.best_values()[0].max()
+        return (best - self.values(policy)[0, policy[0]]) / abs(best)
+
+
+def log_random_play(model, env, steps, seed=0):
+    """Adds so many random steps to the replay buffer of a model that has one environment."""
+    observation, _ = env.reset(seed=seed)
+    for action in np.random.default_rng(seed).integers(env.action_space.n, size=steps):
+        following, reward, terminated, truncated, info = env.step(action)
+        info = {**info, "TimeLimit.truncated": truncated and not terminated}
+        model.replay_buffer.add(observation, following, action, reward, terminated or truncated, [info])
+        observation = env.reset()[0] if terminated or truncated else following
+
+
+def loss_on_lanes(seed, from_log=False, **settings):
+    """What the default agent loses of the best return. From a log, it gets as many steps and updates as in play."""
+    problem = Lanes(seed)
+    if not from_log:
+        return problem.loss(make_agent(lambda: Lanes(seed), seed=seed, device="cpu", **settings).learn(problem.steps))
+    model = make_agent(problem, seed=seed, device="cpu", **settings)
+    log_random_play(model, problem, problem.steps, seed)
+    model.train(problem.steps // 8)
+    return problem.loss(model)
