@@ -1,4 +1,4 @@
-"""Steps a second of the whole training loop, beside the pixel recipe of one fixed commit, stock DQN and the emulator.
+"""Steps a second of the whole training loop, beside the sprite recipe of one fixed commit, stock DQN and the emulator.
 
 Run it in a clone, on an idle machine. Every agent has the same cores, epsilon 0.01, and four transitions that get a
 loss for each step. Each lives in its own process, and they take turns, so that a ratio compares neighbouring seconds.
@@ -31,7 +31,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sb3_dtqn
 
-PEER, WARM_UP, STEPS = "91b4e64", 2_000, 64
+PEER, WARM_UP, STEPS = "43bce1c", 2_000, 256
 GAMES = ["Asteroids", "Breakout", "SpaceInvaders"]
 NETWORKS = dict(conv="Conv", vit="ViT", projection="Projection", dcqn="DCQN")
 ROWS: dict[str, dict[str, Any]] = {

@@ -89,7 +89,8 @@ class Lanes(gym.Env):
         chances = np.eye(self.depth + 1)[next_stages][..., None] * lanes[..., None, :]
         self.chances = chances.reshape(*shape, -1)  # (states, actions, next states); from `end` on they are terminal
         paid = (stages == self.depth - 1) | (draw.random() < 0.5)  # at every step, or only at the last
-        self.rewards = np.where(loops, -0.1, paid * draw.uniform(0.1, 1, shape))
+        costs = 0.1 + (next_stages < stages) * paid[0]  # so that going round in circles never pays
+        self.rewards = np.where(loops, -costs, paid * draw.uniform(0.1, 1, shape))
 
         # Beside the best path lie disasters, and a way out that pays at once but less.
         for kind in draw.choice(["costly", "fatal", "way out"], 4, p=[0.5, 0.25, 0.25]):
@@ -107,7 +108,7 @@ class Lanes(gym.Env):
             "vector": gym.spaces.Box(0, 20, (2,)),
         }[self.form]
 
-    def __repr__(self):
+    def __str__(self):
         return (
             f"{self.depth} decisions, {self.lanes} lanes, {self.action_space.n} actions, slip {self.slip}, "
             f"noise {self.noise}, shown as a {self.form}"

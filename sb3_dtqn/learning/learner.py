@@ -16,7 +16,7 @@ from sb3_dtqn.checks import DivergenceError
 from sb3_dtqn.envs.masks import MASK_KEYS
 from sb3_dtqn.learning import legality
 from sb3_dtqn.learning.batch import Batch, make_batch
-from sb3_dtqn.learning.codes import codes_checked
+from sb3_dtqn.learning.host import codes_checked, cut_padding
 from sb3_dtqn.learning.legality import Legality
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.metrics import Metrics
@@ -31,6 +31,7 @@ from sb3_dtqn.spaces import is_shiftable, parts_of
 
 GPU_READ_INTERVAL = 16  # updates; reading a result makes the CPU wait for the GPU
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
+_COMPILED_ROWS = 16  # lists are cut to a multiple of this, since each length is compiled anew
 _ERROR_RATE = 0.05
 _TOLERANCE = 1.0  # usual errors
 _BF16_PARAMETERS = 250_000  # a smaller network spends more on converting to bfloat16 than it gains
@@ -126,6 +127,7 @@ class Learner:
         shift = self.settings.random_shift if self.takes_images else None
         for _ in range(gradient_steps):
             trajectories, returns = sample()
+            trajectories = cut_padding(self.policy, trajectories, _COMPILED_ROWS if self.settings.compile else 1)
             batch = make_batch(trajectories, returns, self.choices, self.device, shift, self.windows)
             with codes_checked(self.policy, trajectories):
                 loss, grad_norm = self.update(batch)

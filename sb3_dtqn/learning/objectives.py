@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.migrations.models import SQUASHED, is_unpadded
 from sb3_dtqn.nets.heads import Head, Histogram
+from sb3_dtqn.sb3.torch import constant
 
 _BLUR = 0.75  # bins; the standard deviation of the Gaussian around a target
 _MARGIN = 3  # bins beyond each end of a given range, which hold the blur of a target at that end
@@ -95,18 +96,22 @@ class WideHLGauss(_Squashing):
     """``value_range="auto"``. The mean is over the bins' own values, so a rare large reward counts in full."""
 
     def values(self, outputs: th.Tensor) -> th.Tensor:
-        centres = self.centres(outputs.device) / _KNEE
+        prior, bin_values = self._constants(outputs.device)
+        return ((outputs + prior).softmax(dim=-1) * bin_values).sum(dim=-1)
+
+    def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        return super().losses(outputs + self._constants(outputs.device)[0], targets)
+
+    @constant
+    def _constants(self, device: th.device) -> tuple[th.Tensor, th.Tensor]:
+        """What is added to each bin's logit, and the value that the bin stands for."""
+        centres = self.centres(device)
+        # Far bins start nearly empty, since a trace of weight there would drown the gaps between actions.
+        prior = -2 / _KNEE * centres.abs()
         # Blurring a target and rounding it to a bin each multiply the mean of sinh by a constant.
         width = (self.high - self.low) / self.n_bins / _KNEE
         inflation = exp((_BLUR * width) ** 2 / 2) * sinh(width / 2) / (width / 2)
-        return (self._with_prior(outputs).softmax(dim=-1) * (_KNEE / inflation * centres.sinh())).sum(dim=-1)
-
-    def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        return super().losses(self._with_prior(outputs), targets)
-
-    def _with_prior(self, outputs: th.Tensor) -> th.Tensor:
-        """Far bins start nearly empty, since a trace of weight there would drown the gaps between actions."""
-        return outputs - 2 / _KNEE * self.centres(outputs.device).abs()
+        return prior, _KNEE / inflation * (centres / _KNEE).sinh()
 
 
 class SquashedHLGauss(_Squashing):

@@ -1,6 +1,7 @@
 """The gated transformer block (appendix C of the paper)."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch as th
 from torch import nn
@@ -115,10 +116,10 @@ class GatedBlock(nn.Module):
         self.ff_gate = GATES[gate](width, dropout)
         self.out_norm = nn.LayerNorm(width)
 
-    def forward(self, x: th.Tensor, bias: th.Tensor | None = None, *places: th.Tensor) -> th.Tensor:
-        """``bias`` is added to the attention's logits. The attention says what shape it and any ``places`` have."""
+    def forward(self, x: th.Tensor, context: Any = None) -> th.Tensor:
+        """``context`` goes to the attention. It is a bias for the logits, or the ``Scene`` of tokens with places."""
         if self.attends:
-            gathered = self.attention(self.attention_norm(x), bias, *places)
-            x = self.attention_gate(x[:, : gathered.shape[1]] if places else x, gathered)
+            gathered = self.attention(self.attention_norm(x), context)
+            x = self.attention_gate(x[:, : gathered.shape[1]] if isinstance(context, tuple) else x, gathered)
         x = self.ff_gate(x, self.ff(self.ff_norm(x)))
         return self.out_norm(x)

@@ -6,6 +6,7 @@ from math import inf
 import torch as th
 
 from sb3_dtqn.checks import check_count, check_number
+from sb3_dtqn.sb3.torch import constant
 
 
 class Head:
@@ -41,9 +42,11 @@ class Histogram(Head):
     def n_outputs(self) -> int:
         return self.n_bins
 
+    @constant
     def edges(self, device: th.device) -> th.Tensor:
         return th.linspace(self.low, self.high, self.n_bins + 1, device=device)
 
+    @constant
     def centres(self, device: th.device) -> th.Tensor:
         half = (self.high - self.low) / self.n_bins / 2
         return th.linspace(self.low + half, self.high - half, self.n_bins, device=device)

@@ -104,7 +104,8 @@ class QHeadNetwork(QNetwork):
         outputs = super().forward(obs).float().unflatten(-1, (-1, self.head.n_outputs))
         if self.mixing is not None:
             with th.autocast(outputs.device.type, enabled=False):  # bfloat16 would round small advantages away
-                return self.mixing @ outputs
+                mixed = self.mixing @ outputs.transpose(0, -2).flatten(1)  # one product, not one for each sample
+            return mixed.unflatten(1, outputs.transpose(0, -2).shape[1:]).transpose(0, -2)
         if not self.dueling:
             return outputs
         value, advantages = outputs.split([1, outputs.shape[-2] - 1], dim=-2)

@@ -1,10 +1,12 @@
 """Attention between things that have a place, which knows where each is relative to the others."""
 
+from typing import NamedTuple
+
 import torch as th
 from torch import nn
 
 from sb3_dtqn.nets.readouts import hiding
-from sb3_dtqn.sb3.torch import short_softmax
+from sb3_dtqn.sb3.torch import has_free_shapes, short_softmax
 
 # In the unit of the places, which suits pixels. The heads take these windows in turn, and then learn their own.
 _WINDOWS = ((8, 8), (8, 64), (32, 32), (200, 200))
@@ -14,10 +16,12 @@ _KEY_SIZE = 16
 _ITSELF = -1e4  # a token attends to itself only if it is alone, and even then never to padding
 
 
-def leading_bias(valid: th.Tensor, n_attending: int | None) -> th.Tensor:
-    """What lets the first tokens each attend to all the others: (batch, tokens) -> (batch, attending, 1, tokens)."""
-    order = th.arange(valid.shape[1], device=valid.device)
-    return hiding(valid, th.float32)[:, None, None] + _ITSELF * (order[:n_attending, None, None] == order)
+class Scene(NamedTuple):
+    """Where the tokens are. Only the first ``attending`` attend, to all that are present; with None, all do."""
+
+    places: th.Tensor  # (batch, tokens, axes)
+    present: th.Tensor  # (batch, tokens)
+    attending: int | None = None
 
 
 class RelativeAttention(nn.Module):
@@ -36,30 +40,46 @@ class RelativeAttention(nn.Module):
         self.scales: th.Tensor  # (axes, axes * scales)
         self.register_buffer("scales", th.block_diag(*[1 / th.tensor(_SCALES)] * axes), persistent=False)
 
-    def attend(self, x: th.Tensor, bias: th.Tensor, places: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    def attend(self, x: th.Tensor, scene: Scene) -> tuple[th.Tensor, th.Tensor]:
         """The weights (batch, attending, heads, tokens), and the keys (batch, tokens, size) that they weigh.
 
         Up to a term that the softmax ignores, a window's ``-(p - q)² / 2s²`` is ``p · q / s² - p² / 2s²``.
         So it is two more columns of the dot product for each axis, and nothing is computed for each pair.
         """
-        n = bias.shape[1]
+        places, present, n = scene
         queries = self.query(x[:, :n]).unflatten(-1, (self.heads, -1)) * _KEY_SIZE**-0.5
-        sharpness = (-2 * _WINDOW_PACE * self.log_windows).exp()
+        sharpness = self._sharpness()
         pulls = places[:, :n, None] * sharpness
         queries = th.cat([queries, pulls, (-0.5 * sharpness).expand_as(pulls)], dim=-1)
         keys = th.cat([self.key(x), places, places * places], dim=-1)
         logits = queries.flatten(1, 2).bmm(keys.mT).unflatten(1, (-1, self.heads))
+        order = th.arange(present.shape[1], device=present.device)
+        bias = hiding(present, th.float32)[:, None, None] + _ITSELF * (order[:n, None, None] == order)
         return short_softmax(logits + bias), keys
 
-    def forward(self, x: th.Tensor, bias: th.Tensor, places: th.Tensor) -> th.Tensor:
-        """(batch, tokens, width) -> (batch, attending, width)
+    def mix(self, x: th.Tensor, scene: Scene) -> th.Tensor:
+        """What each head has gathered, and from where: (batch, attending, heads * size)."""
+        weights, keys = self.attend(x, scene)
+        mixed = weights.flatten(1, 2).bmm(keys).unflatten(1, (-1, self.heads))
+        values, looked_at, _ = mixed.split([_KEY_SIZE, self.axes, self.axes], dim=-1)
+        offsets = (looked_at - scene.places[:, : scene.attending, None]) @ self.scales
+        return th.cat([values, offsets.tanh(), (1 + offsets * offsets).reciprocal()], dim=-1).flatten(2)
 
-        :param bias: from ``leading_bias``
-        :param places: (batch, tokens, axes)
-        """
+    def mix_on_cpu(self, x: th.Tensor, scene: Scene) -> th.Tensor:
+        """The same for all tokens that are present, and faster."""
+        from sb3_dtqn.nets.relative_kernel import Mix  # numba takes a second to import
+
+        queries, scales = self.query(x[:, : scene.attending].contiguous()), self.scales[0, : len(_SCALES)]
+        return Mix.apply(queries, self.key(x), scene.places, scene.present, self._sharpness(), scales)
+
+    def _sharpness(self) -> th.Tensor:
+        """One over the square of each window's size, (heads, axes)."""
+        return (-2 * _WINDOW_PACE * self.log_windows).exp()
+
+    def forward(self, x: th.Tensor, scene: Scene) -> th.Tensor:
+        """(batch, tokens, width) -> (batch, attending, width)"""
+        fixed_places = not scene.places.requires_grad and scene.places.dtype == th.float32
+        mix = self.mix_on_cpu if has_free_shapes(x) and fixed_places else self.mix
         with th.autocast(x.device.type, enabled=False):  # the window's large terms cancel, which needs float32
-            weights, keys = self.attend(x.float(), bias, places)
-            mixed = weights.flatten(1, 2).bmm(keys).unflatten(1, (-1, self.heads))
-            values, looked_at, _ = mixed.split([_KEY_SIZE, self.axes, self.axes], dim=-1)
-            offsets = (looked_at - places[:, : bias.shape[1], None]) @ self.scales
-        return self.out(th.cat([values, offsets.tanh(), (1 + offsets * offsets).reciprocal()], dim=-1).flatten(2))
+            mixed = mix(x.float(), scene)
+        return self.out(mixed)

@@ -12,7 +12,7 @@ from torch import nn
 
 from sb3_dtqn.nets.limits import check_weights, dense_weights
 from sb3_dtqn.nets.scaling import NumberOptions, Standardised, needs_standardising
-from sb3_dtqn.nets.tokens import Tokenizer, Tokens, check_batch
+from sb3_dtqn.nets.tokens import Tokenizer, Tokens, check_batch, rows_in_use
 from sb3_dtqn.sb3.torch import has_free_shapes
 from sb3_dtqn.spaces import ListSpace, as_box, has_axes, is_numeric, is_sb3_image
 from sb3_dtqn.typed import Flag, Natural
@@ -60,7 +60,7 @@ class RowTokenizer(Tokenizer):
             self.register_buffer("decays", -1 / th.tensor(_ORDER_SCALES), persistent=False)
 
     def forward(self, rows: th.Tensor) -> Tokens:
-        check_batch(rows, self.shape)
+        check_batch(rows, (rows.shape[1], self.shape[1]) if self.flagged else self.shape)  # a list may come cut
         if self.flagged:
             rows, present = rows[..., :-1], rows[..., -1] > 0
         elif self.padding is not None:
@@ -80,6 +80,11 @@ class RowTokenizer(Tokenizer):
             tokens = tokens + (from_ends[..., None] * self.decays).exp().flatten(-2) @ self.order
         summary = (count / (count + 8.0)) if self.as_list else None  # which pooling would lose
         return Tokens(tokens, present, self._places(rows) if self.n_axes else None, summary)
+
+    def cut_padding(self, observations: np.ndarray, step: int) -> np.ndarray:
+        if not self.flagged:
+            return observations
+        return np.ascontiguousarray(observations[:, : rows_in_use(observations[..., -1] > 0, step)])
 
     def _places(self, rows: th.Tensor) -> th.Tensor:
         """All axes share one unit, so that distances keep their proportions."""

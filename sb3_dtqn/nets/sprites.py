@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from torch import nn
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 
 from sb3_dtqn import spaces as columns
 from sb3_dtqn.nets.settings import Layers, warn_if_idle
-from sb3_dtqn.nets.tokens import Tokenizer, Tokens
+from sb3_dtqn.nets.tokens import Tokenizer, Tokens, rows_in_use
 from sb3_dtqn.nets.transformer import Transformer
 from sb3_dtqn.sb3.torch import has_free_shapes
 from sb3_dtqn.spaces import COLOUR, HEIGHT, LEFT, N_COLOURS, N_COLUMNS, N_PRESSED, RANK, TOP, WIDTH, as_box, is_sprites
@@ -30,6 +31,12 @@ _SCALING = {
     (columns.AGE,): (2, 2, 1),
     tuple(range(columns.PICTURE, N_COLUMNS)): (50, 70, 0),
 }
+
+
+def _sorting_keys(table: Any) -> Any:
+    """(batch, sprites), for an array or a tensor. The place breaks ties of rank, and padding comes last."""
+    sprites = table[:, :-1]
+    return (sprites[..., RANK] * 256 + sprites[..., TOP]) * 256 + sprites[..., LEFT] + (sprites[..., WIDTH] <= 0) * 1e9
 
 
 class SpriteTokenizer(Tokenizer):
@@ -54,14 +61,20 @@ class SpriteTokenizer(Tokenizer):
         scaling = th.tensor([by_column[column] for column in range(N_COLUMNS)]).T.contiguous()
         self.register_buffer("scaling", scaling, persistent=False)
 
+    def cut_padding(self, observations: np.ndarray, step: int) -> np.ndarray:
+        rows = rows_in_use(observations[:, :-1, WIDTH] > 0, step)
+        return np.concatenate([observations[:, :rows], observations[:, -1:]], axis=1)
+
     @staticmethod
     def ranked(table: th.Tensor) -> th.Tensor:
         """(batch, rows, columns) -> the sprites' rows by rank, and then padding."""
-        present = table[:, :-1, WIDTH] > 0
-        keys = (table[:, :-1, RANK] * 256 + table[:, :-1, TOP]) * 256 + table[:, :-1, LEFT]  # the place breaks ties
-        order = th.where(present, keys, th.inf).argsort(dim=1)
-        if has_free_shapes(table):
-            order = order[:, : max(int(present.sum(dim=1).max()), 1)]
+        if has_free_shapes(table):  # NumPy sorts short rows several times as fast
+            array = table.detach().numpy()
+            keys = _sorting_keys(array)
+            n_sprites = max(int((array[:, :-1, WIDTH] > 0).sum(axis=1).max()), 1)
+            order = th.from_numpy(keys.argsort(axis=1)[:, :n_sprites])
+        else:
+            order = _sorting_keys(table).argsort(dim=1)
         rows = order + table.shape[1] * th.arange(table.shape[0], device=table.device)[:, None]
         return F.embedding(rows, table.flatten(0, 1))  # which copies whole rows, where indexing goes by element
 

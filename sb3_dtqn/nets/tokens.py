@@ -3,6 +3,7 @@
 from math import prod
 from typing import Annotated, Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from pydantic import Field
@@ -51,6 +52,10 @@ class Tokenizer(nn.Module):
     def describe(cls, space: spaces.Space, options: Any) -> str:
         return str(space)
 
+    def cut_padding(self, observations: np.ndarray, step: int) -> np.ndarray:
+        """A batch on the host, without the rows that are padding in all of it. It keeps a multiple of ``step`` rows."""
+        return observations
+
     @property
     def n_tokens(self) -> int:
         return prod(self.layout)
@@ -62,3 +67,9 @@ def check_batch(values: th.Tensor, shape: tuple[int, ...]) -> None:
             f"This extractor was built for observations of shape {shape}, but got a batch of shape "
             f"{tuple(values.shape)}: put the batch first, and the other axes in that order"
         )
+
+
+def rows_in_use(present: np.ndarray, step: int) -> int:
+    """How many of the first rows hold all that is present (batch, rows), rounded up to a multiple of ``step``."""
+    longest = int(np.flatnonzero(present.any(axis=0)).max(initial=0)) + 1
+    return min(-(-longest // step) * step, present.shape[1])

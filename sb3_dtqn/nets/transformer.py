@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from sb3_dtqn.migrations.models import rename_weights
 from sb3_dtqn.nets.block import GatedBlock, SelfAttention
 from sb3_dtqn.nets.readouts import ByPart, hiding, make_dense, make_readout
-from sb3_dtqn.nets.relative import RelativeAttention, leading_bias
+from sb3_dtqn.nets.relative import RelativeAttention, Scene
 from sb3_dtqn.nets.settings import Blocks, Layers, resolve
 from sb3_dtqn.nets.tokens import Tokenizer, Tokens
 from sb3_dtqn.sb3.torch import accept_compiled_names
@@ -110,7 +110,7 @@ class Transformer(BaseFeaturesExtractor):
         # Only the first `attending` tokens go on. The first block lets them attend to the rest too.
         assert present is not None
         for block in self.blocks:
-            tokens = block(tokens, leading_bias(present, self.attending), places)
+            tokens = block(tokens, Scene(places, present, self.attending))
             present, places = present[:, : self.attending], places[:, : self.attending]
         return tokens, present[:, : self.attending]
 

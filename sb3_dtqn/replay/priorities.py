@@ -36,6 +36,7 @@ class Priorities:
         """Slots, and the probability that each had."""
         totals = self.sums.cumsum()
         blocks = np.searchsorted(totals, np.random.random(n) * totals[-1], side="right")
-        within = self.values[blocks].astype(np.float64).cumsum(axis=1)
+        hit, rows = np.unique(blocks, return_inverse=True)  # in a buffer that is still small, many are the same
+        within = self.values[hit].cumsum(axis=1, dtype=np.float64)[rows]
         places = (within <= np.random.random((n, 1)) * within[:, -1:]).sum(axis=1)
         return blocks * self.block + places, self.values[blocks, places] / totals[-1]

@@ -1,9 +1,15 @@
 """What PyTorch can do, but offers no public call for."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, wraps
 from math import inf, isfinite
+from typing import Any, TypeVar
 
 import torch as th
 from torch.nn import functional as F
+
+Made = TypeVar("Made")
 
 _LANES = 16  # the floats in the widest vector register
 
@@ -54,7 +60,32 @@ def fused_step(optimizer: th.optim.Optimizer, divisor: th.Tensor, skip: th.Tenso
 
 def has_free_shapes(tensor: th.Tensor) -> bool:
     """Whether a shape may depend on values. A GPU would have to be waited for, and a traced graph has one size."""
-    return tensor.is_cpu and not (th.compiler.is_compiling() or th.jit.is_tracing())
+    return tensor.is_cpu and not _is_traced()
+
+
+def constant(make: Callable[[Any, th.device], Made]) -> Callable[[Any, th.device], Made]:
+    """For a frozen object's method that makes the same tensors each time. A traced graph folds them by itself."""
+    remembered = lru_cache(maxsize=64)(th.inference_mode(False)(make))
+
+    @wraps(make)
+    def get(owner: Any, device: th.device) -> Made:
+        return make(owner, device) if _is_traced() else remembered(owner, device)
+
+    return get
+
+
+def _is_traced() -> bool:
+    return th.compiler.is_compiling() or th.jit.is_tracing()
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    threads = th.get_num_threads()
+    th.set_num_threads(1)
+    try:
+        yield
+    finally:
+        th.set_num_threads(threads)
 
 
 def all_modules(root: th.nn.Module) -> list[th.nn.Module]:
