@@ -93,6 +93,13 @@ def _train_flags(train: Parser) -> None:
     _add_training_flags(train)
     _add_time_flags(train)
     add = train.add_argument
+    add(
+        "--vec-env",
+        choices=("auto", "dummy", "subproc", "ale"),
+        default="auto",
+        help="'auto' steps in workers where that pays, 'dummy' in this process, 'subproc' in a process for each, "
+        "and 'ale' on ale-py's threads",
+    )
     add("--save-freq", type=int, default=SAVE_FREQ, help="steps between checkpoints (default: %(default)s; -1: none)")
     add("--log-interval", type=int, default=40, help="episodes or lives between logs (default: 40; -2: none)")
     add("--resume", metavar="RUN_FOLDER", help="carry a stopped run on; with -n or --minutes, to that larger total")

@@ -14,6 +14,7 @@ from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.envs.atari import get_protocol
 from sb3_dtqn.envs.threaded import ThreadedAtari
 from sb3_dtqn.envs.usable import prepared
+from sb3_dtqn.envs.vector import WorkerVecEnv
 from sb3_dtqn.sb3 import zoo
 from sb3_dtqn.sb3.models import with_channels_first
 from sb3_dtqn.sb3.subproc import DetachedVecEnv
@@ -42,7 +43,7 @@ def make_environments(
             monitor_dir=monitor_dir,
             wrapper_class=partial(_made_usable, get_wrapper_class(entry)),
             env_kwargs=env_kwargs,
-            vec_env_cls=DetachedVecEnv if spec.vec_env == "subproc" else DummyVecEnv,
+            vec_env_cls=_vector_class(spec, maker, evaluation),
             monitor_kwargs=monitor_kwargs,
         )
     if wrap := get_wrapper_class(entry, "vec_env_wrapper"):
@@ -51,6 +52,22 @@ def make_environments(
     if "frame_stack" in entry:
         env = VecFrameStack(env, entry["frame_stack"])
     return with_channels_first(env)
+
+
+def _vector_class(spec: RunSpec, maker: Any, evaluation: bool) -> Any:
+    if spec.vec_env == "subproc":
+        return DetachedVecEnv
+    if spec.vec_env == "dummy" or spec.algo != "dtqn" or evaluation:
+        return DummyVecEnv
+    function = gym.spec(spec.env).entry_point if spec.env in gym.registry else maker.__wrapped__
+    return partial(WorkerVecEnv, sources=[function, *_leaves([spec.entry.env_kwargs, spec.entry.env_wrapper])])
+
+
+def _leaves(value: Any) -> list[Any]:
+    """What the dicts and lists of an entry hold. Those are the run's own copies."""
+    if isinstance(value, dict):
+        value = [*value.keys(), *value.values()]
+    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list) else [value]
 
 
 def _keywords(setting: Any) -> dict[str, Any]:

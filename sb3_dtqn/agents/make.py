@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -36,7 +35,8 @@ def make_agent(
     :param overrides: settings that replace the config's, such as ``gamma=0.9`` or ``n_envs=4``; also ``algo``,
         ``device``, ``verbose``, ``vec_env`` and ``tensorboard_log``, which mean what the command's flags mean
     """
-    options: dict[str, Any] = {"verbose": 0, **{name: overrides.pop(name) for name in _OPTIONS if name in overrides}}
+    options: dict[str, Any] = {"verbose": 0, "vec_env": "dummy" if isinstance(env_id, gym.Env) else "auto"}
+    options.update({name: overrides.pop(name) for name in _OPTIONS if name in overrides})
     source = EnvSource.of(env_id)
     is_one = isinstance(env_id, gym.Env)
     if is_one and overrides.setdefault("n_envs", 1) != 1:
@@ -66,22 +66,32 @@ class EnvSource(NamedTuple):
     def of(cls, env: str | gym.Env | Callable[..., gym.Env]) -> "EnvSource":
         if isinstance(env, str):
             return cls(*split_module(env))
-        if isinstance(env, gym.Env):
-            return cls(NO_ID + type(env.unwrapped).__name__, [], partial(_make, lambda: env, None))
-        if not callable(env):
+        if not (callable(env) or isinstance(env, gym.Env)):
             raise ValueError(f"{env!r} is no id, environment or function. {_ADVICE}")
-        name = re.sub(r"\W", "", getattr(env, "__name__", "env"))
-        return cls(NO_ID + name, [], partial(_make, env, WeakValueDictionary()))
+        return cls(NO_ID + re.sub(r"\W", "", getattr(env, "__name__", "env")), [], _Maker(env))
 
 
-def _make(function: Callable[..., Any], made: Any, max_episode_steps: int | None = None, **kwargs: Any) -> gym.Env:
-    """Calls the function as ``gym.make`` would. ``made`` remembers its environments, if each must be a new one."""
-    check_booleans(kwargs, function)
-    env = function(**kwargs)
-    if not isinstance(env, gym.Env):
-        raise ValueError(f"The function returned an object of type {type(env).__name__}. {_ADVICE}")
-    if made is not None:
-        if id(env.unwrapped) in made:
+class _Maker:
+    """Calls the user's function as ``gym.make`` would, or hands out the user's one environment."""
+
+    def __init__(self, given: gym.Env | Callable[..., gym.Env]) -> None:
+        self.__wrapped__ = given
+        self.made: WeakValueDictionary[int, gym.Env] = WeakValueDictionary()
+
+    def __call__(self, max_episode_steps: int | None = None, **kwargs: Any) -> gym.Env:
+        if isinstance(self.__wrapped__, gym.Env):
+            if kwargs:
+                raise ValueError("env_kwargs can't change an environment that is already made: give its class")
+            env = self.__wrapped__
+        else:
+            check_booleans(kwargs, self.__wrapped__)
+            env = self._new(self.__wrapped__(**kwargs))
+        return env if max_episode_steps is None else TimeLimit(env, max_episode_steps)
+
+    def _new(self, env: Any) -> gym.Env:
+        if not isinstance(env, gym.Env):
+            raise ValueError(f"The function returned an object of type {type(env).__name__}. {_ADVICE}")
+        if id(env.unwrapped) in self.made:
             raise ValueError(f"The function returned the same environment twice. {_ADVICE}")
-        made[id(env.unwrapped)] = env.unwrapped
-    return env if max_episode_steps is None else TimeLimit(env, max_episode_steps)
+        self.made[id(env.unwrapped)] = env.unwrapped
+        return env

@@ -4,6 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from sb3_dtqn.envs.worker import Worker
+
 _BEAT, _LONGEST_SILENCE = 0.25, 2.0  # seconds
 
 
@@ -34,4 +36,8 @@ class AwakeClock:
             self()
 
 
-CLOCKS: dict[str, Callable[[], float]] = {"wall": AwakeClock(), "cpu": time.process_time}
+def _cpu_time() -> float:
+    return time.process_time() + Worker.cpu_seconds
+
+
+CLOCKS: dict[str, Callable[[], float]] = {"wall": AwakeClock(), "cpu": _cpu_time}

@@ -68,7 +68,7 @@ class StopTrainingOnMinutes(Stopwatch):
     the time in ``model.seconds_trained`` counts towards the budget.
 
     :param minutes: the budget. If ``learn``'s steps would run out sooner, the schedules follow those.
-    :param clock: ``"wall"``, or ``"cpu"`` for this process's CPU time, summed over its threads
+    :param clock: ``"wall"``, or ``"cpu"`` for the CPU time of this process's threads and of our workers
     """
 
     def __init__(self, minutes: float, clock: str = "wall") -> None:

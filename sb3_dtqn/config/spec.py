@@ -53,7 +53,7 @@ class RunSpec(Settings, title="a run"):
     trained_agent: str = ""
     truncate_last_trajectory: Flag = True
 
-    vec_env: Literal["dummy", "subproc", "ale"] = "dummy"
+    vec_env: Literal["auto", "dummy", "subproc", "ale"] = "dummy"
     device: Annotated[Any, AfterValidator(check_device)] = "auto"
     num_threads: Whole = -1
 

@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.envs.unseen import UnseenWrapper
+from sb3_dtqn.envs.vector import WorkerVecEnv
 from sb3_dtqn.sb3.playing import calling_loop
 
 _METHOD, _FINAL = "action_masks", "final_action_masks"
@@ -45,7 +46,7 @@ def with_mask_of(observation: Any, info: dict[str, Any]) -> dict[str, Any]:
 
 
 def _has_method(env: VecEnv) -> bool:
-    if isinstance(env.unwrapped, SubprocVecEnv):  # whose get_attr would pickle the whole environment
+    if isinstance(env.unwrapped, SubprocVecEnv | WorkerVecEnv):  # whose get_attr would pickle the whole environment
         return env.has_attr(_METHOD)
     try:
         return all(map(callable, env.get_attr(_METHOD)))

@@ -56,7 +56,8 @@ class DTQN(Model):
         self._advance_schedules()
         self._learning = True
         try:
-            self._loop(environments, total_timesteps, callback, log_interval)
+            with self.learner.threads():
+                self._loop(environments, total_timesteps, callback, log_interval)
         except BaseException:
             environments.abandon_step()
             self._last_obs = None  # the environments may be a step ahead, so the next call starts fresh episodes
@@ -228,8 +229,9 @@ class DTQN(Model):
         if self._learning:
             self._update(gradient_steps, batch_size, self.progress.rate_remaining)
         else:
-            for remaining in offline_updates(self, gradient_steps):
-                self._update(1, batch_size, remaining)
+            with self.learner.threads():
+                for remaining in offline_updates(self, gradient_steps):
+                    self._update(1, batch_size, remaining)
 
     def _update(self, gradient_steps: int, batch_size: int, remaining: float) -> None:
         sampler = Sampler(self.settings, self.scale, self.learner.windows, self._vec_normalize_env)

@@ -8,6 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_dtqn.envs.masks import MaskReader
+from sb3_dtqn.envs.vector import WorkerVecEnv, allowed_cores
 from sb3_dtqn.sb3.rollouts import is_reshaped
 
 
@@ -39,6 +40,8 @@ class Environments:
 
     def __init__(self, env: VecEnv, observations: Any, original: Any, masking: bool | None) -> None:
         self.env, self.masking, self.reader = env, masking, MaskReader(env)
+        if isinstance(env.unwrapped, WorkerVecEnv):
+            env.unwrapped.cores = allowed_cores()
         self.normalize = unwrap_vec_normalize(env)
         # Replay normalises each sample anew. It can't where a wrapper stacks what has been normalised.
         self.stores_original = self.normalize is not None and not is_reshaped(self.normalize, env.observation_space)

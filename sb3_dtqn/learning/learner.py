@@ -1,6 +1,7 @@
 """The update. ``DTQN`` uses it with history or without, and the loss callback lends it to stock DQN."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from math import isfinite
 from statistics import fmean
@@ -26,7 +27,7 @@ from sb3_dtqn.learning.td import Loss, step_values, td_loss, td_targets
 from sb3_dtqn.nets.policies import HistoryPolicy
 from sb3_dtqn.replay.trajectories import Returns, Trajectories
 from sb3_dtqn.sb3.models import begin_updates, count_as_made
-from sb3_dtqn.sb3.torch import clipped_step, has_native_bf16
+from sb3_dtqn.sb3.torch import clipped_step, has_native_bf16, one_thread
 from sb3_dtqn.spaces import is_shiftable, parts_of
 
 GPU_READ_INTERVAL = 16  # updates; reading a result makes the CPU wait for the GPU
@@ -34,6 +35,7 @@ _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
 _COMPILED_ROWS = 16  # lists are cut to a multiple of this, since each length is compiled anew
 _ERROR_RATE = 0.05
 _TOLERANCE = 1.0  # usual errors
+_THREADED_PARAMETERS = 2_000_000
 _BF16_PARAMETERS = 250_000  # a smaller network spends more on converting to bfloat16 than it gains
 
 Sample = Callable[[], tuple[Trajectories, Returns]]
@@ -116,6 +118,10 @@ class Learner:
     @property
     def read_interval(self) -> int:
         return 1 if self.device.type == "cpu" else GPU_READ_INTERVAL
+
+    def threads(self) -> AbstractContextManager[None]:
+        """A small network gains nothing from more than one, and its sums would depend on how many there are."""
+        return one_thread() if self.n_parameters < _THREADED_PARAMETERS else nullcontext()
 
     def precision(self) -> th.autocast:
         bf16 = self.bf16_pays if self.settings.bf16 == "auto" else bool(self.settings.bf16)

@@ -17,10 +17,15 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _detached(make_env: Callable[[], gym.Env]) -> gym.Env:
+def detach() -> None:
+    """Takes this subprocess out of its parent's group, and ends it when the parent dies."""
     if os.name == "posix":
         os.setsid()
     threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _detached(make_env: Callable[[], gym.Env]) -> gym.Env:
+    detach()
     return make_env()
 
 

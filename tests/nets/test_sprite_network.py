@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_dtqn import DTQN, AttentionMap, SpriteDTQNExtractor, load_agent, load_checkpoint, make_agent, make_atari
 from sb3_dtqn.evaluation.control import play_control
 from sb3_dtqn.evaluation.play import Strategy
-from sb3_dtqn.nets.relative import RelativeAttention, leading_bias
+from sb3_dtqn.nets.relative import RelativeAttention, Scene
 from sb3_dtqn.spaces import WIDTH, sprite_space
 from sb3_dtqn.viewing.sprites import SpriteAttention
 from tests.helpers import BREAKOUT, cli, images, refused, small, weights
@@ -64,7 +64,7 @@ def test_attention_is_a_gaussian_window_and_returns_the_offset():
             heads += [shares @ keys[others], scaled.tanh(), 1 / (1 + scaled**2)]
         rows.append(attention.out(th.cat(heads)))
     for shift in (0, th.tensor([30, -50])):
-        ours = attention(tokens, leading_bias(valid, 3), places + shift)[0]
+        ours = attention(tokens, Scene(places + shift, valid, 3))[0]
         th.testing.assert_close(ours, th.stack(rows), atol=1e-4, rtol=0)
 
 
