@@ -1,11 +1,14 @@
 """Cutting a screen of palette indices into pieces of one colour. It is compiled by numba, and slow to import."""
 
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numba import njit
 
+from sb3_dtqn import spaces
 from sb3_dtqn.spaces import AREA, COLOUR, HEIGHT, LEFT, MAX_PIECES, N_COLUMNS, PICTURE, PICTURE_SIDE, TOP, WIDTH
 
 REACH = 2  # pixels of one colour belong together if they are at most this far apart along each axis
@@ -15,8 +18,13 @@ STRIPE_HEIGHT, NARROWEST, WIDEST = 4, 3, 16
 _EACH_BYTE = np.uint64(0x0101010101010101)  # screens are read eight pixels at a time, as most of them are plain
 _ROW, _START, _END, _COLOUR = range(4)  # of a run, which is a stretch of one colour within a row
 
+_COLUMNS = {name: value for name, value in vars(spaces).items() if isinstance(value, int)}
+_FINGERPRINT = hashlib.sha256(Path(__file__).read_bytes() + repr(_COLUMNS).encode()).hexdigest()[:12]
+
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # numba files a function's code under its name, and checks only its own source, not what it takes from other files.
+    function.__qualname__ += f"_{_FINGERPRINT}"
     try:
         return njit(cache=True)(function)
     except RuntimeError:  # nowhere to write the cache, as in some containers, so each process compiles it
