@@ -63,6 +63,14 @@ def frames_per_step(frameskip: object) -> int:
     return frameskip if frameskip > 1 else FRAME_SKIP
 
 
+def check_discrete(continuous: bool) -> None:
+    if continuous:
+        raise ValueError(
+            "Our Atari wrappers press the joystick's buttons, so leave continuous=True out. "
+            "For continuous actions, use SB3's SAC or PPO under gymnasium.wrappers.AtariPreprocessing."
+        )
+
+
 def lost_life(before: Any, after: Any, most: Any) -> Any:
     """Games without lives count one until they end, won or lost. So only a game that has shown more has any."""
     return (after < before) & (most > 1)
@@ -140,10 +148,11 @@ class AtariRules(gym.Wrapper):
         game, name = env.unwrapped, type(self).__name__
         if not isinstance(game, ale_py.AtariEnv):
             raise ValueError(f"{name} needs an Atari game, such as BreakoutNoFrameskip-v4, not {game}")
+        check_discrete(game.continuous)
         if env.observation_space.shape != (*game.ale.getScreenDims(), 3):
             raise ValueError(
                 f"{name} needs the raw colour screen, not shape {env.observation_space.shape}: "
-                "leave obs_type at 'rgb', and apply no other preprocessing first."
+                "leave obs_type at 'rgb', and apply no other preprocessing first. With 'ram', leave this wrapper out."
             )
         # Take the skipping over from v5 ids. Theirs would multiply with ours, and has no maximum over two frames.
         skip = frames_per_step(take_frameskip(game))

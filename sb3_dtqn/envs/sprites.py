@@ -16,13 +16,14 @@ from sb3_dtqn.sb3.ale import FramePlayer
 from sb3_dtqn.spaces import MAX_PIECES, N_COLUMNS, N_PRESSED, N_SWITCHES, sprite_space
 
 MAX_SPRITES = 56
+VERSION = 2  # of the finder. The first told apart a colour and the grey that a PAL console shows for it at times.
 _RULES = ("terminal_on_life_loss", "clip_reward", "fire_on_reset", "move_on_reset")
 
 
 class _FindSprites(MaxAndSkipEnv):
     """Takes the place of SB3's frame skip, and is known as one to code that looks for that."""
 
-    def __init__(self, env: gym.Env, skip: int, max_sprites: int) -> None:
+    def __init__(self, env: gym.Env, skip: int, max_sprites: int, version: int) -> None:
         from sb3_dtqn.envs import tracking  # numba takes a second to import, which other users needn't wait for
 
         if inner := unwrap_wrapper(env, gym.ObservationWrapper) or unwrap_wrapper(env, gym.ActionWrapper):
@@ -32,6 +33,7 @@ class _FindSprites(MaxAndSkipEnv):
         super().__init__(env, skip)
         game: Any = env.unwrapped
         self.ale = game.ale
+        self.version = version
         self.find, self.no_tracks = tracking.find_sprites, tracking.no_tracks()
         self.player, self.switches = FramePlayer(env), switches(game.get_action_meanings())
         self.frames = np.zeros((skip, *self.ale.getScreenDims()), np.uint8)
@@ -61,6 +63,8 @@ class _FindSprites(MaxAndSkipEnv):
     def _observe(self) -> np.ndarray:
         observation = np.zeros(self.observation_space.shape, np.int16)
         observation[-1, -N_PRESSED:] = self.pressed
+        if self.version > 1:
+            self.frames &= 0xFE  # the low bit is no part of a colour
         self.tracks = self.find(self.frames, self.tracks, observation[:-1])
         return observation
 
@@ -72,21 +76,28 @@ class AtariSprites(AtariRules):
 
     :param env: an Atari environment, ``*NoFrameskip-v4`` or ``ALE/*-v5``
     :param max_sprites: of more than this, those that stand still and have many look-alikes are left out
+    :param version: of the finder, so that an agent can keep the table that it was trained on
     :param overrides: ``terminal_on_life_loss``, ``clip_reward``, ``fire_on_reset`` or ``move_on_reset``,
         as for ``AtariPreprocessing``. The first three are on by default.
     """
 
-    def __init__(self, env: gym.Env, max_sprites: int = MAX_SPRITES, **overrides: bool) -> None:
-        self.sprite_settings = settings = sprite_settings(max_sprites, **overrides)
+    def __init__(self, env: gym.Env, max_sprites: int = MAX_SPRITES, version: int = VERSION, **overrides: bool) -> None:
+        self.sprite_settings = settings = sprite_settings(max_sprites, version, **overrides)
         protocol = get_protocol(**{name: settings[name] for name in _RULES})
-        super().__init__(env, protocol, partial(_FindSprites, max_sprites=settings["max_sprites"]))
+        super().__init__(env, protocol, partial(_FindSprites, max_sprites=settings["max_sprites"], version=version))
 
 
-def sprite_settings(max_sprites: int = MAX_SPRITES, **overrides: bool) -> dict[str, Any]:
+def sprite_settings(max_sprites: int = MAX_SPRITES, version: int = VERSION, **overrides: bool) -> dict[str, Any]:
     """All of ``AtariSprites``' keywords, checked."""
     check_count("max_sprites", max_sprites)
     check_limit("max_sprites", max_sprites, MAX_PIECES, 1e6 * 2 * N_COLUMNS * max_sprites)
+    if version not in range(1, VERSION + 1):
+        raise ValueError(f"version must be a whole number from 1 to {VERSION}, not {version!r}")
     for name in overrides:
         check_choice("an override for sprites", name, _RULES)
     protocol = get_protocol(**{"move_on_reset": False, **overrides})  # type: ignore[arg-type]
-    return {"max_sprites": int(max_sprites), **{name: getattr(protocol, name) for name in _RULES}}
+    return {
+        "max_sprites": int(max_sprites),
+        "version": int(version),
+        **{name: getattr(protocol, name) for name in _RULES},
+    }

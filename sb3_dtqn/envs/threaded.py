@@ -13,7 +13,16 @@ from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
 from sb3_dtqn.checks import check_count, check_flag
-from sb3_dtqn.envs.atari import NOOP_MAX, PAPER_HEIGHT, SIDE, Protocol, crop_centre, frames_per_step, lost_life
+from sb3_dtqn.envs.atari import (
+    NOOP_MAX,
+    PAPER_HEIGHT,
+    SIDE,
+    Protocol,
+    check_discrete,
+    crop_centre,
+    frames_per_step,
+    lost_life,
+)
 from sb3_dtqn.envs.joystick import STRIP, strips
 from sb3_dtqn.sb3.wrappers import count_chosen, take_seeds
 
@@ -44,6 +53,7 @@ class ThreadedAtari(VecEnv):
         settings = {**gym.spec(env_id).kwargs, **(env_kwargs or {})}
         if "game" not in settings:
             raise ValueError(f"The 'ale' vector environment runs Atari games only, not {env_id}")
+        check_discrete(settings.get("continuous", False))
         self.game_spec, self.protocol = replace(gym.spec(env_id), kwargs=dict(settings)), protocol
         settings["frameskip"] = frames_per_step(settings["frameskip"])
         if num_threads is not None:
