@@ -107,9 +107,9 @@ def check_keys(given: Collection[str], known: Collection[str], owner: str) -> No
 
 
 def copied(value: Any) -> Any:
-    """New dicts and lists around the same leaves, which may be a user's live objects."""
-    if type(value) is list:
-        return [copied(item) for item in value]
+    """New dicts, lists and tuples around the same leaves, which may be a user's live objects."""
+    if type(value) in (list, tuple):
+        return type(value)(copied(item) for item in value)
     return {key: copied(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
 

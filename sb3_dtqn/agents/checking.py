@@ -15,12 +15,13 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.agents.build import Builder
+from sb3_dtqn.agents.layout import steps_of
 from sb3_dtqn.agents.pretrained import config_for_model, with_its_bins, with_its_envs, with_its_network
 from sb3_dtqn.callbacks.epsilon import EpisodeEpsilonCallback, EvalEpsilonCallback
 from sb3_dtqn.callbacks.loss_switch import DTQNCallback, LossSwitchCallback
 from sb3_dtqn.checks import check_choice, check_memory, check_number
 from sb3_dtqn.config.lookup import is_atari
-from sb3_dtqn.config.packaged import ALGORITHMS, choose_config
+from sb3_dtqn.config.packaged import ALGORITHMS, choose_config, full_path
 from sb3_dtqn.config.spec import NoSettingsFault, RunSpec, check_budget, naming_places, read_spec
 from sb3_dtqn.config.variants import Variant
 from sb3_dtqn.envs.masks import has_masks
@@ -55,7 +56,8 @@ def read_run(env: str, conf_file: str | None = None, algo: str | None = None, **
         )
     settings = with_its_bins(settings, places, model) if model else settings
     for name in ("tensorboard_log", "trained_agent"):  # a resume may start from another directory
-        flags[name] = str(Path(flags[name]).resolve()) if flags.get(name) else ""
+        flags[name] = str(full_path(Path(flags[name]))) if flags.get(name) else ""
+    flags["trained_agent_steps"] = steps_of(model) if model else None
     check_number("seed", seed := flags.get("seed", -1))
     flags["seed"] = int(np.random.default_rng().integers(2**32 - 1)) if seed < 0 else seed
     return read_spec(settings, env=env, algo=algo, conf_file=str(config), places=places, **flags)

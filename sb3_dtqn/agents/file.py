@@ -46,7 +46,7 @@ class AgentFile:
         if record.env == layout.NO_ENV:
             raise ValueError(
                 f"{path} names no environment, since its own had no id: use load_agent(path, env=...), "
-                "or give the command --env with the id of one that you registered"
+                "or give the command its class or an id, as in --env my_module:MyEnv"
             )
         if maker is None and record.env not in gym.registry:
             packages = " ".join(map(str, record.gym_packages))
@@ -72,6 +72,7 @@ class AgentFile:
         env = env or self.make_env()
         with self._blaming_the_file():
             model = self._builder(self.env_kwargs).make_model(env, device=device, seed=seed, **overrides)
+            layout.check_types(under(NETWORK, self.tensors), model.q_net.state_dict())
             model.q_net.load_state_dict(under(NETWORK, self.tensors))
         model.q_net_target.load_state_dict(model.q_net.state_dict())
         model.num_timesteps, model.exploration_rate = self.record.steps, EPSILON

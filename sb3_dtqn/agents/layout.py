@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, get_origin
+from zipfile import BadZipFile
 
 import safetensors.torch
 import torch as th
@@ -14,11 +15,14 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.agents.trust import with_trusted_classes
 from sb3_dtqn.checks import check_choice, check_format
+from sb3_dtqn.config.values import from_json, to_json
 from sb3_dtqn.evaluation.published import game_name
 from sb3_dtqn.migrations.models import upgrade_agent_settings
+from sb3_dtqn.migrations.sprites import upgrade_sprites
+from sb3_dtqn.sb3.models import saved_attribute
 from sb3_dtqn.spaces import parts_of
 
-FORMAT = 2
+FORMAT = 3
 SUFFIX = ".safetensors"
 ALGORITHMS = ("dtqn", "dqn")
 NO_ENV = ""  # in place of the id of an environment that had none
@@ -62,12 +66,20 @@ def find_agent(path: Any) -> Any:
     return packaged[str(path)]
 
 
+def agent_name(path: str | Path) -> str:
+    """A packaged agent's name, and any other's file without its folder."""
+    file = Path(path)
+    return f"trained/{game_name(file.stem)}" if file.parent == _TRAINED.resolve() else file.name
+
+
 def encode(record: Record, tensors: Tensors) -> bytes:
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=th.contiguous_format) for name, tensor in tensors.items()
     }
-    text = json.dumps({"format": FORMAT, **asdict(record)}, sort_keys=True)
-    content = safetensors.torch.save(tensors, {"sb3_dtqn": text, "sha256": _checksum(text, tensors)})
+    # Only the settings' names are sorted. The order of keys within one may mean something to an environment.
+    record = replace(record, settings=dict(sorted(record.settings.items())))
+    text = json.dumps({"format": FORMAT, **to_json(asdict(record))})
+    content = safetensors.torch.save(tensors, {"sb3_dtqn": text, "sha256": _checksum(text, tensors, FORMAT)})
     # The library writes the metadata in a random order, and one agent should always be the same bytes.
     end = 8 + int.from_bytes(content[:8], "little")
     header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
@@ -86,12 +98,12 @@ def read(path: str | Path) -> tuple[Record, Tensors]:
             if "sb3_dtqn" not in metadata:
                 raise ValueError(f"{path} holds tensors, but no agent: write it with save_agent or `sb3-dtqn export`")
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        stored = json.loads(metadata["sb3_dtqn"])
+        stored = from_json(json.loads(metadata["sb3_dtqn"]))
         check_format(str(path), stored["format"], FORMAT)
         record = Record(**{field.name: stored[field.name] for field in fields(Record)})
     except (safetensors.SafetensorError, json.JSONDecodeError, RecursionError, KeyError, TypeError) as error:
         raise ValueError(f"{damaged} ({error})") from error
-    if metadata.get("sha256") != _checksum(metadata["sb3_dtqn"], tensors):
+    if metadata.get("sha256") != _checksum(metadata["sb3_dtqn"], tensors, stored["format"]):
         raise ValueError(f"{damaged} (its checksum is wrong)")
     for field in fields(Record):
         if not isinstance(getattr(record, field.name), get_origin(field.type) or field.type):  # type: ignore[arg-type]
@@ -99,14 +111,40 @@ def read(path: str | Path) -> tuple[Record, Tensors]:
     if "policy" not in record.settings:
         raise ValueError(f"{damaged} (its settings name no policy)")
     check_choice(f"The algorithm of {path}", record.algo, ALGORITHMS)
-    return replace(record, settings=upgrade_agent_settings(record.settings, stored["format"])), tensors
+    for name, tensor in tensors.items():
+        # A buffer may hold an infinite bound.
+        if tensor.isnan().any() or (name.endswith((".weight", ".bias")) and tensor.isinf().any()):
+            raise ValueError(
+                f"{path} has weights that aren't finite, in {name}: save the agent from before it diverged"
+            )
+    settings = upgrade_agent_settings(record.settings, stored["format"])
+    if stored["format"] < 3:
+        settings = upgrade_sprites(settings, record.env)
+    return replace(record, settings=settings), tensors
 
 
-def _checksum(text: str, tensors: Tensors) -> str:
+def steps_of(path: str | Path) -> int | None:
+    """How long the run took that saved this agent's file or SB3 model."""
+    try:
+        return read(path)[0].steps if is_agent_file(path) else saved_attribute(Path(path), "num_timesteps")
+    except (OSError, KeyError, ValueError, BadZipFile):  # loading it will say what is wrong
+        return None
+
+
+def check_types(stored: Tensors, wanted: Tensors) -> None:
+    """Before format 3 the checksum left out the tensors' types, and PyTorch converts whatever it is given."""
+    for name in stored.keys() & wanted.keys():
+        if stored[name].is_floating_point() != wanted[name].is_floating_point():
+            raise ValueError(f"it is damaged, as {name} has the type {stored[name].dtype}: download or export it again")
+
+
+def _checksum(text: str, tensors: Tensors, version: int) -> str:
     """The format has none of its own, and one flipped bit in a weight would go unnoticed."""
     digest = hashlib.sha256(text.encode())
     for name in sorted(tensors):
-        digest.update(name.encode() + tensors[name].reshape(-1).view(th.uint8).numpy().tobytes())
+        tensor = tensors[name]
+        label = f"{name} {tensor.dtype} {list(tensor.shape)}" if version >= 3 else name
+        digest.update(label.encode() + tensor.reshape(-1).view(th.uint8).numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -130,6 +168,7 @@ def restore_statistics(normalize: VecNormalize | None, tensors: Tensors) -> None
         raise ValueError(
             "the agent and this run don't normalise observations alike: give the run the agent's normalize"
         )
+    check_types(stored, wanted)
     for name, (running, attribute) in _places(normalize).items():
         setattr(running, attribute, stored[name].numpy().copy()[()])
 

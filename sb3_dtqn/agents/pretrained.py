@@ -59,7 +59,8 @@ def config_for_model(config: Path, env_id: str, model: str | None) -> Path:
         return config
     if (
         "AtariSprites" in str(saved.get("env_wrapper"))
-        or len(saved.get("observation_space", {}).get("_shape") or ()) == 2
+        or len(saved.get("observation_space", {}).get("_shape") or ()) in (1, 2)
+        or "'ram'" in str(saved.get("env_kwargs"))
     ):
         return config
     recipe = recipe_for_pixels(saved)
@@ -149,6 +150,7 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, weights: Tensors) -
         shapes(model.observation_space),
     )
     rename_weights(weights, fresh)
+    layout.check_types(weights, fresh)
     # A Dict may show past actions, whose shape and embedding follow the number of actions.
     may_differ = n_actions != record.n_actions and "" not in seen
     last_layer = f"q_net.{len(model.q_net.q_net) - 1}."

@@ -24,10 +24,10 @@ from sb3_dtqn.agents import layout
 from sb3_dtqn.agents.file import AgentFile
 from sb3_dtqn.agents.layout import NETWORK, STATISTICS, Record, shapes
 from sb3_dtqn.agents.make import ORIGINS
-from sb3_dtqn.agents.pretrained import OPTIMIZER, as_named, network_of
-from sb3_dtqn.agents.trust import foreign_modules
+from sb3_dtqn.agents.pretrained import OPTIMIZER, network_of
+from sb3_dtqn.agents.trust import foreign_modules, with_named_classes
 from sb3_dtqn.checkpoints.state import keeping_random_states
-from sb3_dtqn.config.stored import plain
+from sb3_dtqn.config.values import plain
 from sb3_dtqn.envs.guard import Guard
 from sb3_dtqn.envs.masks import FinalMasks
 from sb3_dtqn.envs.usable import PadLists
@@ -109,7 +109,7 @@ def write_agent(
             if env_id:
                 AgentFile(draft, packages).load_model(draft, "cpu").env.close()
             else:
-                record.trusted_settings(draft, packages)
+                layout.read(draft)[0].trusted_settings(draft, packages)
         except ValueError as error:
             cause = str(error).replace(str(draft), "the file")
             raise ValueError(f"This agent can't be exported as .safetensors: {cause}") from error
@@ -138,9 +138,9 @@ def _settings(entry: Mapping[str, Any], model: Any, algo: str, normalize: Any) -
         settings["replay_buffer_class"] = SequentialReplayBuffer
     else:
         settings.update(buffer_size=min(model.buffer_size, 10_000))
-    for key, value in settings.items():
+    for key, value in with_named_classes(settings).items():
         try:
-            settings[key] = plain(as_named(value))
+            settings[key] = plain(value)
         except ValueError as error:
             raise ValueError(f"This agent can't be exported as .safetensors, because of its {key}. {error}") from error
     return settings

@@ -74,6 +74,26 @@ def with_trusted_classes(settings: Mapping[str, Any], env_id: str, packages: Col
     return ready
 
 
+def with_named_classes(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Names the classes that ``with_trusted_classes`` finds again. Anywhere else, a name would stay text."""
+    named = dict(settings)
+    for key, value in settings.items():
+        if key in _WRAPPERS and isinstance(value, list):
+            named[key] = [_name(item) for item in value]
+        elif key == "policy_kwargs" and isinstance(value, dict):
+            named[key] = with_named_classes(value)
+        elif key in _KINDS:
+            named[key] = _name(value)
+    return named
+
+
+def _name(part: Any) -> Any:
+    """Of a class, which may have its arguments beneath it."""
+    if isinstance(part, dict):
+        return {_name(owner): arguments for owner, arguments in part.items()}
+    return f"{part.__module__}.{part.__qualname__}" if isinstance(part, type) else part
+
+
 def foreign_modules(settings: Mapping[str, Any]) -> Iterator[str]:
     """Those that a user will have to vouch for, given the settings of a run whose classes are loaded."""
     for key, value in {**settings, **settings.get("policy_kwargs", {})}.items():
@@ -110,7 +130,7 @@ def _find_class(key: str, name: Any, packages: Collection[str]) -> type:
 
 
 def _check_plain(key: str, value: Any) -> None:
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             _check_plain(key, item)
     elif isinstance(value, str) and _CODE_OR_PATH.search(value):

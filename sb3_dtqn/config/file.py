@@ -1,4 +1,4 @@
-"""One config file: its entries, and the line of each key."""
+"""One config file: its entries, and the line of each key. What is written here is read back the same."""
 
 import re
 import runpy
@@ -9,6 +9,18 @@ from typing import Any
 
 import yaml
 
+_TAG = "tag:yaml.org,2002:"
+_RUN_TAG = f"{_TAG}python/object/apply:collections.OrderedDict"  # the zoo writes a run's settings as one
+_DECIMAL = r"[-+]?\d[\d_]*"
+_NUMBER = r"\s*[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*"
+# All of these are text to YAML 1.1. Each has its tag, its pattern and the characters that it can begin with.
+_SPELLINGS = (
+    (f"{_TAG}int", _DECIMAL, "-+0123456789"),
+    (f"{_TAG}float", r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?", "-+.0123456789"),
+    (f"{_TAG}null", "None", "N"),
+    ("!tuple", rf"\(({_NUMBER},)+({_NUMBER}|\s*)\)", "("),
+)
+
 
 class Located(dict):
     """A mapping that knows where each key was written."""
@@ -18,6 +30,11 @@ class Located(dict):
         self.lines: dict[Any, int] = {}
         self.repeats: dict[int, tuple[str, bool]] = {}  # in the whole file, by line: what, and whether values differ
         self.anchored: set[Any] = set()  # the keys whose value is there to be referred to, as in `rate: &rate 1e-3`
+        self.algo: str | None = None  # if the file is the record of a run
+
+
+class _RunRecord(Located):
+    """A run's ``config.yml`` or ``args.yml``."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -28,11 +45,11 @@ class _Loader(yaml.SafeLoader):
         self.repeats: dict[int, tuple[str, bool]] = {}
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), dict[str, tuple[int, yaml.Node]]()
+        node, seen = super().compose_mapping_node(anchor), dict[tuple[str, str], tuple[int, yaml.Node]]()
         for key, value in node.value:
-            name, line = str(key.value), key.start_mark.line + 1
-            if name in seen and name != "<<":
-                what = f"lines {seen[name][0]} and {line}: {name} is given twice. Remove one of them"
+            name, line = (key.tag, str(key.value)), key.start_mark.line + 1
+            if name in seen and key.value != "<<":
+                what = f"lines {seen[name][0]} and {line}: {key.value} is given twice. Remove one of them"
                 self.repeats[line] = what, yaml.serialize(value) != yaml.serialize(seen[name][1])
             seen[name] = line, value
         return node
@@ -43,31 +60,81 @@ class _Loader(yaml.SafeLoader):
         yield mapping
         mapping.update(self.construct_mapping(node))  # which puts the merged keys before the node's own
         for key, value in node.value:
-            mapping.lines[key.value] = key.start_mark.line + 1
+            mapping.lines[self.construct_object(key)] = key.start_mark.line + 1
             if value.start_mark.buffer[value.start_mark.pointer] == "&":
-                mapping.anchored.add(key.value)
+                mapping.anchored.add(self.construct_object(key))
+
+    def construct_run_record(self, node: yaml.SequenceNode) -> _RunRecord:
+        record = _RunRecord(*self.construct_sequence(node, deep=True))
+        record.lines = {pair.value[0].value: pair.start_mark.line + 1 for pair in node.value[0].value}
+        return record
+
+    def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
+        """To YAML 1.1, ``0100`` is 64 and ``1:30`` is 90."""
+        if ":" in node.value:
+            return node.value
+        if node.tag.endswith("float"):
+            return self.construct_yaml_float(node)
+        if re.fullmatch(_DECIMAL, node.value):
+            return int(node.value.replace("_", ""))
+        return self.construct_yaml_int(node)
+
+    def construct_python(self, suffix: str, node: Any) -> Any:
+        """Builds no object and imports nothing, so that reading a file runs no code."""
+        kind, _, name = suffix.partition(":")
+        if kind == "tuple":
+            return tuple(self.construct_sequence(node, deep=True))
+        if kind == "name":
+            return yaml.FullLoader("").find_python_name(name, node.start_mark)
+        problem = f"!!python/{suffix} would run code. Write a plain value, or use a .py config"
+        raise yaml.constructor.ConstructorError(problem=problem, problem_mark=node.start_mark)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_located)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), "N")
-_NUMBER = r"\s*-?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?\s*"
-_Loader.add_implicit_resolver("!tuple", re.compile(rf"\(({_NUMBER},)+({_NUMBER}|\s*)\)$"), "(")
+class _Dumper(yaml.Dumper):
+    """Quotes any text that YAML 1.1 or ``_Loader`` would take for something else."""
+
+
+_Loader.add_constructor(f"{_TAG}map", _Loader.construct_located)
+_Loader.add_constructor(f"{_TAG}int", _Loader.construct_number)
+_Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)
+_Loader.add_constructor(_RUN_TAG, _Loader.construct_run_record)
 _Loader.add_constructor("!tuple", lambda _, node: literal_eval(node.value))
+_Loader.add_multi_constructor(f"{_TAG}python/", _Loader.construct_python)
+for _tag, _pattern, _first in _SPELLINGS:
+    yaml.add_implicit_resolver(_tag, re.compile(f"{_pattern}$"), _first, _Loader, _Dumper)
+
+
+def to_yaml(settings: Any) -> str:
+    """Keys keep their order, which may mean something to an environment."""
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, width=120)
 
 
 def read_config(path: Path) -> Located:
-    """A YAML file or, as in the zoo, a Python file that defines ``hyperparams``."""
-    if path.suffix.lower() == ".py":
-        entries = runpy.run_path(str(path)).get("hyperparams")
-    else:
-        try:
-            entries = yaml.load(path.read_bytes(), _Loader)
-        except yaml.YAMLError as error:
-            raise ValueError(f"{path} isn't valid YAML: {str(error).replace('<byte string>', path.name)}") from error
+    """A YAML file, a run's own ``config.yml`` or, as in the zoo, a Python file that defines ``hyperparams``."""
+    entries = runpy.run_path(str(path)).get("hyperparams") if path.suffix.lower() == ".py" else _read_yaml(path)
+    if isinstance(entries, _RunRecord):
+        return _config_of_run(entries, path.with_name("args.yml"))
     return entries if isinstance(entries, Located) else Located(entries if isinstance(entries, dict) else {})
+
+
+def _read_yaml(path: Path) -> Any:
+    try:
+        return yaml.load(path.read_bytes(), _Loader)
+    except (yaml.YAMLError, ValueError, TypeError, IndexError) as error:  # some from building a cut-off value
+        raise ValueError(f"{path} isn't valid YAML: {str(error).replace('<byte string>', path.name)}") from error
+
+
+def _config_of_run(entry: Located, args_file: Path) -> Located:
+    """The run's one entry serves any environment. The zoo keeps two of its settings among the flags."""
+    flags = _read_yaml(args_file) if args_file.is_file() else None
+    config = Located({"atari": entry, "default": entry})
+    if isinstance(flags, dict):
+        config.algo = flags.get("algo")
+        if flags.get("env_kwargs"):
+            entry["env_kwargs"] = {**(entry.get("env_kwargs") or {}), **flags["env_kwargs"]}
+        if flags.get("n_timesteps", -1) > 0:
+            entry["n_timesteps"] = flags["n_timesteps"]
+    return config
 
 
 def read_value(key: str, text: str) -> Any:

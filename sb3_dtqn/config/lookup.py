@@ -26,8 +26,19 @@ def is_atari(env_id: str) -> bool:
     return env_id in gym.registry and ExperimentManager.is_atari(env_id)
 
 
-def read_entry(config: Path, env_id: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """The settings for one environment, and where each was written."""
+def shows_ram(env_id: str, entry: dict[str, Any]) -> bool:
+    """Whether it is an Atari game that gives its memory in place of its screen."""
+    arguments = entry.get("env_kwargs")
+    if not is_atari(env_id):
+        return False
+    return {**gym.spec(env_id).kwargs, **(arguments if isinstance(arguments, dict) else {})}.get("obs_type") == "ram"
+
+
+def read_entry(config: Path, env_id: str, ram: bool = False) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings for one environment, and where each was written.
+
+    :param ram: the game shows its memory, which is a vector like any other
+    """
     if env_id not in gym.registry and not env_id.startswith(NO_ID):
         skip_at_random = {
             name for name, spec in gym.registry.items() if isinstance(spec.kwargs.get("frameskip"), tuple)
@@ -36,10 +47,12 @@ def read_entry(config: Path, env_id: str) -> tuple[dict[str, Any], dict[str, str
         closest = difflib.get_close_matches(as_game, usable, 1, 0.95) or difflib.get_close_matches(env_id, usable, 1)
         advice = f"You maybe meant {closest[0]}. Try {closest[0]}, or" if closest else "Try"
         raise ValueError(f"There is no environment {env_id}. {advice} --gym-packages with the module that adds it")
-    names = [env_id, "atari" if is_atari(env_id) else "default"]
     settings: dict[str, Any] = {}
     places, found = {}, False
     for path, entries in reversed(lineage(config).items()):
+        names = [env_id, "atari" if is_atari(env_id) else "default"]
+        if ram:  # the packaged recipes for Atari all read the screen
+            names = [env_id, "default"] if short_name(path) else [*names, "default"]
         _check_top_level(path, entries, names)
         name = next((name for name in names if name in entries), None)
         if name is None:

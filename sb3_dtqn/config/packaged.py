@@ -34,10 +34,16 @@ def short_name(config: Path) -> str | None:
     return next((name for name, path in (packaged() | RETIRED_CONFIGS).items() if path == config), None)
 
 
+def full_path(path: Path) -> Path:
+    """Follows a link unless that would lose its suffix, as with the files in a model hub's cache."""
+    target = path.resolve()
+    return target if target.suffix == path.suffix else path.parent.resolve() / path.name
+
+
 def find_config(name: str, folder: Path = Path()) -> Path:
     """The user's file of that name or else the packaged one, such as ``paper/vit``."""
     if (folder / name).is_file():
-        return (folder / name).resolve()
+        return full_path(folder / name)
     known = packaged() | RETIRED_CONFIGS
     if (short := str(name).removeprefix("hyperparams/").removesuffix(".yml")) not in known:
         raise ValueError(f"There is no config file {name!r}. Give a path, or one of: {', '.join(packaged())}")
@@ -55,10 +61,12 @@ def choose_config(algo: str | None, name: str | None) -> tuple[str, Path]:
     if algo is not None:
         return algo, config
     try:
-        files, fault = list(lineage(config)), ""
+        files, fault = lineage(config), ""
     except ValueError as error:
-        files, fault = [config], f". Also: {error}"
-    for path in reversed(files):
+        files, fault = {config: Located()}, f". Also: {error}"
+    for path, entries in reversed(files.items()):
+        if entries.algo:
+            return entries.algo, config
         if path.parent == zoo.CONFIGS:
             return path.stem, config
         if path in RETIRED_CONFIGS.values():

@@ -18,7 +18,7 @@ from sb3_dtqn.config.entry import Entry, check_booleans
 from sb3_dtqn.envs.make import MAX_ENVS
 from sb3_dtqn.typed import Count, Flag, Keywords, Natural, Positive, Settings, Whole, at_most
 
-FORMAT = 1  # of what we add to a run folder
+FORMAT = 2  # of what we add to a run folder
 ENDLESS = 10**15  # the steps of a run that its minutes end
 # The zoo and SB3 check some input with assert, and meet the rest with whatever Python raises.
 _UNUSABLE = (TypeError, AttributeError, ImportError, NameError, SyntaxError, KeyError, AssertionError, RuntimeError)
@@ -51,6 +51,8 @@ class RunSpec(Settings, title="a run"):
     """The steps at which it was given a larger budget."""
     gym_packages: Sequence[str] = ()
     trained_agent: str = ""
+    trained_agent_steps: int | None = None
+    """Those of that agent's own run, for a report that is written when the agent is gone."""
     truncate_last_trajectory: Flag = True
 
     vec_env: Literal["dummy", "subproc", "ale"] = "dummy"

@@ -7,13 +7,15 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-import yaml
 from rl_zoo3 import ALGOS
 
 from sb3_dtqn.config.entry import as_meant
+from sb3_dtqn.config.file import to_yaml
 from sb3_dtqn.config.packaged import PACKAGED, register
+from sb3_dtqn.config.values import plain
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.migrations.configs import EARLIER_DEFAULTS
+from sb3_dtqn.migrations.sprites import with_first_finder
 
 
 def keeps_stored(name: str, stored: dict[str, Any], today: dict[str, Any], asked: dict[str, Any]) -> bool:
@@ -22,7 +24,7 @@ def keeps_stored(name: str, stored: dict[str, Any], today: dict[str, Any], asked
     It does unless the command asks for something else. ``asked`` is that entry under the command's overrides.
     """
     stored = as_meant(stored)
-    if plain(asked) != stored:
+    if stored not in _ways_stored(asked):
         return False
     _say_kept(name, stored, today)
     return True
@@ -33,10 +35,17 @@ def as_inherited(
 ) -> dict[str, Any]:
     """The stored entry of a user's config, if only the packaged defaults that it extends have changed."""
     inherited = {key: old for key, old in EARLIER_DEFAULTS.items() if places.get(key, "").startswith(str(PACKAGED))}
-    if in_effect(plain(today | inherited), algo) == in_effect(stored, algo) != in_effect(today, algo):
+    earlier = [in_effect(entry, algo) for entry in _ways_stored(today) + _ways_stored(today | inherited)]
+    if in_effect(stored, algo) in earlier and in_effect(stored, algo) != in_effect(today, algo):
         _say_kept(name, stored, today)
         return stored
     return today
+
+
+def _ways_stored(entry: dict[str, Any]) -> list[dict[str, Any]]:
+    """As today's studies hold it, and as those of format 1 did, which made lists of tuples and text of keys."""
+    flattened = json.loads(json.dumps(plain(entry), skipkeys=True))
+    return [plain(entry), flattened, with_first_finder(flattened)]
 
 
 def _say_kept(name: str, stored: dict[str, Any], today: dict[str, Any]) -> None:
@@ -54,15 +63,7 @@ def in_effect(entry: Mapping[str, Any], algo: str) -> dict[str, Any]:
     return entry
 
 
-def plain(settings: Any) -> Any:
-    """The settings as they come back from a file, so that they can be stored and compared."""
-    try:
-        return json.loads(json.dumps(settings))
-    except TypeError as error:
-        raise ValueError(f"Settings that get stored must be numbers, text, lists or dicts: {error}") from error
-
-
 def write_config(path: Path, entries: dict[str, dict[str, Any]], comment: str = "") -> None:
     with atomic_write(path) as file:
         heading = "".join(f"# {line}\n" for line in comment.splitlines())
-        file.write((heading + yaml.safe_dump(plain(entries), sort_keys=False, width=120)).encode())
+        file.write((heading + to_yaml(plain(entries))).encode())

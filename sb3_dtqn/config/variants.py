@@ -9,7 +9,7 @@ from typing import Any
 
 from sb3_dtqn.config.entry import apply_flags, as_meant
 from sb3_dtqn.config.file import read_value
-from sb3_dtqn.config.lookup import read_entry
+from sb3_dtqn.config.lookup import read_entry, shows_ram
 from sb3_dtqn.typed import copied
 
 _NEXT = re.compile(r",(?=[A-Za-z_][\w.]*=)")
@@ -53,7 +53,10 @@ class Variant:
 
     def read(self, config: Path, env_id: str, flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         """The file's settings for one environment under all overrides, and where each was written."""
-        entry, places = read_entry(config, env_id)
+        ram = shows_ram(env_id, self.apply({}, flags))
+        entry, places = read_entry(config, env_id, ram)
+        if not ram and shows_ram(env_id, self.apply(entry, flags)):  # the file itself asks for it
+            entry, places = read_entry(config, env_id, ram=True)
         places.update(dict.fromkeys(flags.get("hyperparams") or {}, "Among the overrides"))
         places.update({key.split(".")[0]: f"Among the overrides of {self.config}" for key in self.overrides})
         return self.apply(entry, flags), places
@@ -64,8 +67,8 @@ class Variant:
             raise ValueError("n_timesteps and --minutes are two ways to give the budget: leave one out")
         entry = copied(apply_flags(entry, flags))
         for key, text in self.overrides.items():
-            *parents, last = key.split(".")
-            inner = entry
+            *parents, last = (int(part) if part.isdecimal() else part for part in key.split("."))
+            inner: Any = entry
             for parent in parents:
                 inner[parent] = inner.get(parent) or {}
                 if not isinstance(inner := inner[parent], dict):

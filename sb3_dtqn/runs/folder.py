@@ -10,18 +10,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import yaml
 from rl_zoo3 import ALGOS, create_test_env, get_saved_hyperparams
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_dtqn.agents import layout
 from sb3_dtqn.agents.file import AgentFile
-from sb3_dtqn.agents.layout import is_agent_file
 from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.checkpoints.state import newest_sound
-from sb3_dtqn.config.entry import Entry, apply_flags
+from sb3_dtqn.config.entry import Entry, apply_flags, listed
+from sb3_dtqn.config.file import to_yaml
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.migrations.sprites import upgrade_sprites
 
 
 class _InertLoader(yaml.SafeLoader):
@@ -33,6 +36,8 @@ class _InertLoader(yaml.SafeLoader):
         if isinstance(node, yaml.MappingNode):
             return self.construct_mapping(node, deep=True)
         values = self.construct_sequence(node, deep=True)
+        if suffix == "tuple":
+            return tuple(values)
         return dict(values[0]) if suffix.endswith("OrderedDict") else values
 
 
@@ -86,7 +91,8 @@ class RunFolder:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self._read(self.config_file, *([] if self.loader is _InertLoader else ["policy"]))
+        config = self._read(self.config_file, *([] if self.loader is _InertLoader else ["policy"]))
+        return upgrade_sprites(config, self.args["env"]) if self.args.get("sb3_dtqn_format") == 1 else config
 
     @property
     def spec(self) -> RunSpec:
@@ -96,7 +102,7 @@ class RunFolder:
         """Records the run's settings, and adds this command to those that it has had."""
         settings, flags = (OrderedDict(sorted(each.items())) for each in (spec.entry.given, spec.as_flags()))
         earlier = f"{self.commands_file.read_text('utf-8')}\n" if self.commands_file.exists() else ""
-        texts = earlier + shlex.join(sys.orig_argv), yaml.dump(settings), yaml.dump(flags)
+        texts = earlier + shlex.join(sys.orig_argv), to_yaml(settings), to_yaml(flags)
         # The flags go last, since they make the folder a run.
         for path, text in zip((self.commands_file, self.config_file, self.args_file), texts, strict=True):
             with atomic_write(path) as file:
@@ -146,24 +152,23 @@ class RunFolder:
         hyperparams, stats_path = get_saved_hyperparams(str(self.settings_path), test_mode=True)
         # The zoo trains with None as if it were left out, but can't read it back.
         hyperparams = {"normalize": False, **{key: value for key, value in hyperparams.items() if value is not None}}
-        hyperparams = with_usable_observations(hyperparams)
+        hyperparams["env_wrapper"] = wrappers_of(self)
         return create_test_env(
             self.args["env"], stats_path=stats_path, should_render=False, hyperparams=hyperparams, env_kwargs=env_kwargs
         )
 
 
-def with_usable_observations(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings with the last wrapper of every training environment, which no config needs to name."""
-    own = settings.get("env_wrapper") or []
-    return {**settings, "env_wrapper": [*(own if isinstance(own, list) else [own]), "sb3_dtqn.envs.usable.prepared"]}
+def wrappers_of(run: RunFolder | AgentFile) -> list[Any]:
+    """Its own, and then the last wrapper of every training environment, which no config needs to name."""
+    return [*listed(run.config.get("env_wrapper") or None), "sb3_dtqn.envs.usable.prepared"]
 
 
 def open_trained(
     path: str | Path, gym_packages: Collection[str] = (), env_id: str | None = None
 ) -> RunFolder | AgentFile:
     """An agent's file can play another environment than its own."""
-    if is_agent_file(path):
-        return AgentFile(path, gym_packages, env_id)
+    if layout.is_agent_file(path):
+        return _open_agent(path, gym_packages, env_id)
     if Path(path).is_file():
         raise ValueError(f"{path} is neither a run's folder nor an agent's file, whose name ends in .safetensors")
     for package in gym_packages:
@@ -172,3 +177,17 @@ def open_trained(
     if env_id and env_id != run.args["env"]:
         raise ValueError(f"{path} was trained with --env {run.args['env']}: leave out --env")
     return run
+
+
+def _open_agent(path: str | Path, gym_packages: Collection[str], env_id: str | None) -> AgentFile:
+    """``--env my_module:MyClass`` names the class of an environment that has no id."""
+    modules = [importlib.import_module(package) for package in gym_packages]
+    homes = [module.__name__ for module in modules if env_id and callable(getattr(module, env_id, None))]
+    if not (env_id and homes):
+        return AgentFile(path, gym_packages, env_id)
+    if env_id not in gym.registry:  # the zoo's `enjoy` takes only an id
+        gym.register(env_id, f"{homes[-1]}:{env_id}", disable_env_checker=True)
+    agent, (record, _) = AgentFile(path, gym_packages, env_id), layout.read(path)
+    if record.env == layout.NO_ENV:  # so its arguments were for this class
+        agent.env_kwargs = dict(record.settings.get("env_kwargs") or {})
+    return agent

@@ -11,11 +11,13 @@ from sb3_dtqn.checks import NewerFormatError, check_format
 from sb3_dtqn.config.entry import Entry
 from sb3_dtqn.config.lookup import is_atari
 from sb3_dtqn.config.spec import RunSpec
+from sb3_dtqn.config.values import from_json, to_json
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.migrations.sprites import upgrade_sprites
 from sb3_dtqn.runs.folder import RunFolder
 from sb3_dtqn.typed import as_type
 
-FORMAT = 1
+FORMAT = 2
 SETTINGS_FILE = "study.json"
 _TRIED_GAMES = 3
 
@@ -42,7 +44,7 @@ class Grid:
     def kind(self, config: str, env: str) -> tuple[str, str]:
         """What a dry run tries only once. Among many Atari games, one stands for all that have the same settings."""
         many = len(self.envs) > _TRIED_GAMES and is_atari(env)
-        return config, json.dumps(self.configs[config]["entries"][env]) if many else env
+        return config, repr(self.configs[config]["entries"][env]) if many else env
 
     def begun(self, root: Path) -> list["Job"]:
         return [job for job in self.jobs(root) if job.run]
@@ -58,12 +60,16 @@ class Grid:
     def read(cls, root: Path) -> "Grid":
         path = root / SETTINGS_FILE
         try:
-            settings = json.loads(path.read_bytes())
-            check_format(f"The study in {root}", settings.pop("format"), FORMAT)
+            settings = from_json(json.loads(path.read_bytes()))
+            version = settings.pop("format")
+            check_format(f"The study in {root}", version, FORMAT)
             grid = as_type(cls, settings)
             for name, env in product(grid.configs, grid.envs):
                 if "algo" not in grid.configs[name] or env not in grid.configs[name].get("entries", ()):
                     raise ValueError(f"{name} lacks its algo, or its entry for {env}")
+                if version < 2:
+                    entries = grid.configs[name]["entries"]
+                    entries[env] = upgrade_sprites(entries[env], env)
             return grid
         except NewerFormatError:
             raise
@@ -72,7 +78,7 @@ class Grid:
 
     def write(self, root: Path) -> None:
         with atomic_write(root / SETTINGS_FILE) as file:
-            file.write(json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode())
+            file.write(json.dumps({"format": FORMAT, **to_json(asdict(self))}, indent=1).encode())
 
     def jobs(self, root: Path) -> list["Job"]:
         """Seed by seed, so that a study stopped early still compares everything."""
@@ -127,5 +133,5 @@ _GAME_SETTINGS = ("env_wrapper", "vec_env_wrapper", "env_kwargs")
 def baselines_path(grid: Grid, job: Job) -> Path:
     """Shared by all the jobs that play the same game under the same wrappers."""
     entry = grid.configs[job.config]["entries"][job.env]
-    game = json.dumps([job.env, *map(entry.get, _GAME_SETTINGS)], sort_keys=True)
+    game = json.dumps(to_json([job.env, *map(entry.get, _GAME_SETTINGS)]), sort_keys=True)
     return job.root / "baselines" / f"{job.folder.parent.name}-{hashlib.sha256(game.encode()).hexdigest()[:8]}.json"

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -13,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_dtqn.agents.describe import describe
 from sb3_dtqn.agents.file import AgentFile
 from sb3_dtqn.checks import check_count
-from sb3_dtqn.config.stored import plain
+from sb3_dtqn.config.values import to_json
 from sb3_dtqn.evaluation.baselines import play_baselines
 from sb3_dtqn.evaluation.control import CONTROL, drops_clearly, filmed, has_screen, play_control
 from sb3_dtqn.evaluation.play import Games, action_names, as_scored, play, uses_masks
@@ -84,7 +85,9 @@ def score_run(
             format=FORMAT, env=folder.args["env"], steps=model.num_timesteps, epsilon=epsilon, max_steps=max_steps
         )
         record.update(opening=isinstance(env, RandomOpening), seed=seed, actions=names)
-        record.update(env_changes=plain(env_changes or {}))
+        record.update(env_changes=to_json(env_changes or {}, repr))
+        # A report may be written where the environment isn't registered.
+        record.update(registered_limit=gym.spec(folder.args["env"]).max_episode_steps)
         record.update(players={name: asdict(games) for name, games in players.items()})
         with atomic_write(json_path) as file:
             file.write(json.dumps(record).encode() + b"\n")

@@ -10,6 +10,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
 from sb3_dtqn.agents.build import Builder
 from sb3_dtqn.config.spec import RunSpec
+from sb3_dtqn.config.values import from_json
 from sb3_dtqn.sb3.zoo import Tuner
 
 _TUNER_FLAGS = "storage study_name n_trials max_total_trials n_jobs sampler pruner optimization_log_path "
@@ -58,5 +59,5 @@ def trial_settings(spec: RunSpec, storage: str | None, study_name: str | None, n
     if not 0 <= number < len(trials):
         raise ValueError(f"The study has {len(trials)} trials, so there is no --trial-id {number}")
     if whole := trials[number].user_attrs.get("config"):  # from `sb3-dtqn tune`
-        return whole
+        return from_json(whole)
     return _merged(HYPERPARAMS_CONVERTER[spec.algo](trials[number].params), Builder(spec))

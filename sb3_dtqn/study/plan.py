@@ -11,7 +11,8 @@ from sb3_dtqn.checks import check_count, check_fraction
 from sb3_dtqn.config.entry import as_meant
 from sb3_dtqn.config.packaged import choose_config, find_config, short_name
 from sb3_dtqn.config.spec import check_budget, read_spec
-from sb3_dtqn.config.stored import as_inherited, in_effect, keeps_stored, plain
+from sb3_dtqn.config.stored import as_inherited, in_effect, keeps_stored
+from sb3_dtqn.config.values import plain
 from sb3_dtqn.config.variants import Variant
 from sb3_dtqn.files import PARTIAL_SUFFIX
 from sb3_dtqn.runs.grid import SETTINGS_FILE, Grid, Job, folder_name
@@ -141,4 +142,4 @@ def _differences(old: Any, new: Any, name: str = "") -> list[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         found = (text for key in {**old, **new} for text in _differences(old.get(key), new.get(key), key))
         return list(dict.fromkeys(found))
-    return [] if old == new else [f"{name} was {old}, not {new}"]
+    return [] if old is new or old == new else [f"{name} was {old}, not {new}"]

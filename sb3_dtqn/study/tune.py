@@ -20,7 +20,8 @@ from sb3_dtqn.callbacks.evaluation import StepEvalCallback
 from sb3_dtqn.checks import DivergenceError, check_count, check_format
 from sb3_dtqn.config.entry import Entry, as_meant
 from sb3_dtqn.config.packaged import choose_config, short_name
-from sb3_dtqn.config.stored import as_inherited, in_effect, keeps_stored, plain, write_config
+from sb3_dtqn.config.stored import as_inherited, in_effect, keeps_stored, write_config
+from sb3_dtqn.config.values import from_json, plain, to_json
 from sb3_dtqn.config.variants import Variant
 from sb3_dtqn.evaluation.play import Games
 from sb3_dtqn.runs.run import run
@@ -28,7 +29,7 @@ from sb3_dtqn.runs.tuning import open_storage
 from sb3_dtqn.sb3.zoo import make_pruner, make_sampler
 from sb3_dtqn.study.search_space import SearchSpace
 
-FORMAT = 1
+FORMAT = 2
 _DEFAULT_TRIALS = 50
 # A killed worker's trial stays "running" for ever, so running trials don't count towards the total.
 _COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
@@ -93,11 +94,11 @@ class Tuner:
                 load_if_exists=True,
             )
             if not study.trials and "sb3_dtqn" not in study.user_attrs:
-                study.set_user_attr("sb3_dtqn", {"format": FORMAT, "settings": self._settings()})
+                study.set_user_attr("sb3_dtqn", {"format": FORMAT, "settings": to_json(self._settings())})
         if "sb3_dtqn" not in study.user_attrs:
             raise ValueError(f"The study {self.name} wasn't made by sb3-dtqn tune: choose another --study-name")
         check_format(f"The study {self.name}", study.user_attrs["sb3_dtqn"]["format"], FORMAT)
-        stored = study.user_attrs["sb3_dtqn"]["settings"]
+        stored = from_json(study.user_attrs["sb3_dtqn"]["settings"])
         begun = {name: value for name, value in stored.items() if name not in _STUDYS_OWN}
         asked = self.variant.apply(begun, self.flags)
         if packaged and begun != self.entry and keeps_stored(packaged, begun, self.entry, asked):
@@ -138,7 +139,7 @@ class Tuner:
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             trial.study.sampler = make_sampler(self.flags["sampler"], **{**self.flags, "seed": seed})
         entry = self.space.sample(trial) if trial.number else self.entry  # so nothing worse than the start can win
-        trial.set_user_attr("config", entry)
+        trial.set_user_attr("config", to_json(entry))
         trial.set_user_attr("seed", seed)
 
         evaluation = _TrialEvaluation(trial, eval_freq=self.eval_freq, n_eval_episodes=self.flags["eval_episodes"])
@@ -172,7 +173,7 @@ class Tuner:
             best = self.study.best_trial
             summary = f"Trial {best.number} is the best of {len(self.study.get_trials(states=_COUNTED))}"
             summary += f", scoring {best.value:.6g} with seed {best.user_attrs['seed']}."
-            write_config(path, {self.env: best.user_attrs["config"]}, summary)
+            write_config(path, {self.env: from_json(best.user_attrs["config"])}, summary)
         packages = ["--gym-packages", *self.flags["gym_packages"]] if self.flags["gym_packages"] else []
         command = ["sb3-dtqn", "train", "--algo", self.algo, "--env", self.env, "--conf-file", str(path), *packages]
         return f"{summary} To train it: {shlex.join(command)}"

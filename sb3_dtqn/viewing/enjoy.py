@@ -19,7 +19,7 @@ from sb3_dtqn.agents.layout import is_agent_file
 from sb3_dtqn.config.entry import as_meant
 from sb3_dtqn.config.packaged import ALGORITHMS, register
 from sb3_dtqn.evaluation.play import EPSILON
-from sb3_dtqn.runs.folder import RunFolder, open_trained, with_usable_observations
+from sb3_dtqn.runs.folder import RunFolder, open_trained, wrappers_of
 from sb3_dtqn.sb3.zoo import call_command, latest_run_number
 
 
@@ -77,7 +77,7 @@ def enjoy(args: argparse.Namespace) -> None:
     def read_settings(*positional: Any, **keywords: Any) -> tuple[dict[str, Any], str | None]:
         settings, statistics = get_saved_hyperparams(*positional, **keywords)
         settings.pop("replay_buffer_class", None)  # the zoo would search it as text
-        return with_usable_observations(as_meant(settings)), statistics
+        return {**as_meant(settings), "env_wrapper": wrappers_of(run)}, statistics
 
     def make_env(env_id: str, **options: Any) -> VecEnv:
         if isinstance(run, RunFolder):

@@ -1,6 +1,7 @@
 import json
 import pickle
 import sys
+import tarfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +14,10 @@ import torch as th
 import yaml
 from PIL import Image
 
-from sb3_dtqn import DTQN, load_agent
+from sb3_dtqn import DTQN, load_agent, make_agent, save_agent
 from sb3_dtqn.agents import layout
 from sb3_dtqn.runs.folder import RunFolder
-from tests.helpers import BREAKOUT, Toy, cli, refused
+from tests.helpers import BREAKOUT, ROOT, Toy, cli, refused
 
 QUIET = ["--eval-freq", -1, "--save-freq", -1, "--no-progress", "--verbose", 0, "--device", "cpu"]
 ENTRY = dict(policy="MlpPolicy", n_timesteps=40, learning_starts=20, buffer_size=100, batch_size=4)
@@ -175,6 +176,7 @@ THEIRS = "import os, gymnasium\nos.mkdir('ran')\nclass Wrapper(gymnasium.Wrapper
         {"env_wrapper": [{"sb3_dtqn.envs.atari.Monitor": {"filename": "ran"}}]},
         {"env_wrapper": [{"gymnasium.wrappers.RecordVideo": {"video_folder": "ran"}}]},
         {"env_kwargs": {"config": {"vehicle": "theirs.Wrapper"}}},
+        {"env_kwargs": {"vehicles": ("theirs.Wrapper",)}},
     ],
     ids=str,
 )
@@ -202,10 +204,12 @@ DAMAGE = {
     "cut in the header": (lambda data: data[:50], "cut off"),
     "cut in the weights": (lambda data: data[:-1], "cut off"),
     "a flipped bit": (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
+    "a changed shape": (lambda data: data.replace(b"[64,4]", b"[4,64]"), "checksum"),
     "a changed setting": (lambda data: data.replace(b": 100", b": 900"), "checksum"),
     "a web page": (lambda _: b"<!DOCTYPE html><html>Not found</html>", "no safetensors file"),
     "another program's": (lambda _: safetensors.torch.save({"weight": th.ones(2)}), "but no agent"),
-    "newer": (lambda data: data.replace(b'format\\": 2', b'format\\": 3'), "has format 3"),
+    "newer": (lambda data: data.replace(b'format\\": 3', b'format\\": 4'), "has format 4"),
+    "a changed type": (lambda data: data.replace(b'"F32"', b'"I32"', 1), "checksum"),
 }
 
 
@@ -273,3 +277,34 @@ def test_attention_is_recorded_in_an_environment_that_cannot_draw():
     train(env="MaskedRows-v0", policy="AutoPolicy", action_masking=True)
     cli("enjoy", "--env", "MaskedRows-v0", "-n", 3, "--video", "out.gif", "--attention")
     assert Image.open("out.gif").n_frames > 1
+
+
+def test_a_changed_type_is_refused_in_a_file_whose_checksum_leaves_types_out(capsys):
+    with tarfile.open(ROOT / "tests/released/43bce1c.tar.xz") as archive:
+        Path(FILE).write_bytes(archive.extractfile("./Taxi-v4.safetensors").read().replace(b'"F32"', b'"I32"', 1))
+    for command in (["eval"], ["train", "--env", "Taxi-v4", "-i"]):
+        assert "damaged" in refused(capsys, *command, FILE)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_weights_that_are_not_finite_are_neither_read_nor_written(value, cartpole):
+    record, tensors = layout.read(cartpole)
+    tensors["q_net.q_net.0.weight"][0, 0] = value
+    Path(FILE).write_bytes(layout.encode(record, tensors))
+    with pytest.raises(ValueError, match="aren't finite"):
+        load_agent(FILE)
+    for env in ("CartPole-v1", Toy):
+        model = make_agent(env)
+        model.q_net.q_net[-1].bias.data[0] = value
+        with pytest.raises(ValueError, match="aren't finite"):
+            save_agent(model, "new.safetensors")
+    assert not Path("new.safetensors").exists()
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".zip"])
+def test_a_run_starts_from_a_link_to_a_file_without_a_suffix(suffix, cartpole):
+    """As a model hub's cache has them."""
+    first = cartpole.parent / "logs/dtqn/CartPole-v1_1"
+    Path("0a1b2c").write_bytes((first / "CartPole-v1.zip" if suffix == ".zip" else cartpole).read_bytes())
+    Path(f"agent{suffix}").symlink_to("0a1b2c")
+    assert not differing(final_weights(train("-i", f"agent{suffix}", "-n", 4)), final_weights(first))
