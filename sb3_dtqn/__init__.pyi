@@ -36,5 +36,6 @@ from .nets.tokens import Tokens as Tokens
 from .replay.buffer import SequentialReplayBuffer as SequentialReplayBuffer
 from .report.write import write_report as write_report
 from .viewing.attention import AttentionMap as AttentionMap
+from .viewing.export import export_onnx as export_onnx
 
 __version__: str

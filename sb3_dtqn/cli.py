@@ -83,6 +83,7 @@ def _add_scoring_flags(parser: Parser, with_defaults: bool) -> None:
 def _add_model_flags(parser: Parser) -> None:
     parser.add_argument("folder", metavar="AGENT", help="a run's folder, a .safetensors file, or trained/GAME")
     parser.add_argument("--gym-packages", nargs="+", default=[], help="modules to import, and to trust in a file")
+    parser.add_argument("--env", help="an id, or MODULE:CLASS, that an agent's file is to play in place of its own")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--load-best", action="store_true", help="use the best model, not the final one")
     which.add_argument("--load-checkpoint", type=int, metavar="STEP", help="use the checkpoint of this step")
@@ -117,7 +118,6 @@ def _eval_flags(score: Parser) -> None:
     _add_model_flags(score)
     _add_scoring_flags(score, with_defaults=True)
     score.add_argument("--control", action="store_true", help="play on unrelated screens even with --held-episodes 0")
-    score.add_argument("--env", help="an id that an agent's file is to play in place of its own")
     score.add_argument("--env-kwargs", nargs="+", action=StoreDict, help="change the environment, as in mode:1")
     score.add_argument("--seed", type=int, default=0, help="seeds the games (0)")
     score.add_argument("--num-threads", type=int, default=1, help="PyTorch threads (1)")
@@ -288,7 +288,7 @@ def _dispatch(argv: list[str]) -> None:
             from sb3_dtqn.runs.folder import open_trained
             from sb3_dtqn.viewing.export import export_agent, export_run
 
-            folder = open_trained(args.folder, args.gym_packages)
+            folder = open_trained(args.folder, args.gym_packages, args.env)
             model_path = folder.model_path(args.load_best, args.load_checkpoint)
             if is_agent_file(args.out or ""):
                 export_agent(folder, model_path, args.out, args.gym_packages)

@@ -13,17 +13,20 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import nn
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.agents import layout
 from sb3_dtqn.agents.describe import q_network
 from sb3_dtqn.agents.file import AgentFile
+from sb3_dtqn.agents.make import ORIGINS
 from sb3_dtqn.agents.pretrained import as_named
 from sb3_dtqn.agents.save import write_agent
+from sb3_dtqn.agents.trust import with_named_classes
 from sb3_dtqn.checks import check_choice
 from sb3_dtqn.config.entry import apply_flags
+from sb3_dtqn.config.values import to_json
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.runs.folder import RunFolder
 from sb3_dtqn.spaces import ListSpace
@@ -41,22 +44,27 @@ class _QValues(nn.Module):
         return values.mean(dim=1) if self.has_quantiles else values
 
 
-def export_onnx(model: Any, path: Path, preprocessing: Mapping[str, Any] | None = None) -> None:
-    """The input is ``observations``, or one for each key of a Dict; the output is ``q_values``.
+def export_onnx(model: Any, path: str | Path, preprocessing: Mapping[str, Any] | None = None) -> None:
+    """Writes the Q-network of a ``DTQN``, DQN or QR-DQN as ONNX.
 
-    Its column ``i`` is action ``first_action + i``, and ``first_action`` is in the file's metadata.
+    The input is ``observations``, or one for each key of a Dict. The output is ``q_values``, with the options of each
+    choice in turn. The file's metadata has the sizes of the ``choices``, and the ``first_actions`` that they start at.
 
-    :param preprocessing: the settings that make the observations, for the metadata too
+    :param preprocessing: the settings that make the observations, for the metadata. By default they are the config's.
     """
     if not find_spec("onnxscript"):
         raise ValueError("export needs ONNX: install sb3-dtqn with its [onnx] extra")
     if not hasattr(model, "exploration_schedule"):
         raise ValueError(f"export needs a model with Q-values, such as DTQN, DQN or QR-DQN, not {type(model).__name__}")
+    _check_raw(model.get_env())
+    if preprocessing is None and model.get_env() in ORIGINS:
+        env_id, entry, _ = ORIGINS[model.get_env()]
+        preprocessing = _preprocessing(env_id, entry)
     space, choices = model.observation_space, Choices(model.action_space)
-    first = int(-choices.shifts[0])
+    starts = (choices.options[:, 0] - choices.shifts).tolist()
     inputs: dict[str, Any] = dict(space) if isinstance(space, spaces.Dict) else {"observations": space}
     # A batch of two, since the exporter takes a size of one for a constant.
-    examples = [th.from_numpy(np.zeros((2, *part.shape), part.dtype)) for part in inputs.values()]
+    examples = [th.from_numpy(np.zeros((2, *part.shape), part.dtype)).to(model.device) for part in inputs.values()]
     batch = th.export.Dim("batch")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the torchvision operators that it lacks
     with warnings.catch_warnings(), th.no_grad():
@@ -72,8 +80,14 @@ def export_onnx(model: Any, path: Path, preprocessing: Mapping[str, Any] | None 
     assert program is not None
     inputs = {f"{name}_input" if name == "q_values" else name: part for name, part in inputs.items()}
     _tidy(program.model, list(inputs))
-    program.model.metadata_props.update(first_action=str(first), preprocessing=json.dumps(preprocessing, default=repr))
-    program.model.metadata_props.update(choices=json.dumps(choices.sizes.tolist()))
+    metadata = {
+        "choices": choices.sizes.tolist(),
+        "first_action": starts[0],
+        "first_actions": starts,
+        "action_shape": model.action_space.shape,
+        "preprocessing": to_json(preprocessing, lambda other: str(as_named(other))),
+    }
+    program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
     content = program.model_proto.SerializeToString()
     import_module("onnx.checker").check_model(content, full_check=True)
     with atomic_write(path) as file:
@@ -86,8 +100,23 @@ def export_onnx(model: Any, path: Path, preprocessing: Mapping[str, Any] | None 
         print("A list is a table with a row for each item, which ends in a 1, and then rows of zeros")
     if len(choices) > 1:
         print(f"The columns are the options of each choice in turn: take an argmax within runs of {choices.sizes}")
-    elif first:
-        print(f"The first column is action {first}: play q_values.argmax(axis=1) {first:+}")
+        if any(starts):
+            print(f"Then add the first option of each choice: {starts}")
+    elif starts[0]:
+        print(f"The first column is action {starts[0]}: play q_values.argmax(axis=1) {starts[0]:+}")
+
+
+def _check_raw(env: VecEnv | None) -> None:
+    normalize = None if env is None else unwrap_vec_normalize(env)
+    if normalize is not None and normalize.norm_obs:
+        raise ValueError(
+            "This agent normalises observations outside its network, so raw ones would give wrong Q-values"
+        )
+
+
+def _preprocessing(env_id: str, entry: Mapping[str, Any]) -> dict[str, Any]:
+    wrappers = {name: entry.get(name) for name in ("env_wrapper", "vec_env_wrapper", "frame_stack")}
+    return {"env": env_id, "env_kwargs": entry.get("env_kwargs") or {}, **with_named_classes(wrappers)}
 
 
 def _tidy(exported: Any, input_names: list[str]) -> None:
@@ -107,12 +136,10 @@ def _tidy(exported: Any, input_names: list[str]) -> None:
 def export_run(run: RunFolder | AgentFile, model_path: Path, path: str | None) -> None:
     if path is not None and Path(path).suffix != ".onnx":
         raise ValueError(f"--out takes a file ending in .onnx or .safetensors, not {path}")
-    if run.config.get("normalize") and getattr(run.make_env(), "norm_obs", False):
-        raise ValueError("This run normalises observations outside its network, so raw ones would give wrong Q-values")
-    preprocessing = {"env": run.args["env"], "env_kwargs": run.env_kwargs}
-    preprocessing |= {
-        name: as_named(run.config.get(name)) for name in ("env_wrapper", "vec_env_wrapper", "frame_stack")
-    }
+    if run.config.get("normalize"):
+        with closing(run.make_env()) as env:
+            _check_raw(env)
+    preprocessing = _preprocessing(run.args["env"], {**run.config, "env_kwargs": run.env_kwargs})
     out = Path(path) if path else model_path.with_suffix(".onnx")
     export_onnx(run.load_model(model_path, "cpu"), out, preprocessing)
 

@@ -1,5 +1,8 @@
+import json
 from pathlib import Path
+from unittest.mock import patch
 
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
@@ -17,8 +20,10 @@ from sb3_dtqn import (
     HistoryWrapper,
     ProjectionDTQNExtractor,
     RowDTQNExtractor,
+    export_onnx,
+    make_agent,
+    save_agent,
 )
-from sb3_dtqn.viewing.export import export_onnx
 from tests.helpers import Toy, cli, images, refused, small
 
 
@@ -104,3 +109,35 @@ def test_grids_tables_and_dicts_export_with_their_statistics(space, settings):
     model = small(DTQN, Toy(space), AutoPolicy, policy_kwargs=network).learn(28)
     export_onnx(model, Path("q.onnx"))
     agrees("q.onnx", model.q_net, model.observation_space)
+
+
+class Dials(Toy):
+    def __init__(self, size=3):
+        super().__init__(spaces.Box(-1, 1, (size,)))
+        self.action_space = spaces.MultiDiscrete([3, 2], start=[-1, 5])
+
+
+@patch.dict(gym.registry)
+def test_an_agent_of_a_class_exports_from_python_and_the_command_with_all_its_starts():
+    model = make_agent(Dials, seed=0, device="cpu", env_kwargs=dict(size=5))
+    export_onnx(model, "python.onnx")
+    save_agent(model, "agent.safetensors")
+    named = ["agent.safetensors", "--env", f"{__name__}:Dials"]
+    cli("export", *named, "-o", "command.onnx")
+    observations = np.float32(np.random.default_rng(0).uniform(-1, 1, (20, 5)))
+    for path in ("python.onnx", "command.onnx"):
+        session = onnxruntime.InferenceSession(path)
+        metadata = {name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()}
+        (values,) = session.run(None, {"observations": observations})
+        parts = np.split(values, np.cumsum(metadata["choices"])[:-1], axis=1)
+        actions = np.column_stack([part.argmax(axis=1) for part in parts]) + metadata["first_actions"]
+        expected = model.predict(observations, deterministic=True)[0]
+        np.testing.assert_array_equal(actions.reshape(-1, *metadata["action_shape"]), expected)
+        assert metadata["preprocessing"]["env_kwargs"] == dict(size=5)
+    cli("eval", *named, "--held-episodes", 0)
+    cli("enjoy", *named, "--no-render", "-n", 2)
+
+
+def test_python_refuses_normalised_observations_as_the_command_does():
+    with pytest.raises(ValueError, match="normalises observations"):
+        export_onnx(make_agent("CartPole-v1", normalize=True), "q.onnx")
