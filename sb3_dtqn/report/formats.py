@@ -60,7 +60,9 @@ def render(template: str, **values: Any) -> bytes:
 def to_csv(table: Table) -> bytes:
     def inert(value: Any) -> Any:
         """A spreadsheet would run text that starts like a formula."""
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
+        if not isinstance(value, str) or re.fullmatch(r"-[\d.]+(e[-+]\d+)?", value):
+            return value
+        return f"'{value}" if value.lstrip().startswith(tuple("=+-@")) else value
 
     # As objects, or a column of whole numbers with a gap would turn to floats.
     frame = pd.DataFrame([map(inert, row.values()) for row in table.rows], columns=list(table.rows[0]), dtype=object)

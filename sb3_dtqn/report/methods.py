@@ -33,6 +33,7 @@ def describe_methods(games: Cells, rankings: list[Ranking]) -> str:
         *say(runs, lambda run: "" if run.status == "finished" else "had yet to finish"),
         *_left_out(games),
         *say(runs, _observation),
+        *say(runs, _environment),
         *say(runs, _sticky_actions),
         *say(runs, lambda run: _scoring(run, games[run.env][run.config].source)),
         *_statistics(games, rankings),
@@ -101,7 +102,37 @@ def _observation(run: Record) -> str:
             "observed sprites, which a designed program extracts from the screen, "
             "so these scores are not comparable with those of agents that learn from pixels"
         )
-    return "observed pixels" if run.pixels else "used the environment's own observations"
+    if run.pixels:
+        return "observed pixels"
+    return "" if _additions(run) else "used the environment's own observations"
+
+
+def _additions(run: Record) -> list[str]:
+    """What stood between the environment and the agent, apart from the Atari preprocessing that is spoken of."""
+    additions = []
+    for name, arguments in run.wrappers:
+        if not (run.atari and name.startswith("Atari")):
+            additions.append(f"the wrapper {name}({_keywords(arguments)})" if arguments else f"the wrapper {name}")
+    if run.entry.get("normalize") or run.entry.get("normalize") == {}:
+        additions.append("VecNormalize")
+    if run.entry.get("frame_stack") not in (None, 1):
+        additions.append(f"a stack of the last {run.entry['frame_stack']} observations")
+    return additions
+
+
+def _environment(run: Record) -> str:
+    terms = []
+    if run.entry.get("env_kwargs"):
+        terms.append(f"made with {_keywords(run.entry['env_kwargs'])}")
+    if _additions(run):
+        terms.append(f"under {listed(_additions(run))}")
+    return f"had an environment {', '.join(terms)}" if terms else ""
+
+
+def _keywords(arguments: object) -> str:
+    if not isinstance(arguments, dict):
+        return str(arguments)
+    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
 
 
 def _sticky_actions(run: Record) -> str:

@@ -18,14 +18,17 @@ import numpy as np
 import torch as th
 from pydantic import FiniteFloat
 
+from sb3_dtqn.agents.layout import agent_name
 from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.checks import NewerFormatError, check_format
-from sb3_dtqn.envs.atari import FRAME_SKIP
+from sb3_dtqn.config.entry import listed
+from sb3_dtqn.config.values import from_json
+from sb3_dtqn.envs.atari import FRAME_SKIP, frames_per_step
 from sb3_dtqn.evaluation.control import CONTROL
 from sb3_dtqn.evaluation.play import COLLAPSE_SHARE, Games
 from sb3_dtqn.migrations.names import BLANK_CONTROL
 from sb3_dtqn.runs.folder import RunFolder
-from sb3_dtqn.runs.grid import SETTINGS_FILE, Grid, baselines_path
+from sb3_dtqn.runs.grid import SETTINGS_FILE, Grid, baselines_path, folder_name
 from sb3_dtqn.runs.scores import FORMAT
 from sb3_dtqn.sb3.logs import monitor_files, read_monitor
 from sb3_dtqn.typed import as_type
@@ -70,7 +73,9 @@ class Record:
     versions: dict[str, str] = field(default_factory=dict)  # of the software that trained it, by name
     hardware: str = ""
     algo: str = ""
-    entry: dict[str, Any] = field(default_factory=dict)  # of its config
+    entry: dict[str, Any] = field(default_factory=dict)  # of its config, with the flags that change it folded in
+    start: str = ""  # the agent that it began from, if any
+    start_steps: int | None = None  # of that agent's own run
     attends: bool | None = None  # whether its network has attention, if a model was there to tell
 
     @property
@@ -80,6 +85,13 @@ class Record:
     @property
     def changes(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in sorted(self.env_changes.items()))
+
+    @property
+    def wrappers(self) -> list[tuple[str, Any]]:
+        """The class's name and the arguments of each."""
+        items = [*listed(self.entry.get("env_wrapper")), *listed(self.entry.get("vec_env_wrapper"))]
+        pairs = [pair for item in items for pair in (item.items() if isinstance(item, dict) else [(item, {})])]
+        return [(str(name).rpartition(".")[2].strip(), arguments or {}) for name, arguments in pairs]
 
     @property
     def collapsed(self) -> bool:
@@ -157,7 +169,9 @@ def _read_settings(run: RunFolder, record: Record, _: Path) -> None:
     steps = args["n_timesteps"] if args.get("n_timesteps", -1) > 0 else config.get("n_timesteps")
     flags = {name: args.get(name) for name in ("algo", "env_kwargs", "vec_env", "trained_agent")}
     record.settings = {**config, "n_timesteps": _time_budget(args) or steps, "flags": flags}
-    record.algo, record.entry = args["algo"], config
+    record.algo, record.entry = args["algo"], _as_run(args, config)
+    if args.get("trained_agent"):
+        record.start, record.start_steps = agent_name(args["trained_agent"]), args.get("trained_agent_steps")
     record.protocol = {"sticky": _sticky_actions(args, config), "n_envs": config.get("n_envs", 1)}
     record.sprites = "AtariSprites" in str(config.get("env_wrapper"))
     spec = gym.registry.get(args["env"])
@@ -172,6 +186,25 @@ def _read_settings(run: RunFolder, record: Record, _: Path) -> None:
         group = "paper" if file.parent.name == "paper" else args["algo"]
         record.config = group if file.stem == group else f"{group}/{file.stem}"
         record.env, record.seed = args["env"], args["seed"]
+
+
+def _as_run(args: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """The zoo leaves some of a run's settings among its flags."""
+    entry = dict(config)
+    if args.get("env_kwargs"):
+        entry["env_kwargs"] = {**(config.get("env_kwargs") or {}), **args["env_kwargs"]}
+    if args.get("eval_env_kwargs"):
+        entry["eval_env_kwargs"] = args["eval_env_kwargs"]
+    if args.get("vec_env") == "ale":  # its frames differ slightly
+        entry["vec_env"] = "ale"
+    if args.get("minutes"):
+        entry.pop("n_timesteps", None)
+        entry.update(minutes=args["minutes"], clock=args["clock"])
+    elif args.get("n_timesteps", -1) > 0:
+        entry["n_timesteps"] = args["n_timesteps"]
+    if args.get("extended_at"):
+        entry["extended_at"] = args["extended_at"]
+    return entry
 
 
 def _time_budget(options: dict[str, Any]) -> tuple[float, str] | None:
@@ -292,6 +325,8 @@ def _read_evaluations(record: Record, path: Path) -> None:
 def _read_scores(record: Record, path: Path) -> None:
     content = json.loads(path.read_bytes())
     check_format(str(path), as_type(int, content["format"]), FORMAT)
+    if folder_name(content.get("env", record.env)) != folder_name(record.env):
+        raise ValueError(f"it scores {content['env']}, and the run is of {record.env}. Run eval again")
     players = dict(content["players"])
     agent, controls = players.pop("agent", None), {name: players.pop(name) for name in _CONTROLS if name in players}
     if agent and record.status == "finished":
@@ -299,7 +334,7 @@ def _read_scores(record: Record, path: Path) -> None:
         if record.parameters is None:  # no model was read, so this file stands in for it
             _take_steps(record, steps)
             record.parameters, record.switches = content.get("parameters"), content.get("loss_switches", [])
-        if steps >= record.steps:  # `eval` can also score a checkpoint or the best model
+        if steps == record.steps:  # `eval` can also score a checkpoint, the best model or another agent
             _take_games(record, FINAL, agent)
             record.controls = {
                 name.removeprefix("agent, "): as_type(Games, games).scores for name, games in controls.items()
@@ -307,12 +342,32 @@ def _read_scores(record: Record, path: Path) -> None:
             record.protocol["games"] = len(agent["scores"])
             record.protocol.update({name: content[name] for name in ("epsilon", "max_steps") if name in content})
             record.scoring = f"at epsilon {content.get('epsilon')} for up to {content.get('max_steps')} steps"
-            record.opening, record.env_changes = bool(content.get("opening")), dict(content.get("env_changes") or {})
+            record.opening = bool(content.get("opening"))
+            record.env_changes = dict(from_json(content.get("env_changes") or {}))
+            if "max_steps" in content:
+                limits = _step_limits(record, content.get("registered_limit"))
+                record.protocol["max_steps"] = min([as_type(int, content["max_steps"]), *limits])
             record.scoring += " after a random opening" if record.opening else ""
             record.scoring += f" with {record.changes}" if record.env_changes else ""
         else:
             record.note += f"{path.name} is left out, as it scores step {steps:,}: run eval again. "
     record.baselines.update({name: as_type(Games, games) for name, games in players.items()})
+
+
+def _step_limits(record: Record, registered_limit: int | None) -> list[int]:
+    """Those at which the environment itself cuts a scored episode short, in the agent's steps."""
+    spec = gym.registry.get(record.env)
+    options = _env_options({"env": record.env, "env_kwargs": record.env_changes}, record.entry)
+    names = {name for name, _ in record.wrappers}
+    own_skip = options["frameskip"] if isinstance(options.get("frameskip"), int) else 1
+    wrapper_skip = FRAME_SKIP if "AtariWrapper" in names else 1
+    if names & {"AtariSprites", "AtariPreprocessing"}:  # they take the game's skipping over
+        own_skip, wrapper_skip = 1, frames_per_step(own_skip)
+    steps = options.get("max_episode_steps") or registered_limit or (spec and spec.max_episode_steps) or 0
+    frames = options.get("max_num_frames_per_episode") or 0
+    limits = [steps // wrapper_skip, frames // (own_skip * wrapper_skip)]
+    limits += [arguments.get("max_episode_steps", 0) for name, arguments in record.wrappers if name == "TimeLimit"]
+    return [limit for limit in limits if limit > 0]
 
 
 def _take_games(record: Record, source: str, values: dict[str, Any]) -> None:

@@ -76,6 +76,12 @@ def make_tables(records: list[Record]) -> list[Table]:
             f"Bold marks a first config that is the likelier to win. {INTERVALS}",
             _improvement_rows(games),
         ),
+        Table(
+            "settings",
+            "Settings",
+            "Every setting that the runs' files record, as a Python value. Any other had its default.",
+            _settings_rows(records),
+        ),
         Table("runs", "Runs", "Every run, whatever became of it.", [_run_row(record) for record in records]),
         Table(
             "means",
@@ -233,6 +239,23 @@ def _improvement_rows(games: Cells) -> list[Row]:
             pair = {"game": ", ".join(envs), "first": first, "second": second}
             rows.append({**pair, **_interval("probability", estimate, ours + theirs)})
     return rows
+
+
+def _settings_rows(records: list[Record]) -> list[Row]:
+    """A config's settings appear once for all the games on which they are the same."""
+    games: dict[tuple[str, tuple[tuple[str, str], ...]], list[str]] = defaultdict(list)
+    for run in records:
+        if run.algo:
+            start = {"trained_agent": run.start, "trained_agent_steps": run.start_steps} if run.start else {}
+            settings = {"algo": run.algo, **start, **run.entry}
+            games[run.config, tuple(sorted((str(name), repr(value)) for name, value in settings.items()))].append(
+                run.env
+            )
+    return [
+        {"game": ", ".join(dict.fromkeys(envs)), "config": config, "setting": name, "value": value}
+        for (config, written), envs in games.items()
+        for name, value in written
+    ]
 
 
 def _run_row(run: Record) -> Row:

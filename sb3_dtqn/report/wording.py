@@ -40,7 +40,11 @@ def budget_note(runs: Iterable[Record]) -> str:
 
 
 def had_budget(run: Record) -> str:
-    return f"had a budget of {run.budget}" if run.budget else "had a budget that was not recorded"
+    budget = f"had a budget of {run.budget}" if run.budget else "had a budget that was not recorded"
+    if not run.start:
+        return budget
+    steps = "an unrecorded number of" if run.start_steps is None else f"{run.start_steps:,}"
+    return f"began from the agent {run.start}, whose own run took {steps} steps, and then {budget}"
 
 
 def _name(some: list[Record], runs: list[Record]) -> str:

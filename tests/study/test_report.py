@@ -1,3 +1,4 @@
+import ast
 import csv
 import json
 import platform
@@ -15,6 +16,7 @@ import yaml
 import sb3_dtqn
 from sb3_dtqn.report.records import read_records
 from sb3_dtqn.report.tables import make_tables
+from sb3_dtqn.runs.folder import RunFolder
 from tests.helpers import BREAKOUT, ROOT, cli, python, refused, small
 
 HEADER = '#{"t_start": 100.0, "env_id": "x"}\nr,l,t\n'
@@ -22,9 +24,10 @@ HEADER = '#{"t_start": 100.0, "env_id": "x"}\nr,l,t\n'
 
 def fake_run(name="mine", env=BREAKOUT, seed=1, scores=None, actions=(5, 5), monitor="1,400,1\n", **config):
     """A run folder as the zoo and `eval --json` leave it, but for the model."""
+    args = dict(algo="dqn", env=env, seed=seed, conf_file=f"{name}.yml", n_timesteps=-1)
+    env = env.replace("/", "-")
     run = Path(f"logs/dqn/{env}_{len(list(Path('logs/dqn').glob('*'))) + 1}")
     (run / env).mkdir(parents=True)
-    args = dict(algo="dqn", env=env, seed=seed, conf_file=f"{name}.yml", n_timesteps=-1)
     (run / env / "args.yml").write_text(yaml.dump(OrderedDict(args)))
     (run / env / "config.yml").write_text(yaml.dump(OrderedDict(env_wrapper=["AtariWrapper"], **config)))
     (run / "0.monitor.csv").write_text(HEADER + monitor)
@@ -68,7 +71,7 @@ def test_scores_flags_and_statistics():
     )
     linked = {Path("logs", name) for name in re.findall(r'href="([^#].*?)"', page)}
     assert linked == set(Path("logs").glob("report_*"))
-    assert Counter(path.suffix for path in linked) == {".pdf": 6, ".csv": 6, ".tex": 7}
+    assert Counter(path.suffix for path in linked) == {".pdf": 6, ".csv": 7, ".tex": 8}
     pdf = Path("logs/report_iqm.pdf").read_bytes()
     assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
 
@@ -132,6 +135,7 @@ def test_a_real_run_of_the_stock_zoo():
     assert (run["status"], run["source"], run["loss_switches"]) == ("finished", "last evaluation", "1")
     assert int(scores["parameters"]) == 5 * 256 + 257 * 256 + 257 * 2
     assert "a budget of 300 steps, and took 512 steps. It used the environment's own observations." in methods()
+    assert {row["setting"]: row["value"] for row in table("settings")}["n_timesteps"] == "300"
     assert "used DQN and a network of 67,586 parameters, without gated attention" in methods()
     assert "last evaluation in training, over 5 episodes" in methods() and "game" not in methods()
     assert (
@@ -273,7 +277,7 @@ def test_the_methods_come_from_the_runs_files():
     assert read_records(Path("logs"))[1].evaluations.tolist() == [[50, 1], [100, 8]]
     page = Path("logs/report.html").read_text()
     figures, tables = re.findall("<figcaption>(.*?) <a", page), re.findall("<p>(.*?) <a [^>]*>CSV", page)
-    assert (len(figures), len(tables)) == (5, 5)
+    assert (len(figures), len(tables)) == (5, 6)
     assert all(caption.endswith(" Each run had a budget of 100 steps.") for caption in figures + tables)
     assert figures[2].startswith("Scores on BreakoutNoFrameskip-v4 in evaluation, by steps.")
 
@@ -347,3 +351,61 @@ def test_a_study_reports_the_same_without_its_models():
     for path in Path("whole/study").rglob("*.zip"):  # deleting them loses only what the models alone know
         path.unlink()
     assert rows("whole/study", "scores") == [{**row, "parameters": None} for row in rows("kept/study", "scores")]
+
+
+def test_the_agent_that_a_run_began_from_is_named():
+    flags = ["-n", 4, "--eval-freq", 4, "--eval-episodes", 1, "--env-kwargs", "max_num_frames_per_episode:200"]
+    cli("train", "--env", BREAKOUT, "-i", "trained/Breakout", *flags, "-params", "n_envs:1")
+    cli("report", "logs")
+    steps = sb3_dtqn.load_agent("trained/Breakout").num_timesteps
+    began = (
+        f"began from the agent trained/Breakout, whose own run took {steps:,} steps, and then had a budget of 4 steps"
+    )
+    assert began in methods() and began in Path("logs/report_means.tex").read_text()
+    assert {row["setting"]: row["value"] for row in table("settings")}["trained_agent_steps"] == str(steps)
+
+
+def test_the_methods_and_the_settings_give_the_environment_that_was_run():
+    wrappers = "env_wrapper:[{'gymnasium.wrappers.ReshapeObservation':dict(shape=(4,))}]"
+    settings = ["frame_stack:2", "normalize:True", "terminal_value:-0.00025", wrappers]
+    cli("train", "--env", "CartPole-v1", "-n", 8, "--env-kwargs", "max_episode_steps:7", "-params", *settings)
+    cli("eval", "logs/dtqn/CartPole-v1_1", "--held-episodes", 0, "--json", "logs/dtqn/CartPole-v1_1/scores.json")
+    cli("report", "logs")
+    said = methods().replace("\\", "")
+    assert "own observations" not in said and "a cap of 7 steps per episode" in said
+    assert (
+        "had an environment made with max_episode_steps=7, under the wrapper ReshapeObservation(shape=(4,)), "
+        "VecNormalize and a stack of the last 2 observations."
+    ) in said
+    shown = {row["setting"]: ast.literal_eval(row["value"]) for row in table("settings")}
+    assert shown == {"algo": "dtqn", **RunFolder("logs/dtqn/CartPole-v1_1").config}
+
+
+@pytest.mark.parametrize(
+    ("env", "config", "scoring", "cap"),
+    [
+        ("CartPole-v1", {}, {}, 500),
+        ("Unregistered-v0", {}, dict(registered_limit=30), 30),
+        ("CartPole-v1", {}, dict(env_changes=dict(max_episode_steps=900)), 900),
+        (BREAKOUT, dict(env_wrapper=["AtariWrapper"], env_kwargs=dict(max_episode_steps=400)), {}, 100),
+        ("ALE/Pong-v5", dict(env_wrapper="sb3_dtqn.AtariSprites"), dict(max_steps=10**6), 27_000),
+        (BREAKOUT, dict(env_wrapper=["AtariSprites", {"wrappers.TimeLimit": dict(max_episode_steps=50)}]), {}, 50),
+    ],
+)
+def test_the_cap_is_the_lowest_that_applied(env, config, scoring, cap):
+    run = fake_run(env=env, scores=[1])
+    (run / f"{env.replace('/', '-')}.zip").unlink()
+    next(run.rglob("config.yml")).write_text(yaml.dump(config))
+    change_json(run / "scores.json", **{"max_steps": 27_000, **scoring})
+    assert read_records(Path("logs"))[0].protocol["max_steps"] == cap
+
+
+def test_the_scores_of_another_environment_or_a_longer_run_are_left_out():
+    run = fake_run(scores=[7])
+    small().learn(100).save(run / f"{BREAKOUT}.zip")
+    change_json(run / "scores.json", env="PongNoFrameskip-v4")
+    with pytest.warns(UserWarning, match="it scores PongNoFrameskip-v4"):
+        assert "final model" not in read_records(Path("logs"))[0].scores
+    change_json(run / "scores.json", env=BREAKOUT, steps=200)
+    (record,) = read_records(Path("logs"))
+    assert "final model" not in record.scores and "scores step 200" in record.note

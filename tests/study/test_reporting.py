@@ -264,6 +264,7 @@ def atari(benchmark, config, levels, pattern="{}NoFrameskip-v4", **more):
 def test_the_latex_compiles():
     records = atari(ATARI_5, ODD, [[1, 2, 3]] * 5) + atari(ATARI_5, '[*]\\end{é}^~<|>`"#$', [[-1, 0, 1]] * 5)
     records.append(Record("*", f"{ODD}-v0", 1, "x_1", "failed", note="Traceback:\n\n\x1b[31m" + "a_b " * 2000))
+    records[0].algo, records[0].entry = "dtqn", dict(env_kwargs={ODD: [(1, -2)]})
     tables = [*make_tables(records), *benchmark_tables(group(records))]
     for table in tables:
         Path(f"{table.name}.tex").write_bytes(render("table.tex", table=table))
@@ -273,7 +274,7 @@ def test_the_latex_compiles():
         rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
     )
     result = subprocess.run(["pdflatex", "-halt-on-error", "paper"], input=b"", capture_output=True, timeout=120)
-    assert len(tables) == 8 and result.returncode == 0, result.stdout.decode(errors="replace")
+    assert len(tables) == 9 and result.returncode == 0, result.stdout.decode(errors="replace")
 
 
 def test_the_atari_5_table():
