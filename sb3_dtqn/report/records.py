@@ -89,9 +89,10 @@ class Record:
     @property
     def wrappers(self) -> list[tuple[str, Any]]:
         """The class's name and the arguments of each."""
-        items = [*listed(self.entry.get("env_wrapper")), *listed(self.entry.get("vec_env_wrapper"))]
-        pairs = [pair for item in items for pair in (item.items() if isinstance(item, dict) else [(item, {})])]
-        return [(str(name).rpartition(".")[2].strip(), arguments or {}) for name, arguments in pairs]
+        named: list[tuple[Any, Any]] = []
+        for item in listed(self.entry.get("env_wrapper")) + listed(self.entry.get("vec_env_wrapper")):
+            named += item.items() if isinstance(item, dict) else [(item, {})]
+        return [(str(name).rpartition(".")[2].strip(), arguments or {}) for name, arguments in named]
 
     @property
     def collapsed(self) -> bool:
@@ -282,7 +283,8 @@ def _read_time(record: Record, path: Path) -> None:
         record.seconds, record.clock, record.steps_per_second = seconds, clock, steps / seconds
     if machine := content.get("machine"):
         record.versions = dict(machine["versions"])
-        cpu = f"{machine['cpu']} (logical cores: {machine['cores']}, PyTorch threads: {machine['threads']})"
+        name = machine["cpu"] or "an unnamed processor"
+        cpu = f"{name} (logical cores: {machine['cores']}, PyTorch threads: {machine['threads']})"
         record.hardware = f"{cpu} with {'no GPU' if machine['device'] == 'cpu' else machine['device']}"
 
 
@@ -322,11 +324,21 @@ def _read_evaluations(record: Record, path: Path) -> None:
         record.evaluations = np.column_stack([evaluations["timesteps"], means])
 
 
+@dataclass
+class _Scoring:
+    """What older score files lack is None."""
+
+    epsilon: FiniteFloat | None = None
+    max_steps: int | None = None
+    registered_limit: int | None = None
+
+
 def _read_scores(record: Record, path: Path) -> None:
     content = json.loads(path.read_bytes())
     check_format(str(path), as_type(int, content["format"]), FORMAT)
     if folder_name(content.get("env", record.env)) != folder_name(record.env):
         raise ValueError(f"it scores {content['env']}, and the run is of {record.env}. Run eval again")
+    scoring = as_type(_Scoring, content)
     players = dict(content["players"])
     agent, controls = players.pop("agent", None), {name: players.pop(name) for name in _CONTROLS if name in players}
     if agent and record.status == "finished":
@@ -340,13 +352,13 @@ def _read_scores(record: Record, path: Path) -> None:
                 name.removeprefix("agent, "): as_type(Games, games).scores for name, games in controls.items()
             }
             record.protocol["games"] = len(agent["scores"])
-            record.protocol.update({name: content[name] for name in ("epsilon", "max_steps") if name in content})
-            record.scoring = f"at epsilon {content.get('epsilon')} for up to {content.get('max_steps')} steps"
+            if scoring.epsilon is not None:
+                record.protocol["epsilon"] = scoring.epsilon
+            record.scoring = f"at epsilon {scoring.epsilon} for up to {scoring.max_steps} steps"
             record.opening = bool(content.get("opening"))
             record.env_changes = dict(from_json(content.get("env_changes") or {}))
-            if "max_steps" in content:
-                limits = _step_limits(record, content.get("registered_limit"))
-                record.protocol["max_steps"] = min([as_type(int, content["max_steps"]), *limits])
+            if scoring.max_steps is not None:
+                record.protocol["max_steps"] = min([scoring.max_steps, *_step_limits(record, scoring.registered_limit)])
             record.scoring += " after a random opening" if record.opening else ""
             record.scoring += f" with {record.changes}" if record.env_changes else ""
         else:
@@ -365,7 +377,7 @@ def _step_limits(record: Record, registered_limit: int | None) -> list[int]:
         own_skip, wrapper_skip = 1, frames_per_step(own_skip)
     steps = options.get("max_episode_steps") or registered_limit or (spec and spec.max_episode_steps) or 0
     frames = options.get("max_num_frames_per_episode") or 0
-    limits = [steps // wrapper_skip, frames // (own_skip * wrapper_skip)]
+    limits = [as_type(int, steps) // wrapper_skip, as_type(int, frames) // (own_skip * wrapper_skip)]
     limits += [arguments.get("max_episode_steps", 0) for name, arguments in record.wrappers if name == "TimeLimit"]
     return [limit for limit in limits if limit > 0]
 

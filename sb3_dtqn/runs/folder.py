@@ -81,6 +81,8 @@ class RunFolder:
         missing = [key for key in required if key not in values] if isinstance(values, dict) else ["its settings"]
         if missing:
             raise ValueError(f"{path} is damaged or cut off, so restore it: it lacks {', '.join(missing)}")
+        if not isinstance(values.get("env_kwargs") or {}, dict):
+            raise ValueError(f"{path} is damaged: env_kwargs must be arguments by name, not {values['env_kwargs']!r}")
         return dict(values)
 
     @cached_property

@@ -132,7 +132,7 @@ def test_cores_and_gpus_are_shared_out(gpus, asked, expected, monkeypatch):
         (["-conf", "good.yml", "typo.yml"], "typo.yml, line 1: gama is no setting"),
         (["-conf", "good.yml", "--out", "."], "isn't empty"),
         (["-conf", "good.yml", "--n-jobs", 0], "--n-jobs"),
-        (["-conf", "good.yml", "-params", "policy_kwargs:object"], "numbers, text, lists or dicts"),
+        (["-conf", "good.yml", "-params", "policy_kwargs:object"], "numbers, text, lists, tuples or dicts"),
     ],
 )
 def test_bad_input_is_named_before_anything_runs(flags, message, capsys):

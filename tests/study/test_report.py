@@ -409,3 +409,17 @@ def test_the_scores_of_another_environment_or_a_longer_run_are_left_out():
     change_json(run / "scores.json", env=BREAKOUT, steps=200)
     (record,) = read_records(Path("logs"))
     assert "final model" not in record.scores and "scores step 200" in record.note
+
+
+@pytest.mark.parametrize("epsilon", ["N/A", float("nan")])
+def test_a_score_file_with_a_bad_epsilon_costs_only_itself(epsilon):
+    change_json(scored_run() / "scores.json", epsilon=epsilon)
+    with pytest.warns(UserWarning, match="scores.json out of the report: at epsilon"):
+        cli("report", "logs")
+    assert table("runs")[0]["source"] == "last training games"
+
+
+def test_a_run_whose_env_kwargs_are_text_is_named():
+    fake_run(env_kwargs="mode:1")
+    with pytest.warns(UserWarning, match="config.yml is damaged: env_kwargs must be arguments by name"):
+        read_records(Path("logs"))
