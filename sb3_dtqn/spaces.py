@@ -1,8 +1,10 @@
 """What an observation is, and which of its axes is which. No other module decides."""
 
 from collections.abc import Collection, Iterator
+from functools import reduce
 from math import prod
-from typing import Any, NamedTuple
+from operator import getitem
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -51,25 +53,80 @@ class ListSpace(spaces.Box):
         self.sequence = sequence
 
     def pad(self, items: Any) -> np.ndarray:
-        """The table of one list. A table, or a batch of them, is returned as it is."""
+        """The table of one list, or the tables of a batch of lists. Tables are returned as they are."""
         if isinstance(items, np.ndarray) and items.shape[-2:] == self.shape:
             return items
-        item, (max_length, columns) = self.sequence.feature_space, self.shape
+        if (rows := self._rows(items)) is not None:
+            return self._table(rows)
+        batch = [self._rows(each) for each in items] if isinstance(items, list | tuple | np.ndarray) else []
+        tables = [self._table(rows) for rows in batch if rows is not None]
+        if not tables or len(tables) < len(batch):
+            raise ValueError(
+                f"A list must hold items of {self.sequence.feature_space}, as its space says, not {items!r}"
+            )
+        return np.stack(tables)
+
+    def _rows(self, items: Any) -> np.ndarray | None:
+        """(items, columns - 1), or None if this is no list of the space's items."""
+        item = self.sequence.feature_space
         try:
             if not isinstance(item, spaces.Box):
                 each = iterate(self.sequence.stacked_feature_space, items) if self.sequence.stack else items
-                items = [spaces.flatten(item, value) for value in each]
-            rows = np.asarray(items, np.float32).reshape(len(items), columns - 1)
-        except (ValueError, TypeError, LookupError) as error:
-            raise ValueError(f"A list must hold items of {item}, as its space says, not {items!r}") from error
-        if len(rows) > max_length:
+                items = [_flattened(item, value) for value in each]
+            rows = np.asarray(items, np.float32)
+            is_batch = rows.ndim > 1 + max(len(item.shape or ()), 1)
+            return None if is_batch else rows.reshape(len(rows), self.shape[1] - 1)
+        except (ValueError, TypeError, LookupError):
+            return None
+
+    def _table(self, rows: np.ndarray) -> np.ndarray:
+        if len(rows) > MAX_TOKENS:
             raise ValueError(
-                f"This list has {len(rows):,} items, and the limit is {max_length:,}. To raise it, wrap the "
+                f"This list has {len(rows):,} items, and attention takes at most {MAX_TOKENS:,}. "
+                "Have the environment show only those that matter most, such as the nearest"
+            )
+        if len(rows) > self.shape[0]:
+            raise ValueError(
+                f"This list has {len(rows):,} items, and the limit is {self.shape[0]:,}. To raise it, wrap the "
                 f"environment in sb3_dtqn.PadLists(env, max_length=...), which takes up to {MAX_TOKENS:,}"
             )
         table = np.zeros(self.shape, np.float32)
         table[: len(rows), :-1], table[: len(rows), -1] = rows, 1
         return table
+
+
+class OneOfSpace(spaces.Box):
+    """A ``OneOf`` as a vector. Each of its spaces has a run of numbers and then a 1, or zeros unless it was chosen."""
+
+    def __init__(self, one_of: spaces.OneOf) -> None:
+        parts = [cast(spaces.Box, spaces.flatten_space(part)) for part in one_of.spaces]
+        low = np.concatenate([np.r_[np.minimum(part.low, 0), 0] for part in parts])
+        high = np.concatenate([np.r_[np.maximum(part.high, 0), 1] for part in parts])
+        with np.errstate(over="ignore"):
+            super().__init__(low.astype(np.float32), high.astype(np.float32), dtype=np.float32)
+        self.one_of = one_of
+
+    def encode(self, value: Any) -> np.ndarray:
+        """The vector of one ``(index, value)``, or those of a list of them. Vectors are returned as they are."""
+        if isinstance(value, np.ndarray):
+            return value
+        if not np.isscalar(value[0]):
+            return np.stack([self.encode(each) for each in value])
+        runs = [np.zeros(spaces.flatdim(part) + 1) for part in self.one_of.spaces]
+        runs[value[0]] = np.r_[_flattened(self.one_of[value[0]], value[1]), 1]
+        return np.concatenate(runs, dtype=np.float32)
+
+
+def _flattened(space: spaces.Space, value: Any) -> np.ndarray:
+    """As Gymnasium's ``flatten``, which would take -1 for the last category."""
+    part: Any
+    for path, part in leaves(space):
+        if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
+            offsets = np.asarray(reduce(getitem, path, value)) - part.start
+            sizes = part.n if isinstance(part, spaces.Discrete) else part.nvec
+            if offsets.shape != part.shape or ((offsets < 0) | (offsets >= sizes)).any():
+                raise ValueError(f"{value!r} lies outside {space}: widen the space")
+    return np.asarray(spaces.flatten(space, value))
 
 
 def is_sb3_image(space: spaces.Space) -> bool:
@@ -162,22 +219,44 @@ def pick_keys(keys: Collection[str], observation: Any, path: tuple[Any, ...] = (
     """The values of a nested observation whose ``key_of`` is among these."""
     if path and key_of(path) in keys:
         return {key_of(path): observation}
-    if not isinstance(observation, dict | tuple):
+    if not isinstance(observation, dict | tuple | list):
         return {}
     items = observation.items() if isinstance(observation, dict) else enumerate(observation)
     return {key: value for step, inner in items for key, value in pick_keys(keys, inner, (*path, step)).items()}
 
 
 def as_stored(space: spaces.Space, observation: Any) -> Any:
-    """An environment's own observation in the form of this space, which ``usable_observations`` made of its own."""
+    """An environment's own observation, or a list of them, in the form of the space that ``PadLists`` made for it."""
     if isinstance(space, ListSpace):
         return space.pad(observation)
+    if isinstance(space, OneOfSpace):
+        return space.encode(observation)
     if not isinstance(space, spaces.Dict):
         return observation
+    may_be_batch = isinstance(observation, list) and observation and not _is_one(space, observation)
+    if may_be_batch and all(_is_one(space, each) for each in observation):
+        batch = [_by_key(space, each) for each in observation]
+        return {key: np.stack([each[key] for each in batch]) for key in space}
+    return _by_key(space, observation) or observation
+
+
+def _by_key(space: spaces.Dict, observation: Any) -> dict[str, Any]:
+    """The observation under the space's keys, or nothing if it lacks one."""
     parts = space.spaces
     is_flat = isinstance(observation, dict) and observation.keys() == parts.keys()
     picked = observation if is_flat else pick_keys(parts, observation)
-    return {key: as_stored(parts[key], picked[key]) for key in parts} if len(picked) == len(parts) else observation
+    return {key: as_stored(parts[key], picked[key]) for key in parts} if len(picked) == len(parts) else {}
+
+
+def _is_one(space: spaces.Dict, observation: Any) -> bool:
+    """A Python list may be a Tuple's parts, or a batch. Only the shapes tell."""
+    try:
+        parts = _by_key(space, observation)
+        shapes = [(np.asarray(part, float).shape, space[key].shape or ()) for key, part in parts.items()]
+    except (ValueError, TypeError, LookupError):
+        return False
+    # SB3 may have moved an image's channels.
+    return bool(parts) and all(sorted(own) == sorted(wanted) for own, wanted in shapes)
 
 
 def parts_of(space: spaces.Space) -> dict[str, spaces.Space]:
@@ -190,11 +269,20 @@ def reads_alike(first: spaces.Space, second: spaces.Space) -> bool:
 
     def sizes(space: spaces.Space) -> dict[str, Any]:
         return {
-            key: part.shape[1] if isinstance(part, ListSpace) else (part.shape, spaces.flatdim(part))
+            key: part.shape[1] if isinstance(part, ListSpace) else (part.shape, categories(part))
             for key, part in parts_of(space).items()
         }
 
     return sizes(first) == sizes(second)
+
+
+def categories(space: spaces.Space) -> list[list[int]]:
+    """The first value and the count of each set of categories in a plain space."""
+    if isinstance(space, spaces.Discrete):
+        return [[int(space.start), int(space.n)]]
+    if isinstance(space, spaces.MultiDiscrete):
+        return np.stack([space.start.ravel(), space.nvec.ravel()], axis=1).tolist()
+    return []
 
 
 def is_numeric(space: spaces.Space) -> bool:

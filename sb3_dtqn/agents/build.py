@@ -45,10 +45,10 @@ class _ShortRunWarning(BaseCallback):
 class Builder:
     """Makes the parts of one run, and writes nothing unless it is given a folder.
 
-    :param maker: makes each environment, if the run has no registered id
+    :param maker: makes each environment, if the run has no registered id. It may also be all of them, ready made.
     """
 
-    def __init__(self, spec: RunSpec, maker: Callable[..., gym.Env] | None = None) -> None:
+    def __init__(self, spec: RunSpec, maker: Callable[..., gym.Env] | VecEnv | None = None) -> None:
         register()
         for package in spec.gym_packages:
             importlib.import_module(package)

@@ -14,6 +14,7 @@ from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_dtqn.actions import check_discrete, is_discrete
 from sb3_dtqn.agents.build import Builder
 from sb3_dtqn.agents.layout import steps_of
 from sb3_dtqn.agents.pretrained import config_for_model, with_its_bins, with_its_envs, with_its_network
@@ -132,23 +133,12 @@ def _check_policy_kwargs(builder: Builder) -> None:
 
 
 def _check_actions(spec: RunSpec, env: VecEnv) -> None:
-    space, several = env.action_space, gym.spaces.MultiDiscrete | gym.spaces.MultiBinary
-    if spec.algo != "ppo" and not isinstance(space, gym.spaces.Discrete):
-        if isinstance(space, several) and spec.algo != "dtqn":
-            raise NoSettingsFault(f"{spec.env} has several choices at once, {space}, which need --algo dtqn or ppo")
-        if not isinstance(space, several):
-            kind = "continuous" if isinstance(space, gym.spaces.Box) else "compound"
-            raise NoSettingsFault(
-                f"{spec.env} has {kind} actions, {space}, and {spec.algo} can only make discrete choices. "
-                "Use SB3's SAC or PPO with one of our extractors, as in "
-                "policy_kwargs=sb3_dtqn.AutoPolicy.choose(env.observation_space), or a config for --algo ppo"
-            )
-    if (
-        spec.algo != "dtqn"
-        and isinstance(space, gym.spaces.Discrete | several)
-        and not is_atari(spec.env)
-        and has_masks(env.unwrapped)
-    ):
+    space = env.action_space
+    if spec.algo != "ppo":
+        check_discrete(space)
+    if spec.algo not in ("ppo", "dtqn") and not isinstance(space, gym.spaces.Discrete):
+        raise NoSettingsFault(f"{spec.env} has several choices at once, {space}, which need --algo dtqn or ppo")
+    if spec.algo != "dtqn" and is_discrete(space) and not is_atari(spec.env) and has_masks(env.unwrapped):
         warnings.warn(
             f"{spec.env} has action masks, which {spec.algo} ignores, so it will try illegal actions", stacklevel=2
         )

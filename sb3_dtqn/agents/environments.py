@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack,
 
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.envs.atari import get_protocol
+from sb3_dtqn.envs.repeat_penalty import monitored
 from sb3_dtqn.envs.threaded import ThreadedAtari
 from sb3_dtqn.envs.usable import prepared
 from sb3_dtqn.envs.vector import WorkerVecEnv
@@ -23,7 +24,12 @@ _PIXEL_WRAPPER = "sb3_dtqn.AtariPreprocessing"
 
 
 def make_environments(
-    spec: RunSpec, maker: Callable[..., gym.Env], n_envs: int, folder: Path | None, append: bool, evaluation: bool
+    spec: RunSpec,
+    maker: Callable[..., gym.Env] | VecEnv,
+    n_envs: int,
+    folder: Path | None,
+    append: bool,
+    evaluation: bool,
 ) -> VecEnv:
     """:param maker: makes one bare environment from the entry's ``env_kwargs``"""
     entry = spec.entry.given
@@ -33,7 +39,11 @@ def make_environments(
     if append:
         monitor_kwargs["override_existing"] = False
 
-    if spec.vec_env == "ale":
+    if isinstance(maker, VecEnv):
+        if unmet := [name for name in ("env_kwargs", "env_wrapper") if entry.get(name)]:
+            raise ValueError(f"{unmet[0]} can't change environments that are already made: give a function for each")
+        env = monitored(maker)
+    elif spec.vec_env == "ale":
         env = _threaded(spec, n_envs, env_kwargs, monitor_dir, monitor_kwargs)
     else:
         env = make_vec_env(

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.evaluation.play import EPSILON
 from sb3_dtqn.learning.dtqn import DTQN
 from sb3_dtqn.migrations.envs import without_unseen_lists
+from sb3_dtqn.spaces import parts_of
 
 _USUAL_ENVS, _USUAL_RATE = 8, "lin_2.5e-4"  # for training on from a file that doesn't state its own
 
@@ -37,13 +39,16 @@ class AgentFile:
         path: str | Path,
         gym_packages: Collection[str] = (),
         env_id: str | None = None,
-        maker: Callable[..., gym.Env] | None = None,
+        maker: Callable[..., gym.Env] | VecEnv | None = None,
     ) -> None:
         self.path, self.maker = Path(path), maker
         record, self.tensors = layout.read(path)
         self.moved = bool(env_id) and env_id != record.env
-        if env_id and self.moved:  # the file's arguments are for its own environment
-            record = replace(record, env=env_id, settings={**record.settings, "env_kwargs": {}})
+        # The file's arguments are for its own environment. If that had no id, a class is taken to be the same one.
+        if env_id and self.moved:
+            is_its_own = record.env == layout.NO_ENV and isinstance(getattr(maker, "__wrapped__", None), type)
+            arguments = record.settings.get("env_kwargs", {}) if is_its_own else {}
+            record = replace(record, env=env_id, settings={**record.settings, "env_kwargs": arguments})
         self.record = record
         for package in gym_packages:
             importlib.import_module(package)
@@ -75,6 +80,7 @@ class AgentFile:
         """The model, with one environment."""
         env = env or self.make_env()
         with self._blaming_the_file():
+            self._check_fit(env)
             model = self._builder(self.env_kwargs).make_model(env, device=device, seed=seed, **overrides)
             layout.check_types(under(NETWORK, self.tensors), model.q_net.state_dict())
             model.q_net.load_state_dict(under(NETWORK, self.tensors))
@@ -87,6 +93,17 @@ class AgentFile:
             model.keep_pace()
         ORIGINS[model.get_env()] = self.record.env, self.record.settings, self.record.gym_packages
         return model
+
+    def _check_fit(self, env: VecEnv) -> None:
+        """Weights may fit spaces that they weren't trained for."""
+        self.record.check_sees(env.observation_space)
+        for key, part in parts_of(env.observation_space).items():
+            own = self.record.observations.get(key, list(part.shape or ()))
+            if own != list(part.shape or ()) and prod(own) == prod(part.shape or ()):
+                raise ValueError(f"the agent sees observations of shape {tuple(own)}, not {part.shape}")
+        if not self.record.plays(env.action_space):
+            starts, sizes = zip(*self.record.choices, strict=True)
+            raise ValueError(f"the agent makes choices of sizes {sizes} that start at {starts}, not {env.action_space}")
 
     def make_env(self, **env_kwargs: Any) -> VecEnv:
         return self.make_envs(1, None, env_kwargs)

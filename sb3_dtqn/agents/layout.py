@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, get_origin
 from zipfile import BadZipFile
 
+import numpy as np
 import safetensors.torch
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.agents.trust import with_trusted_classes
 from sb3_dtqn.checks import check_choice, check_format
 from sb3_dtqn.config.values import from_json, to_json
@@ -20,7 +22,7 @@ from sb3_dtqn.evaluation.published import game_name
 from sb3_dtqn.migrations.models import upgrade_agent_settings
 from sb3_dtqn.migrations.sprites import upgrade_sprites
 from sb3_dtqn.sb3.models import saved_attribute
-from sb3_dtqn.spaces import parts_of
+from sb3_dtqn.spaces import categories, parts_of
 
 FORMAT = 3
 SUFFIX = ".safetensors"
@@ -46,6 +48,22 @@ class Record:
     observations: dict[str, list[int]]  # as ``shapes`` gives them
     n_actions: int
     gym_packages: list[str]  # only ever shown: the user decides what is imported
+    choices: list[list[int]]  # the first option and the number of options of each; empty before format 3
+    categories: dict[str, list[list[int]]]  # the same for the observation's discrete parts
+
+    def check_sees(self, space: spaces.Space) -> None:
+        """Categories are one-hot, so other ones may fit the weights and still mean something else."""
+        for key, own in self.categories.items():
+            if key in parts_of(space) and categories(part := parts_of(space)[key]) != own:
+                starts, sizes = np.transpose(own).tolist()
+                raise ValueError(f"the agent sees categories of sizes {sizes} that start at {starts}, not {part}")
+
+    def plays(self, space: spaces.Space) -> bool:
+        """Whether its columns mean the same in this action space, as far as its file tells."""
+        theirs = choices_of(space)
+        if len(self.choices) == len(theirs) == 1:  # an agent that picks from a list takes any number of actions
+            return self.choices[0][0] == theirs[0][0]
+        return self.choices in ([], theirs)
 
     def trusted_settings(self, path: str | Path, packages: Collection[str]) -> dict[str, Any]:
         try:
@@ -101,6 +119,8 @@ def read(path: str | Path) -> tuple[Record, Tensors]:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         stored = from_json(json.loads(metadata["sb3_dtqn"]))
         check_format(str(path), stored["format"], FORMAT)
+        if stored["format"] < 3:
+            stored.update(choices=[], categories={})
         record = Record(**{field.name: stored[field.name] for field in fields(Record)})
     except (safetensors.SafetensorError, json.JSONDecodeError, RecursionError, KeyError, TypeError) as error:
         raise ValueError(f"{damaged} ({error})") from error
@@ -152,6 +172,15 @@ def _checksum(text: str, tensors: Tensors, version: int) -> str:
 def shapes(space: spaces.Space) -> dict[str, list[int]]:
     """The shape under each key of a Dict. Any other space has the one key ``""``."""
     return {key: [int(side) for side in part.shape or ()] for key, part in parts_of(space).items()}
+
+
+def choices_of(space: spaces.Space) -> list[list[int]]:
+    choices = Choices(space)
+    return np.stack([choices.starts, choices.sizes], axis=1).tolist()
+
+
+def categories_of(space: spaces.Space) -> dict[str, list[list[int]]]:
+    return {key: categories(part) for key, part in parts_of(space).items() if categories(part)}
 
 
 def under(prefix: str, tensors: Tensors) -> Tensors:

@@ -172,6 +172,8 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, tensors: Tensors) -
     if seen.keys() != record.observations.keys() or (seen != record.observations and not may_differ):
         theirs, ours = (each.get("", each) for each in (record.observations, seen))
         raise ValueError(f"it sees observations of shape {theirs}, not {ours}. Use the same preprocessing")
+    if not may_differ:
+        record.check_sees(model.observation_space)
     kept = {name: weights[name] for name in fresh.keys() & weights.keys() if fresh[name].shape == weights[name].shape}
     unfit = sorted(body(fresh) - kept.keys())
     if body(fresh) != body(weights) or (unfit and not may_differ):
@@ -181,6 +183,8 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, tensors: Tensors) -
 
     if n_actions != record.n_actions and not isinstance(model.q_net, PickingNetwork):
         reason = f"it had {record.n_actions} actions and there are now {n_actions}"
+    elif not record.plays(model.action_space):
+        reason = "its actions were made of other choices"
     elif game_name(spec.env) != game_name(record.env) and spec.entry.given.get("action_parts"):
         reason = "another game's actions may move the joystick in other ways"
     elif not kept.keys() == fresh.keys() == weights.keys() or _span(record.settings) != _span(vars(model)):

@@ -28,8 +28,7 @@ from sb3_dtqn.agents.pretrained import OPTIMIZER, network_of
 from sb3_dtqn.agents.trust import foreign_modules, with_named_classes
 from sb3_dtqn.checkpoints.state import keeping_random_states
 from sb3_dtqn.config.values import plain
-from sb3_dtqn.envs.guard import Guard
-from sb3_dtqn.envs.masks import FinalMasks
+from sb3_dtqn.envs.unseen import UnseenWrapper
 from sb3_dtqn.envs.usable import PadLists
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.learning.dtqn import DTQN
@@ -42,7 +41,7 @@ _LEFT_OUT = (
     "replay_buffer_class replay_buffer_kwargs optimize_memory_usage"
 )
 _SHAPING = "dueling loss value_range n_bins action_parts habit_noise action_masking gamma gap_weight"  # DTQN's outputs
-_UNASKED = (Monitor, Guard, FinalMasks, OrderEnforcing, PassiveEnvChecker, TimeLimit)  # they come back by themselves
+_UNASKED = (Monitor, UnseenWrapper, OrderEnforcing, PassiveEnvChecker, TimeLimit)  # they come back by themselves
 
 
 def save_agent(model: DQN, path: str | Path, gym_packages: Collection[str] = ()) -> None:
@@ -101,7 +100,8 @@ def write_agent(
     packages = list(dict.fromkeys([*packages, *foreign_modules(settings)]))
     observations, n_actions = shapes(model.observation_space), Choices(model.action_space).n_columns
     steps = model.num_timesteps + (model.progress.earlier_steps if algo == "dtqn" else 0)
-    record = Record(env_id, algo, steps, settings, observations, n_actions, packages)
+    choices, categories = layout.choices_of(model.action_space), layout.categories_of(model.observation_space)
+    record = Record(env_id, algo, steps, settings, observations, n_actions, packages, choices, categories)
     parts = {NETWORK: model.q_net.state_dict(), STATISTICS: layout.statistics_of(normalize)}
     if isinstance(model, DTQN):
         parts[LEGALITY] = model.learner.legality.state_dict() if model.learner.legality else {}

@@ -16,6 +16,7 @@ from sb3_dtqn.callbacks.minutes import NO_CPU_CLOCK, check_minutes
 from sb3_dtqn.checks import check_choice, check_count
 from sb3_dtqn.config.entry import Entry, check_booleans
 from sb3_dtqn.envs.make import MAX_ENVS
+from sb3_dtqn.files import PACKAGED
 from sb3_dtqn.typed import Count, Flag, Keywords, Natural, Positive, Settings, Whole, at_most
 
 FORMAT = 2  # of what we add to a run folder
@@ -145,7 +146,10 @@ def naming_places(settings: Mapping[str, Any], places: Mapping[str, str], config
         holders = ([name for name, value in settings.items() if _holds({name: value}, word)] for word in words)
         key = next((names[0] for names in holders if names), "")
         cause = "" if isinstance(error, ValueError) else "a setting can't be used: "
-        raise ValueError(f"{places.get(key, config)}: {cause}{error}") from error
+        place = places.get(key, str(config))
+        if place.startswith(str(PACKAGED)) and (isinstance(error, ValueError) or not key):
+            raise  # our own settings are right, so the cause is in what they were given
+        raise ValueError(f"{place}: {cause}{error}") from error
 
 
 def _holds(value: Any, word: str) -> bool:

@@ -8,9 +8,11 @@ import gymnasium as gym
 import numpy as np
 from ale_py import AtariEnv
 from gymnasium import spaces
+from gymnasium.vector.utils import iterate
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_dtqn.envs.unseen import UnseenWrapper
+from sb3_dtqn.spaces import categories, leaves
 
 _CHECKED_STEPS = 200
 
@@ -21,11 +23,19 @@ class Guard(UnseenWrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self._unchecked, self._warned = _CHECKED_STEPS, False
+        self._declared = {name: getattr(env, name) for name in ("observation_space", "action_space")}
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(**kwargs)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise ValueError(f"The environment's reset must return (observation, info), not {result!r}")
+        for name, declared in self._declared.items():
+            now = getattr(self.env, name)
+            if now is not declared and _layout(now) != _layout(declared):
+                raise ValueError(
+                    f"The environment's {name} was {declared}, and its reset has changed that to {now}. A network "
+                    "needs one size: if you have configured the environment, reset it once before you hand it over"
+                )
         return self._observe(result[0], "reset"), dict(result[1])
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -58,6 +68,9 @@ class Guard(UnseenWrapper):
                 except (LookupError, TypeError):
                     raise ValueError(f"{what} lacks {key!r}, which its observation_space has") from None
                 self._check(part, inner, f"{what}, at {key!r},")
+        elif isinstance(space, spaces.Sequence):
+            for item in _items(space, value, what):
+                self._check(space.feature_space, item, f"{what}, in its list,".replace(",,", ","))
         elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             self._check_numbers(space, np.asarray(value), what)
 
@@ -78,6 +91,19 @@ class Guard(UnseenWrapper):
         if not self._warned:
             self._warned = True
             warnings.warn(f"{what} is {values!r}, which lies outside {space}: widen the bounds", stacklevel=2)
+
+
+def _items(space: spaces.Sequence, value: Any, what: str) -> list[Any]:
+    is_stacked = space.stack and not isinstance(space.feature_space, spaces.Box)
+    try:
+        return list(iterate(space.stacked_feature_space, value) if is_stacked else value)
+    except (TypeError, LookupError):
+        raise ValueError(f"{what} must be a list of items of {space.feature_space}, not {value!r}") from None
+
+
+def _layout(space: spaces.Space) -> list[Any]:
+    """What a network is built for. Bounds may change."""
+    return [(path, part.shape, categories(part)) for path, part in leaves(space)]
 
 
 def guarded(env: gym.Env) -> gym.Env:

@@ -2,6 +2,7 @@
 
 import operator
 import warnings
+from copy import deepcopy
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -14,8 +15,14 @@ from sb3_dtqn.sb3.playing import calling_loop
 
 _METHOD, _FINAL = "action_masks", "final_action_masks"
 NO_MASKS = (
-    "This agent masks its actions, but the environment has no method action_masks(), and no action_mask in its info "
-    "or observation. Give it one, with True for each action that is legal now, or pass action_masking=False"
+    "This agent masks its actions, but the environment has no method action_masks(), and no action_mask in its "
+    "observation or in the info of both reset and step. Give it one, with True for each action that is legal now, or "
+    "pass action_masking=False"
+)
+_SOME_MASKS = (
+    "The environment's info has an action_mask only some of the time, so the agent would take illegal actions at the "
+    "others. Give one in the info of reset and of every step, with all True where all is legal, or pass "
+    "action_masking=False"
 )
 MASK_KEYS = ("action_mask", "action_masks")
 
@@ -30,19 +37,14 @@ class FinalMasks(UnseenWrapper):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if truncated and not terminated:
-            info = {**info, _FINAL: _flat(self.action_masks())}
+            info = {**info, _FINAL: deepcopy(self.action_masks())}
         return observation, reward, terminated, truncated, info
-
-
-def _flat(mask: Any) -> np.ndarray:
-    """One environment's mask, which may have a part for each choice."""
-    return np.hstack([np.ravel(part) for part in mask]) if isinstance(mask, tuple | list) else np.array(mask).ravel()
 
 
 def with_mask_of(observation: Any, info: dict[str, Any]) -> dict[str, Any]:
     """For a wrapper that is about to reshape an observation beyond recognition."""
     own = [key for key in MASK_KEYS if isinstance(observation, dict) and key in observation]
-    return {**{key: _flat(observation[key]) for key in own}, **info}
+    return {**{key: deepcopy(observation[key]) for key in own}, **info}
 
 
 def _has_method(env: VecEnv) -> bool:
@@ -54,17 +56,37 @@ def _has_method(env: VecEnv) -> bool:
         return False
 
 
-def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
-    """Checked booleans, (n_envs, columns)."""
-    is_ragged = isinstance(masks, list) and len(set(map(np.shape, masks))) > 1
-    rows, n_columns = np.asarray([] if is_ragged else masks), choices.n_columns
-    shapes = [(n_envs, n_columns), *([(n_columns,)] if n_envs == 1 else [])]
-    if rows.shape not in shapes or (rows.dtype != bool and not np.isin(rows, (0, 1)).all()):
+def _as_mask(mask: Any, choices: Choices) -> np.ndarray | None:
+    """One environment's mask as booleans (columns,), or None if it isn't one."""
+    try:
+        flat = choices.flat_mask(mask)
+    except (LookupError, ValueError):  # its parts aren't those of the action space
+        return None
+    fits = flat.size == choices.n_columns and (flat.dtype == bool or ((flat == 0) | (flat == 1)).all())
+    return flat.astype(bool) if fits else None
+
+
+def checked_mask(mask: Any, choices: Choices) -> np.ndarray:
+    """(columns,), from any form that ``Choices.flat_mask`` takes."""
+    if (flat := _as_mask(mask, choices)) is None:
         raise ValueError(
-            f"Action masks must hold True or False for each of the {n_columns} actions of each of the {n_envs} "
-            f"environments, not {masks!r}. If those are no masks, pass action_masking=False"
+            f"An action mask must hold True or False for each of the {choices.n_columns} options of {choices.space}, "
+            f"or be what that space's sample takes, not {mask!r}. If that is no mask, pass action_masking=False"
         )
-    rows = rows.astype(bool).reshape(n_envs, n_columns)
+    return flat
+
+
+def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
+    """A mask for each environment, or the one mask of a single one, as booleans (n_envs, columns)."""
+    is_batch = isinstance(masks, np.ndarray | list | tuple) and len(masks) == n_envs
+    if n_envs == 1 and not (is_batch and _as_mask(masks[0], choices) is not None):
+        masks = [masks]
+    elif not is_batch:
+        raise ValueError(f"There must be an action mask for each of the {n_envs} observations, not {masks!r}")
+    return _playable(np.stack([checked_mask(mask, choices) for mask in masks]), choices)
+
+
+def _playable(rows: np.ndarray, choices: Choices) -> np.ndarray:
     if not (playable := rows[:, choices.options].any(axis=-1).all(axis=-1)).all():
         raise ValueError(
             f"No action is legal in environment {playable.argmin()}, though its episode hasn't ended. "
@@ -74,15 +96,10 @@ def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
 
 
 def masks_in(holder: Any, choices: Choices, row: int | None = None) -> np.ndarray | None:
-    """The mask in an info or an observation, or in that row of a batch of observations, if it has one that fits."""
+    """The mask in an info or an observation, or in that row of a batch of observations, if it has one."""
     for key in MASK_KEYS if isinstance(holder, dict) else ():
         if (mask := holder.get(key)) is not None:
-            mask = _flat(mask if row is None else mask[row])
-            if mask.size == choices.n_columns:
-                return mask
-            warnings.warn(
-                f"{key} is ignored, as it has {mask.size} values for {choices.n_columns} actions", stacklevel=2
-            )
+            return checked_mask(mask if row is None else mask[row], choices)
     return None
 
 
@@ -113,51 +130,53 @@ class MaskReader:
     def find(self, observations: Any, infos: Any = None, dones: Any = None) -> np.ndarray | None:
         """What is legal (n_envs, columns) after a reset, or after the step with these infos. None without masks."""
         if self.asks:
-            return as_masks([_flat(mask) for mask in self.env.env_method(_METHOD)], self.env.num_envs, self.choices)
+            return as_masks(self.env.env_method(_METHOD), self.env.num_envs, self.choices)
         rows, self.resets = [], list(self.env.unwrapped.reset_infos)
         observations = observations if self.normalize is None else self.normalize.get_original_obs()
         for i, at_reset in enumerate(self.resets):
             mask = masks_in(at_reset if infos is None or dones[i] else infos[i], self.choices)
             rows.append(masks_in(observations, self.choices, i) if mask is None else mask)
-        if all(row is None for row in rows) and all(masks_in(info, self.choices) is None for info in infos or ()):
-            return None
-        rows = [self.everything()[0] if row is None else row for row in rows]
-        return as_masks(rows, len(rows), self.choices)
+        found = [row for row in rows if row is not None]
+        if len(found) == len(rows):
+            return _playable(np.stack(found), self.choices)
+        if found:
+            raise ValueError(_SOME_MASKS)
+        return None
 
     def read(self, observations: Any, infos: Any = None, dones: Any = None) -> np.ndarray:
-        """For an agent that needs masks. An environment may give none at a reset."""
-        masks = self.find(observations, infos, dones)
-        if masks is None and infos is not None and not np.any(dones):
+        """As ``find``, for an agent that needs masks."""
+        if (masks := self.find(observations, infos, dones)) is None:
             raise ValueError(NO_MASKS)
-        return self.everything() if masks is None else masks
+        return masks
 
-    def everything(self) -> np.ndarray:
-        return np.ones((self.env.num_envs, self.choices.n_columns), bool)
+    def check_none_in(self, infos: list[dict[str, Any]]) -> None:
+        """For a step of an environment whose reset had no mask."""
+        if any(info.get(key) is not None for info in infos for key in MASK_KEYS):
+            raise ValueError(_SOME_MASKS)
 
     def successors(self, before: np.ndarray, now: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
         """The masks of the states that a step led to. Where an episode was cut, ``now`` is the next episode's."""
         masks = now.copy()
         for i in (i for i, info in enumerate(infos) if info.get("TimeLimit.truncated")):
             last: Any = infos[i].get("terminal_observation")
-            holders = infos[i], last if self.normalize is None else self.normalize.unnormalize_obs(last)
-            found = [infos[i].get(_FINAL), *(masks_in(holder, self.choices) for holder in holders)]
+            if self.normalize is not None and isinstance(last, dict):
+                last = {key: np.rint(part) for key, part in self.normalize.unnormalize_obs(last).items()}
+            holders = infos[i], last
+            found = [masks_in(holder, self.choices) for holder in ({"action_mask": infos[i].get(_FINAL)}, *holders)]
             if (final := next((mask for mask in found if mask is not None), None)) is None:
                 warnings.warn(
                     "The legal actions of an episode's last state were lost in the reset, so those of the state "
                     "before stand in for them. Wrap each environment in sb3_dtqn.envs.masks.FinalMasks to keep them",
                     stacklevel=2,
                 )
-            masks[i] = before[i] if final is None else final > 0.5
+            masks[i] = before[i] if final is None else final
         return masks
 
 
 def has_masks(env: VecEnv) -> bool:
-    """For an environment that is about to be reset anyway, since this may take a step in it."""
+    """For an environment that is about to be reset anyway."""
     reader = MaskReader(env)
-    if reader.asks or reader.find(env.reset()) is not None:
-        return True
-    observations, _, dones, infos = env.step(reader.choices.best(reader.everything()))
-    return reader.find(observations, infos, dones) is not None
+    return reader.asks or reader.offers_any(env.reset())
 
 
 def masks_unasked(observations: Any, choices: Choices) -> Any:
@@ -165,7 +184,10 @@ def masks_unasked(observations: Any, choices: Choices) -> Any:
     if loop := calling_loop():
         env, infos, dones = loop
         return MaskReader(env).read(observations, infos, dones)
+    if isinstance(observations, list):
+        each = [masks_unasked(observation, choices) for observation in observations]
+        return each if each and all(mask is not None for mask in each) else None
     for mask in with_mask_of(observations, {}).values():
-        if not mask.size % choices.n_columns and np.isin(mask, (0, 1)).all():
-            return mask.reshape(-1, choices.n_columns)
+        if isinstance(mask, dict | tuple) or np.isin(mask, (0, 1, 2)).all():  # unless VecNormalize has changed it
+            return mask
     return None

@@ -11,10 +11,13 @@ class UnseenWrapper(gym.Wrapper):
     def __getattr__(self, name: str) -> Any:
         if name == "env" or name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.env, name)
+        return self.env.get_wrapper_attr(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "env" or name.startswith("_"):
             super().__setattr__(name, value)
-        else:
-            setattr(self.env, name, value)
+            return
+        layer = self.env
+        while isinstance(layer, gym.Wrapper) and not hasattr(layer, name):
+            layer = layer.env
+        setattr(layer, name, value)

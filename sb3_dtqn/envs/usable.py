@@ -1,16 +1,31 @@
 """Makes any observation one that SB3 can vectorise and store."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.envs.guard import guarded
+from sb3_dtqn.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_dtqn.envs.masks import FinalMasks, with_mask_of
-from sb3_dtqn.spaces import MAX_TOKENS, ListSpace, as_stored, check_tokens, is_numeric, is_sprites, key_of, leaves
+from sb3_dtqn.envs.unseen import UnseenWrapper
+from sb3_dtqn.spaces import (
+    MAX_TOKENS,
+    ListSpace,
+    OneOfSpace,
+    as_stored,
+    check_tokens,
+    is_numeric,
+    is_sprites,
+    key_of,
+    leaves,
+    parts_of,
+)
 
 MAX_LENGTH = 256
 
@@ -25,11 +40,13 @@ class PadLists(gym.Wrapper, gym.utils.RecordConstructorArgs):
         gym.utils.RecordConstructorArgs.__init__(self, max_length=max_length)
         gym.Wrapper.__init__(self, env)
         if max_length is None:
-            max_length = min(max(MAX_LENGTH, int(getattr(env.action_space, "n", 0))), MAX_TOKENS)
+            max_length = min(max(MAX_LENGTH, int(np.max(getattr(env.action_space, "n", 0)))), MAX_TOKENS)
         check_count("max_length", max_length)
         check_tokens("max_length", max_length)
         self.max_length, space = max_length, env.observation_space
         parts = {key_of(path): _storable(part, max_length) for path, part in leaves(space)}
+        if len(parts) < len(list(leaves(space))):
+            raise ValueError(f"Two parts of {space} would both be called by the same text: rename one")
         usable = {key: part for key, part in parts.items() if is_numeric(part)}
         if not usable:
             raise ValueError(f"A network reads numbers, and {space} holds none: encode them with a wrapper")
@@ -54,32 +71,55 @@ class PadLists(gym.Wrapper, gym.utils.RecordConstructorArgs):
 def usable_observations(env: Any) -> Any:
     """The environment with the observations that a network can read, or the same object if nothing needs to change.
 
-    A Sequence becomes a padded table. Parts that hold no numbers, such as text, are left out with a warning. Tuples and
-    nested Dicts become one Dict, with keys such as ``"0"`` or ``"arm/angle"``. A MultiDiscrete of several axes becomes
-    a Box. No value changes.
+    A Sequence becomes a padded table, and a OneOf a vector. Parts that hold no numbers, such as text, are left out with
+    a warning. Tuples and nested Dicts become one Dict, with keys such as ``"0"`` or ``"arm/angle"``. A MultiDiscrete of
+    several axes becomes a Box. No value changes.
 
     :param env: a Gymnasium environment; for several, pass this function as ``make_vec_env``'s ``wrapper_class``
     """
-    if not isinstance(env, gym.Env):
-        return env
-    space = env.observation_space
-    parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
-    return env if parts and all(map(is_numeric, parts)) else PadLists(env)
+    return PadLists(env) if isinstance(env, gym.Env) and not _is_usable(env.observation_space) else env
+
+
+def _is_usable(space: spaces.Space) -> bool:
+    parts = parts_of(space)
+    return bool(parts) and all(isinstance(key, str) and is_numeric(part) for key, part in parts.items())
 
 
 def prepared(env: Any) -> Any:
     """The last wrappers of every environment that we train or score in. A ``DummyVecEnv`` is changed in place."""
+    check_one_player(env)
+    if isinstance(env, gym.vector.VectorEnv):
+        return GymnasiumVecEnv(env, prepared)
+    if type(env) is DummyVecEnv and not _is_usable(env.observation_space):
+        return DummyVecEnv([partial(prepared, each) for each in env.envs])
     if isinstance(env, VecEnv) and isinstance(inner := env.unwrapped, DummyVecEnv):
-        inner.envs = [guarded(each) for each in inner.envs]
+        inner.envs = [_seen_through(guarded(each)) for each in inner.envs]
     if not isinstance(env, gym.Env):
         return env
     env = usable_observations(guarded(env))
-    return FinalMasks(env) if env.has_wrapper_attr("action_masks") else env
+    if env.has_wrapper_attr("action_masks") and not isinstance(env, FinalMasks):
+        return FinalMasks(env)
+    return _seen_through(env)
+
+
+def _seen_through(env: gym.Env) -> gym.Env:
+    """SB3's ``set_attr`` sets an attribute of the outermost wrapper, so that one must pass it on."""
+    return env if isinstance(env, UnseenWrapper) else UnseenWrapper(env)
+
+
+def check_one_player(env: Any) -> None:
+    if hasattr(env, "possible_agents") and not isinstance(env, gym.Env | VecEnv):
+        raise ValueError(
+            "This is a PettingZoo environment, and an agent here is one player. Wrap it in a gymnasium.Env whose step "
+            "makes that player's move and then the others', and returns what that player sees and earns"
+        )
 
 
 def _storable(space: spaces.Space, max_length: int) -> spaces.Space:
     if isinstance(space, spaces.Sequence) and space.feature_space.is_np_flattenable:
         return ListSpace(space, max_length)
+    if isinstance(space, spaces.OneOf) and space.is_np_flattenable:
+        return OneOfSpace(space)
     if isinstance(space, spaces.MultiDiscrete) and not is_numeric(space):
         return spaces.Box(space.start, space.start + space.nvec - 1, dtype=space.dtype.type)
     return space

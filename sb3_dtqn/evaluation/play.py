@@ -15,7 +15,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
-from sb3_dtqn.actions import Choices
+from sb3_dtqn.actions import Choices, is_discrete
 from sb3_dtqn.checks import check_count, check_fraction
 from sb3_dtqn.envs.masks import NO_MASKS, MaskReader, has_masks
 from sb3_dtqn.envs.repeat_penalty import monitored
@@ -106,14 +106,14 @@ def draw_actions(env: VecEnv, masks: Masks, random: np.random.Generator) -> np.n
     """One for each environment, with every legal action as likely as the others."""
     choices = Choices(env.action_space)
     if masks is None and isinstance(env.action_space, spaces.Discrete):
-        return random.integers(env.action_space.start, env.action_space.start + env.action_space.n, env.num_envs)
+        return choices.as_actions(choices.starts + random.integers(choices.n_columns, size=env.num_envs))
     return choices.draw(np.ones((env.num_envs, choices.n_columns), bool) if masks is None else masks, random)
 
 
 def list_actions(env: VecEnv) -> range:
     """Those that a blind player can hold, which are none where an action is several choices."""
     space = env.action_space
-    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+    if not is_discrete(space):
         raise ValueError(f"Evaluation needs discrete actions, not {space}: use SB3's EvalCallback")
     return range(space.start, space.start + space.n) if isinstance(space, spaces.Discrete) else range(0)
 
@@ -173,15 +173,16 @@ def play(
                     stacklevel=2,
                 )
             masks = legal_actions(observations, infos, dones)
-            actions = player.choose(observations, step - 1, masks)
-            for action in actions[playing]:
-                columns = choices.columns(action.ravel())
+            rows = choices.as_rows(player.choose(observations, step - 1, masks))
+            for row in rows[playing]:
+                columns = choices.columns(row)
                 if (columns < choices.options[:, 0]).any() or (columns > choices.options[:, -1]).any():
-                    raise ValueError(f"The player chose action {action}, which isn't in {env.action_space}")
+                    raise ValueError(f"The player chose action {row.squeeze()}, which isn't in {env.action_space}")
                 for column in columns:
                     games.action_counts[column] += 1
             explore = random.random(env.num_envs) < epsilon
-            observations, _, dones, infos = env.step(np.where(explore, draw_actions(env, masks, random).T, actions.T).T)
+            rows[explore] = choices.as_rows(draw_actions(env, masks, random))[explore]
+            observations, _, dones, infos = env.step(choices.as_actions(rows))
             for i in np.flatnonzero(playing):
                 over = "episode" in infos[i]  # a lost life sets done, but not this
                 if over or step == max_steps:

@@ -61,7 +61,7 @@ class Actor:
             self.habits.start(n_envs)
 
     def act(self, observations: Any, masks: np.ndarray | None, epsilon: float, warming_up: bool) -> np.ndarray:
-        """An action for each environment. ``masks`` is (n_envs, columns), or None where every action is legal."""
+        """(n_envs, choices). ``masks`` is (n_envs, columns), or None where every action is legal."""
         if warming_up:
             values, epsilon = np.zeros((len(self.held), self.choices.n_columns)), 1.0
         else:

@@ -39,16 +39,28 @@ def make_batch(
     drawn: Trajectories, returns: Returns, choices: Choices, device: th.device, random_shift: int | None, windows: bool
 ) -> Batch:
     """:param random_shift: for uint8 images, how far to move them; None leaves observations as they are"""
+    successors = _without_nan(drawn.next_observations, drawn.terminal)
     states = [
         _to_device(values, device)
         if random_shift is None
         else _to_device(shift_images(values, _offsets(len(values), random_shift)), device).permute(0, 3, 1, 2)
-        for values in (drawn.observations, drawn.next_observations)
+        for values in (drawn.observations, successors)
     ]
     columns = choices.columns(drawn.actions).clip(0, choices.n_columns - 1)  # a window's padding may be out of range
     arrays = columns, choices.options if len(choices) > 1 else None, drawn.weights, drawn.lost_life, drawn.masks
     valid = states[0][MASK] > 0 if windows else None
     return Batch._make([*states, valid, *(_to_device(values, device) for values in (*arrays, *returns))])
+
+
+def _without_nan(observations: Any, terminal: np.ndarray) -> Any:
+    """No target needs the value of a terminal state, so an environment may end with any observation."""
+    if isinstance(observations, dict):
+        return {key: _without_nan(part, terminal) for key, part in observations.items()}
+    if observations.dtype.kind != "f" or np.isfinite(last := observations[terminal]).all():
+        return observations
+    observations = observations.copy()
+    observations[terminal] = np.nan_to_num(last, posinf=0, neginf=0)
+    return observations
 
 
 def _offsets(n: int, limit: int) -> np.ndarray:

@@ -136,7 +136,7 @@ class DTQN(Model):
         return environments
 
     def _follow_masking(self, environments: Environments) -> None:
-        """Unless the user has said, the first reset or step tells whether there are masks."""
+        """Unless the user has said, the first reset tells whether there are masks."""
         if self.action_masking is None and environments.masking is not None:
             self.action_masking = environments.masking
             if self.action_masking:
@@ -167,11 +167,12 @@ class DTQN(Model):
 
     def _sb3_locals(self, environments: Environments, step: Step, steps: int, episodes: int) -> dict[str, Any]:
         """The step under the names that SB3's callbacks know."""
+        actions = self.actor.choices.as_actions(step.actions)
         return dict(
             env=self.env,
             replay_buffer=self.replay_buffer,
-            actions=step.actions,
-            buffer_actions=step.actions,
+            actions=actions,
+            buffer_actions=actions,
             new_obs=environments.observations,
             rewards=environments.rewards,
             dones=step.dones,
@@ -283,11 +284,11 @@ class DTQN(Model):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
-        action_masks: np.ndarray | None = None,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Epsilon-greedy actions, with a coin for each environment where DQN throws one for all.
 
-        :param action_masks: True for each legal action, with a row for each observation. Only those are chosen. An
+        :param action_masks: the environment's mask of legal actions, or one for each observation of a batch. An
             agent that masks finds them by itself in the observation, and under SB3's ``evaluate_policy``.
             Elsewhere it goes by what it has learned of them, and raises if that isn't enough.
         """
@@ -301,12 +302,17 @@ class DTQN(Model):
         batch, vectorized = self.policy.obs_to_tensor(observation)
         with th.no_grad():
             values = self.q_net(batch).float().numpy(force=True)
+        if np.isnan(values).any():
+            raise ValueError(f"The Q-values of this observation are NaN. Look for NaN or infinity in it: {observation}")
         if action_masks is not None:
             masks = as_masks(action_masks, len(values), choices)
         else:
             masks = self._guess_masks(batch) if self.action_masking else None
-        actions, _ = epsilon_greedy(choices, values, masks, 0 if deterministic else self.exploration_rate)
-        return actions if vectorized else actions.squeeze(0), state
+        rows, _ = epsilon_greedy(choices, values, masks, 0 if deterministic else self.exploration_rate)
+        actions = choices.as_actions(rows)
+        if vectorized:
+            return actions, state
+        return actions[0] if choices.is_nested else actions.squeeze(0), state
 
     def _guess_masks(self, observations: Any) -> np.ndarray | None:
         if self.learner.legality is not None:

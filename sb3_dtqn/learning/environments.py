@@ -16,7 +16,7 @@ class Step(NamedTuple):
     """One step of all environments, as replay stores it. Each field has a row for each environment."""
 
     observations: Any
-    actions: np.ndarray
+    actions: np.ndarray  # (n_envs, choices)
     rewards: np.ndarray
     next_observations: Any  # where an episode has ended, this is its last observation
     dones: np.ndarray
@@ -35,7 +35,7 @@ class Environments:
 
     :param observations: what the environments show now
     :param original: the same before ``VecNormalize``, if there is one
-    :param masking: whether to read masks. With None, it does so if the first reset or step has any.
+    :param masking: whether to read masks. With None, it does so if the first reset has any.
     """
 
     def __init__(self, env: VecEnv, observations: Any, original: Any, masking: bool | None) -> None:
@@ -52,12 +52,13 @@ class Environments:
         self.masks: np.ndarray | None = None
         if masking is not False:
             self.reader.keep_final_masks()
-            self.masks = self.reader.find(observations)
+            self.masks = self.reader.read(observations) if masking else self.reader.find(observations)
         if self.masks is not None:
             self.masking = True
 
     def step_async(self, actions: np.ndarray) -> None:
-        self.env.step_async(actions)
+        """:param actions: rows, as in ``Choices``"""
+        self.env.step_async(self.reader.choices.as_actions(actions))
         self.actions = actions
 
     def step_wait(self) -> Step:
@@ -81,12 +82,12 @@ class Environments:
                 self.env.step_wait()
 
     def _read_masks(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> tuple[Any, Any]:
-        if self.masking is None:  # some environments give masks with each step, and none at a reset
-            self.masking = self.reader.find(self.observations, infos, dones) is not None
-        if not self.masking:
+        if self.masking is None:
+            self.reader.check_none_in(infos)
+            self.masking = False
+        if self.masks is None:
             return None, None
-        before = self.reader.everything() if self.masks is None else self.masks
-        self.masks = self.reader.read(self.observations, infos, dones)
+        before, self.masks = self.masks, self.reader.read(self.observations, infos, dones)
         return before, self.reader.successors(before, self.masks, infos)
 
     def _successors(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> Any:

@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
+from sb3_dtqn.actions import check_discrete
 from sb3_dtqn.checks import check_format
 from sb3_dtqn.envs.masks import MaskReader
 from sb3_dtqn.envs.usable import prepared
@@ -77,7 +78,10 @@ class Model(DQN, AnyDiscreteActions):
             settings = with_auto_defaults(settings)
         checked = DTQNSettings(**settings)
         checked.warn_if_idle()
-        if hasattr(env, "observation_space"):  # SB3's own advice would lead away from memory in both cases
+        env = prepared(env)
+        if hasattr(env, "observation_space"):
+            check_discrete(env.action_space)  # type: ignore[union-attr]
+            # SB3's own advice would lead away from memory in both cases.
             if policy == "HistoryPolicy":
                 check_window(env.observation_space)
             elif policy in ("MlpPolicy", "CnnPolicy") and window_length(env.observation_space):
@@ -127,7 +131,7 @@ class Model(DQN, AnyDiscreteActions):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        return DQN._wrap_env(prepared(env), verbose, monitor_wrapper)
+        return prepared(DQN._wrap_env(prepared(env), verbose, monitor_wrapper))  # SB3 may add a Monitor between
 
     def _setup_model(self) -> None:
         """Builds a new model, or one whose attributes ``load`` has just filled in."""

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.checks import check_choice, check_memory
 from sb3_dtqn.envs.joystick import switches
 from sb3_dtqn.envs.usable import check_not_normalised
@@ -18,7 +19,7 @@ from sb3_dtqn.nets.picking import Picks
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.sb3.rollouts import is_reshaped
-from sb3_dtqn.spaces import MAX_CHANNELS, ListSpace, is_shiftable, is_sprites, parts_of, reads_alike
+from sb3_dtqn.spaces import MAX_CHANNELS, ListSpace, OneOfSpace, is_shiftable, is_sprites, parts_of, reads_alike
 
 
 def has_own_buffer(settings: DTQNSettings) -> bool:
@@ -89,8 +90,8 @@ def _parts_of_actions(settings: DTQNSettings, env: VecEnv | None) -> Any:
 def check_actions(settings: DTQNSettings, space: spaces.Space, policy: type) -> None:
     if isinstance(space, spaces.Discrete):
         return
-    if len(space.shape or ()) != 1:
-        raise ValueError(f"SB3 stores actions of one axis, not {space}: flatten them with a wrapper")
+    if Choices(space).row_space is not space and not has_own_buffer(settings):
+        raise ValueError(f"SB3's buffers can't store actions of {space}: leave replay_buffer_class out")
     if not issubclass(policy, QPolicy) or settings.action_parts is not None:
         raise ValueError(f"Several choices at once, {space}, need one of DTQN's policies and no action_parts")
 
@@ -131,7 +132,7 @@ def keep_masks(buffer: SequentialReplayBuffer) -> None:
 def fitted_to_lists(path: Any, env: VecEnv) -> tuple[VecEnv, dict[str, Any]]:
     """The environment for a saved model, and the spaces that it takes over: no weight depends on a list's length."""
     parts = parts_of(env.observation_space)
-    if not any(isinstance(part, ListSpace) for part in parts.values()):
+    if not any(isinstance(part, ListSpace | OneOfSpace) for part in parts.values()):
         return env, {}
     saved: Any = load_from_zip_file(path, device="cpu")[0]
     env = without_unseen_lists(env, parts_of(saved["observation_space"]))

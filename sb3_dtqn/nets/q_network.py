@@ -67,7 +67,7 @@ class QHeadNetwork(QNetwork):
         super().__init__(observation_space, spaces.Discrete(n_actions := choices.n_columns), *args, **kwargs)
         self.action_space = cast(spaces.Discrete, action_space)
         self.register_buffer("options", th.from_numpy(choices.options), persistent=False)
-        self.register_buffer("starts_at", th.from_numpy(choices.options[:, 0] - choices.shifts), persistent=False)
+        self.register_buffer("starts_at", th.from_numpy(choices.starts), persistent=False)
         self.dueling, self.head = bool(dueling), head or Head()
         check_count("the head's n_outputs", self.head.n_outputs)
         self.starts = discrete_starts(self.observation_space)
@@ -122,9 +122,10 @@ class QHeadNetwork(QNetwork):
         return values if self.habit is None else values + self.habit
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
-        return (self(observation)[:, self.options].argmax(dim=-1) + self.starts_at).reshape(
-            -1, *(self.action_space.shape or ())
-        )
+        if self.action_space.shape is None:
+            raise ValueError(f"A tensor can't hold actions of {self.action_space}: call the model's own predict")
+        rows = self(observation)[:, self.options].argmax(dim=-1) + self.starts_at
+        return rows.reshape(-1, *self.action_space.shape)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = dict(dueling=self.dueling, head=self.head, action_parts=self.action_parts, habit=self.habit is not None)

@@ -15,7 +15,7 @@ from stable_baselines3.common.preprocessing import maybe_transpose
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_dtqn.actions import Choices
+from sb3_dtqn.actions import Choices, is_discrete
 from sb3_dtqn.checks import check_count, check_flag, check_format, check_fraction, check_memory, check_number
 from sb3_dtqn.envs.masks import masks_in
 from sb3_dtqn.replay.priorities import Priorities
@@ -71,7 +71,9 @@ class SequentialReplayBuffer(ReplayBuffer):
         check_flag("keep_masks", keep_masks)
         check_flag("keep_lives", keep_lives)
         # ReplayBuffer's constructor would allocate the arrays that this class is here to avoid.
-        BaseBuffer.__init__(self, max(int(buffer_size) // n_envs, 1), observation_space, action_space, device, n_envs)
+        self.row_space = Choices(action_space).row_space if is_discrete(action_space) else action_space
+        BaseBuffer.__init__(self, max(int(buffer_size) // n_envs, 1), observation_space, self.row_space, device, n_envs)
+        self.action_space = action_space
         model = adopt_owner()
         self.n_steps = n_steps if n_steps is not None else model.n_steps if model else 1
         self.gamma = gamma if gamma is not None else model.gamma if model else 0.99
@@ -91,7 +93,7 @@ class SequentialReplayBuffer(ReplayBuffer):
     def reset(self) -> None:
         super().reset()
         space = self.observation_space
-        action = np.dtype(self._maybe_cast_dtype(self.action_space.dtype)), (self.action_dim,)
+        action = np.dtype(self._maybe_cast_dtype(self.row_space.dtype)), (self.action_dim,)
         keys = parts_of(space)
         store = WindowStore if window_length(space) else StepStore
         extras: list[tuple] = [("lost_life", "?")] if self.keep_lives else []
@@ -147,6 +149,13 @@ class SequentialReplayBuffer(ReplayBuffer):
         next_masks: np.ndarray | None = None,
     ) -> None:
         """As SB3's. The masks (n_envs, actions) of a logged step are looked for in its observations and infos."""
+        if len(infos) != self.n_envs:
+            raise ValueError(
+                f"This buffer takes a step of each of its n_envs={self.n_envs} environments at once, and a list of "
+                f"their infos, but got {len(infos)}. To add single steps, make the agent with n_envs=1"
+            )
+        if self.row_space is not self.action_space:
+            action = self.choices.as_rows(action)
         done = np.asarray(done, bool)
         cut = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         extras: dict[str, Any] = {}

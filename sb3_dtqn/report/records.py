@@ -169,6 +169,8 @@ def _read_settings(run: RunFolder, record: Record, _: Path) -> None:
     args, config = run.args, run.config
     steps = args["n_timesteps"] if args.get("n_timesteps", -1) > 0 else config.get("n_timesteps")
     flags = {name: args.get(name) for name in ("algo", "env_kwargs", "vec_env", "trained_agent")}
+    if flags["vec_env"] in ("auto", "subproc"):  # where the environments step changes no result
+        flags["vec_env"] = "dummy"
     record.settings = {**config, "n_timesteps": _time_budget(args) or steps, "flags": flags}
     record.algo, record.entry = args["algo"], _as_run(args, config)
     if args.get("trained_agent"):

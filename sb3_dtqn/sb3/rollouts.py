@@ -124,5 +124,4 @@ class AnyDiscreteActions(OffPolicyAlgorithm):
     """A mixin to list after ``DQN``, whose constructor tells its base to refuse all but ``Discrete``."""
 
     def __init__(self, *args: Any, supported_action_spaces: Any, **kwargs: Any) -> None:
-        kinds = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
-        super().__init__(*args, supported_action_spaces=kinds, **kwargs)  # type: ignore[misc]
+        super().__init__(*args, **kwargs)

@@ -61,7 +61,7 @@ def export_onnx(model: Any, path: str | Path, preprocessing: Mapping[str, Any] |
         env_id, entry, _ = ORIGINS[model.get_env()]
         preprocessing = _preprocessing(env_id, entry)
     space, choices = model.observation_space, Choices(model.action_space)
-    starts = (choices.options[:, 0] - choices.shifts).tolist()
+    starts = choices.starts.tolist()
     inputs: dict[str, Any] = dict(space) if isinstance(space, spaces.Dict) else {"observations": space}
     # A batch of two, since the exporter takes a size of one for a constant.
     examples = [th.from_numpy(np.zeros((2, *part.shape), part.dtype)).to(model.device) for part in inputs.values()]
@@ -84,7 +84,7 @@ def export_onnx(model: Any, path: str | Path, preprocessing: Mapping[str, Any] |
         "choices": choices.sizes.tolist(),
         "first_action": starts[0],
         "first_actions": starts,
-        "action_shape": model.action_space.shape,
+        "action_shape": choices.row_space.shape if choices.is_nested else model.action_space.shape,
         "preprocessing": to_json(preprocessing, lambda other: str(as_named(other))),
     }
     program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
