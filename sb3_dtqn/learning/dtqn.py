@@ -310,9 +310,7 @@ class DTQN(Model):
             masks = self._guess_masks(batch) if self.action_masking else None
         rows, _ = epsilon_greedy(choices, values, masks, 0 if deterministic else self.exploration_rate)
         actions = choices.as_actions(rows)
-        if vectorized:
-            return actions, state
-        return actions[0] if choices.is_nested else actions.squeeze(0), state
+        return actions if vectorized else actions[0], state
 
     def _guess_masks(self, observations: Any) -> np.ndarray | None:
         if self.learner.legality is not None:
