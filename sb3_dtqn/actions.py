@@ -12,6 +12,10 @@ from gymnasium import spaces
 
 from sb3_dtqn.checks import check_limit
 
+CONTINUOUS_ADVICE = (
+    "A Q-network can only make discrete choices. Use SB3's SAC or PPO with one of our extractors, as in "
+    "policy_kwargs=sb3_dtqn.AutoPolicy.choose(env.observation_space), or a config for --algo ppo"
+)
 MAX_OPTIONS = 1_000_000
 _NESTED = (spaces.Tuple, spaces.Dict, spaces.OneOf)
 
@@ -28,11 +32,7 @@ def is_discrete(space: spaces.Space) -> bool:
 
 def check_discrete(space: spaces.Space) -> None:
     if not is_discrete(space):
-        raise ValueError(
-            f"A Q-network can only make discrete choices, and these actions are continuous or unbounded: {space}. "
-            "Use SB3's SAC or PPO with one of our extractors, as in "
-            "policy_kwargs=sb3_dtqn.AutoPolicy.choose(env.observation_space), or a config for --algo ppo"
-        )
+        raise ValueError(f"These actions are continuous or unbounded: {space}. {CONTINUOUS_ADVICE}")
 
 
 class Choices:

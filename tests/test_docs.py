@@ -11,6 +11,7 @@ import pytest
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from sb3_dtqn import DTQN
 from tests.helpers import ROOT, cli
 from tests.study.in_process import in_process
 
@@ -54,7 +55,7 @@ def shortened(learn):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_commands_and_python_run_from_top_to_bottom(page, monkeypatch):
-    for algorithm in (OffPolicyAlgorithm, OnPolicyAlgorithm):
+    for algorithm in (DTQN, OffPolicyAlgorithm, OnPolicyAlgorithm):
         monkeypatch.setattr(algorithm, "learn", shortened(algorithm.learn))
     for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         monkeypatch.setenv(name, "dummy")

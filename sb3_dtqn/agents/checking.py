@@ -14,7 +14,7 @@ from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dtqn.actions import check_discrete, is_discrete
+from sb3_dtqn.actions import CONTINUOUS_ADVICE, is_discrete
 from sb3_dtqn.agents.build import Builder
 from sb3_dtqn.agents.layout import steps_of
 from sb3_dtqn.agents.pretrained import config_for_model, with_its_bins, with_its_envs, with_its_network
@@ -134,8 +134,8 @@ def _check_policy_kwargs(builder: Builder) -> None:
 
 def _check_actions(spec: RunSpec, env: VecEnv) -> None:
     space = env.action_space
-    if spec.algo != "ppo":
-        check_discrete(space)
+    if spec.algo != "ppo" and not is_discrete(space):
+        raise NoSettingsFault(f"{spec.env} has continuous actions, or unbounded ones: {space}. {CONTINUOUS_ADVICE}")
     if spec.algo not in ("ppo", "dtqn") and not isinstance(space, gym.spaces.Discrete):
         raise NoSettingsFault(f"{spec.env} has several choices at once, {space}, which need --algo dtqn or ppo")
     if spec.algo != "dtqn" and is_discrete(space) and not is_atari(spec.env) and has_masks(env.unwrapped):

@@ -34,8 +34,9 @@ def as_inherited(
     name: str, stored: dict[str, Any], today: dict[str, Any], places: Mapping[str, str], algo: str
 ) -> dict[str, Any]:
     """The stored entry of a user's config, if only the packaged defaults that it extends have changed."""
-    inherited = {key: old for key, old in EARLIER_DEFAULTS.items() if places.get(key, "").startswith(str(PACKAGED))}
-    earlier = [in_effect(entry, algo) for entry in _ways_stored(today) + _ways_stored(today | inherited)]
+    inherited = {key for key, place in places.items() if place.startswith(str(PACKAGED))}
+    entries = [today] + [today | {key: old[key] for key in inherited & old.keys()} for old in EARLIER_DEFAULTS.values()]
+    earlier = [in_effect(way, algo) for entry in entries for way in _ways_stored(entry)]
     if in_effect(stored, algo) in earlier and in_effect(stored, algo) != in_effect(today, algo):
         _say_kept(name, stored, today)
         return stored

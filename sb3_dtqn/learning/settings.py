@@ -13,7 +13,7 @@ from sb3_dtqn.nets.limits import MAX_BINS
 from sb3_dtqn.typed import Count, Flag, Fraction, Natural, Number, Settings, Size, Whole, at_most
 
 Schedule = Annotated[Callable[[float], float], "a function of the share of the run that is left"]
-Rate = Annotated[float, Field(ge=0, le=1e6), "a number of at least 0"]
+Rate = Annotated[float, Field(ge=0, le=1e6), "a number from 0 to 1,000,000"]
 Frequency = Annotated[Sequence[Count | Literal["step", "episode"]], "a pair such as (1, 'episode')"]
 # Each acts only where the other setting has that value.
 _NEEDS = dict(

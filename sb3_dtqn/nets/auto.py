@@ -27,6 +27,8 @@ from sb3_dtqn.spaces import ListSpace, as_box, is_numeric, is_sb3_image, is_spri
 _FEW_CODES = 32  # so few are quickly learned one by one, even if they are counts
 _EXTRA_ACTIONS = 2
 _MOST_CELLS = 128  # on a larger board, a token for each cell makes updates too slow to choose unasked
+_OCTAVES = 4
+_MOST_WAVED = 32  # numbers in a vector; the waves of more would slow its first layer
 _EXTRACTORS = {
     "image": ConvDTQNExtractor,
     "grid": GridDTQNExtractor,
@@ -84,6 +86,8 @@ def _with_choice(
         one = "cell" if key in readings and readings[key].kind == "grid" else "row"
         picked = "" if picks.sure else f" It guesses that each action picks a {one}{f' of {key!r}' if key else ''}."
     extractor, settings, what = _choose(space, readings, given)
+    if stored and extractor is VectorExtractor and _is_short_box(space):
+        settings.setdefault("octaves", _OCTAVES)
     if not kwargs.get("normalize_images", True) and extractor in (GridDTQNExtractor, DictDTQNExtractor):
         settings["normalize_images"] = False
     print(
@@ -91,6 +95,10 @@ def _with_choice(
         f"features_extractor_class{', picks' * bool(picked)} or features_extractor_kwargs."
     )
     return {**kwargs, "features_extractor_class": extractor, "features_extractor_kwargs": settings}
+
+
+def _is_short_box(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and prod(space.shape) <= _MOST_WAVED
 
 
 def _read_parts(space: spaces.Space, given: dict[str, Any]) -> dict[Any, Reading]:

@@ -9,6 +9,7 @@ from sb3_dtqn.nets.tokens import PartOptions
 from sb3_dtqn.typed import Flag
 
 _LINEAR_RANGE = 4  # standard deviations; beyond it a number grows like a logarithm
+_SHORTEST_PERIOD = 3  # at a period of 2, every whole number's sine is 0
 
 
 class NumberOptions(PartOptions):
@@ -20,6 +21,30 @@ def needs_standardising(space: spaces.Box, always: bool) -> np.ndarray:
     """All, or all but the numbers whose bounds are about -1..1 or 0..1. Wider bounds say little about the spread."""
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
     return (low < -1) | (high > 1) | (high < low + 1) | always
+
+
+class Waves(nn.Module):
+    """Adds the sines and cosines of whole numbers, and zeros for other numbers.
+
+    A whole number may be a stage or a cell that has little in common with the next. A network is slow to learn such
+    sharp differences from the number alone (arXiv 2006.10739). On measurements, the waves would only be noise.
+
+    :param octaves: the number of periods, each twice the last
+    """
+
+    frequencies: th.Tensor
+
+    def __init__(self, octaves: int) -> None:
+        super().__init__()
+        self.register_buffer(
+            "frequencies", 2 * th.pi / (_SHORTEST_PERIOD * 2.0 ** th.arange(octaves)), persistent=False
+        )
+
+    def forward(self, numbers: th.Tensor) -> th.Tensor:
+        """(batch, numbers) -> (batch, numbers * (1 + 2 * octaves))"""
+        angles = numbers[..., None] * self.frequencies
+        waves = th.cat([angles.sin(), angles.cos()], dim=-1) * (numbers == numbers.round())[..., None]
+        return th.cat([numbers, waves.flatten(1)], dim=1)
 
 
 class Standardised(nn.Module):

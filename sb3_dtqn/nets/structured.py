@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Annotated, Any, ClassVar, Literal
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from pydantic import Field
@@ -17,12 +18,12 @@ from sb3_dtqn.nets.grids import GridTokenizer
 from sb3_dtqn.nets.kinds import KINDS, Reading, read, read_keys
 from sb3_dtqn.nets.readouts import make_dense
 from sb3_dtqn.nets.rows import RowTokenizer, vector_inputs
-from sb3_dtqn.nets.scaling import NumberOptions, Standardised
+from sb3_dtqn.nets.scaling import NumberOptions, Standardised, Waves
 from sb3_dtqn.nets.settings import Dense, resolve
 from sb3_dtqn.nets.tokens import PartOptions, Tokenizer, Tokens
 from sb3_dtqn.nets.transformer import WHOLE, Transformer
 from sb3_dtqn.sb3.torch import accept_compiled_names
-from sb3_dtqn.typed import Keywords, Widths
+from sb3_dtqn.typed import Keywords, Natural, Widths
 
 
 class _Narrow(Transformer):
@@ -147,6 +148,8 @@ class TokenDTQNExtractor(_Narrow):
 class VectorSettings(NumberOptions, Dense):
     dense: Annotated[Widths, Field(min_length=1), "a list of at least one width"] = (128, 128)
     depth: Annotated[Literal[0], "0, since a vector's network has no attention: set dense instead"] = 0
+    octaves: Natural = 0
+    """For a vector: each whole number also comes as its sine and cosine at so many periods, from 3 and doubling."""
 
 
 class VectorExtractor(BaseFeaturesExtractor):
@@ -154,8 +157,8 @@ class VectorExtractor(BaseFeaturesExtractor):
 
     :param observation_space: a Box, Discrete, MultiDiscrete or MultiBinary space
     :param size: ``"small"``
-    :param overrides: ``dense``, ``features_dim``, ``layer_norm``, ``dropout`` and ``standardise``. It takes ``depth=0``
-        too, so that this means "without attention" for every network that AutoPolicy may choose.
+    :param overrides: ``dense``, ``features_dim``, ``layer_norm``, ``dropout``, ``standardise`` and ``octaves``.
+        It takes ``depth=0`` too, so that this means "without attention" for every network that AutoPolicy may choose.
     """
 
     def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
@@ -163,9 +166,11 @@ class VectorExtractor(BaseFeaturesExtractor):
         read(observation_space, {"kind": "vector"})
         super().__init__(observation_space, features_dim=config.dense[-1])
         self.size, chosen = size, vector_inputs(observation_space, config.standardise)
+        self.waves = Waves(config.octaves) if config.octaves else nn.Identity()
+        chosen = np.pad(chosen, (0, 2 * config.octaves * len(chosen)))
         self.dense = Standardised(make_dense(len(chosen), config.dense, config.layer_norm), chosen)
         self.dropout = nn.Dropout(config.dropout)
         accept_compiled_names(self)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        return self.dropout(self.dense(observations.reshape(observations.shape[0], -1).float()))
+        return self.dropout(self.dense(self.waves(observations.reshape(observations.shape[0], -1).float())))

@@ -65,7 +65,7 @@ def test_masks_of_different_lengths_are_named():
         def action_masks(self):
             return np.ones(self.np_random.integers(1, 9), bool)
 
-    with pytest.raises(ValueError, match="Action masks must hold"):
+    with pytest.raises(ValueError, match="An action mask must hold"):
         make_agent(Short, seed=1).learn(16)
 
 

@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
-from unittest.mock import ANY, patch
+from unittest.mock import ANY
 
 import gymnasium as gym
 import pytest
+import torch as th
 from sb3_contrib import QRDQN, RecurrentPPO
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.callbacks import BaseCallback
@@ -16,6 +17,7 @@ from sb3_dtqn import DTQN
 from sb3_dtqn.callbacks.clocks import CLOCKS
 from sb3_dtqn.callbacks.minutes import StopTrainingOnMinutes
 from sb3_dtqn.runs.folder import RunFolder
+from sb3_dtqn.sb3.torch import one_thread
 from tests.helpers import Toy, cli, refused, small
 
 HUGE = 10**15
@@ -140,13 +142,12 @@ def test_a_timed_run_resumes_with_what_is_left(algo, monkeypatch, capsys):
     assert rate == pytest.approx(0.01 * 4 / 60)
 
 
-@pytest.mark.parametrize(
-    ("flags", "threads"), [("", set()), ("--clock cpu", {1}), ("--clock cpu --num-threads 3", {3})]
-)
+@pytest.mark.parametrize(("flags", "threads"), [("", 2), ("--clock cpu", 1), ("--clock cpu --num-threads 3", 3)])
 def test_the_cpu_clock_uses_one_thread_unless_told_otherwise(flags, threads):
-    with patch("torch.set_num_threads") as set_num_threads:
+    with one_thread():  # which puts the number back afterwards
+        th.set_num_threads(2)
         cli("train", *task("dtqn"), "--minutes", 0.5, *flags.split())
-    assert {call.args[0] for call in set_num_threads.call_args_list} == threads
+        assert th.get_num_threads() == threads
 
 
 @pytest.mark.parametrize("command", ["train", "compare"])

@@ -22,7 +22,10 @@ OPTIONS = [
 def trained(model):
     """With an online network that differs from its target, and priorities that differ from each other."""
     model.learning_starts = 260  # by when a history's inputs are scaled for good
-    return model.learn(320)
+    model.learn(320)
+    gaps = model.replay_buffer.gaps  # some stop a return, and some are paid back
+    gaps[:] = np.random.uniform(0, 1.5 * model.learner.tolerance, gaps.shape)
+    return model
 
 
 def assert_update_is_the_naive_one(model, every_step=False, tolerance=1e-4, batch_size=12):
@@ -41,7 +44,7 @@ def _loss(model, every_step, batch_size):
     buffer, store = model.replay_buffer, model.replay_buffer.store
     if model.prioritized_replay:
         steps, probabilities = buffer.priorities.draw(batch_size)
-        weights = probabilities.min() / probabilities  # beta has reached 1
+        weights = (probabilities.min() / probabilities) ** model.priority_beta
     else:
         steps, weights = buffer._draw(batch_size)[0], np.ones(batch_size)
     limit = model.random_shift
@@ -58,16 +61,22 @@ def _loss(model, every_step, batch_size):
     def get(column, step):
         return store.columns[column][step, 0].item()
 
+    def goes_on(step):
+        """Whether a return takes in the next step too."""
+        return not get("done", step) and step + 1 < store.end and buffer.gaps[step + 1, 0] <= model.learner.tolerance
+
     total = 0
     for sample, (drawn, weight) in enumerate(zip(steps, weights, strict=True)):
         last = first = drawn
-        while last - drawn + 1 < model.n_steps and not get("done", last) and last + 1 < store.end:
+        while last - drawn + 1 < model.n_steps and goes_on(last):
             last += 1
         while every_step and drawn - first < 3 and first and not get("done", first - 1):
             first -= 1
         losses = []
         for step in range(first, drawn + 1):
-            end = min(step + model.n_steps, last + 1)  # the step whose observation is the successor
+            end = step + 1  # the step whose observation is the successor
+            while end < min(step + model.n_steps, last + 1) and goes_on(end - 1):
+                end += 1
             where, row = ((drawn, 0), end - drawn - 1) if end <= drawn else ((last, 1), end - last - 2)
             online, target = (
                 net.values(outputs(net, *where, sample)[row]) for net in (model.q_net, model.q_net_target)
@@ -75,7 +84,8 @@ def _loss(model, every_step, batch_size):
             value = target[(online if model.double_q else target).argmax()].item()
             value = model.terminal_value if get("terminal", end - 1) else value
             for earlier in reversed(range(step, end)):
-                value = get("reward", earlier) + model.gamma * value
+                refund = buffer.gaps[earlier, 0].item() if earlier > step else 0
+                value = get("reward", earlier) + refund + model.gamma * value
             losses.append(
                 _one_loss(model, outputs(model.q_net, drawn, 0, sample)[step - drawn - 1, get("action", step)], value)
             )
@@ -85,7 +95,7 @@ def _loss(model, every_step, batch_size):
 
 def _one_loss(model, outputs, target):
     if model.loss == "hl_gauss":
-        mass = np.diff(norm.cdf(np.arange(-2, 10), np.clip(target, -2, 9), 0.75))
+        mass = np.diff(norm.cdf(np.arange(-2 - 3, 10 + 3), np.clip(target, -2, 9), 0.75))
         return -(th.tensor(mass / mass.sum()) * outputs.log_softmax(0)).sum()
     error = (outputs[0] - target).abs()
     return error**2 if model.loss == "mse" else error**2 / 2 if error < 1 else error - 0.5

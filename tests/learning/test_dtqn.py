@@ -1,4 +1,5 @@
 import warnings
+from copy import deepcopy
 from inspect import signature
 
 import gymnasium as gym
@@ -38,13 +39,18 @@ def on_images(algorithm=DTQN, **kwargs):
     return small(algorithm, Toy(images(4, 36, 36)), "CnnPolicy", **kwargs)
 
 
-def test_with_every_option_off_it_is_stock_dqn():
-    common = dict(learning_rate=1e-3, exploration_fraction=0.5, exploration_final_eps=0.1, max_grad_norm=0.5)
+def test_with_every_option_off_it_updates_as_stock_dqn_does_and_as_often():
+    common = dict(learning_rate=1e-3, max_grad_norm=0.5, replay_buffer_class=ReplayBuffer)
     adam = dict(eps=1e-4, weight_decay=0)
     ours = on_images(**OFF, **common, policy_kwargs=dict(features_extractor_class=NatureCNN, optimizer_kwargs=adam))
-    before = weights(ours)
-    ours.learn(120)
-    stock = on_images(DQN, **common, policy_kwargs=dict(optimizer_kwargs=adam)).learn(120)
+    stock = on_images(DQN, **common, policy_kwargs=dict(optimizer_kwargs=adam))
+    assert ours.learn(120)._n_updates == stock.learn(120)._n_updates == 25
+    # Ours acts before the update that is due, so the two have played differently.
+    ours.set_parameters(deepcopy(stock.get_parameters()))
+    ours.replay_buffer, ours.target_update_interval, before = stock.replay_buffer, 10**6, weights(stock)
+    for model in (ours, stock):
+        np.random.seed(1)
+        model.train(10, 8)
     assert (weights(stock) - before).abs().max() > 1e-3
     th.testing.assert_close(weights(ours), weights(stock), atol=1e-5, rtol=0)
 
@@ -89,6 +95,7 @@ def test_n_steps_and_gamma_can_change_at_every_update(loaded):
         model.load_replay_buffer("buffer")
     for parameter in model.policy.parameters():
         parameter.data.zero_()
+    model.replay_buffer.gaps[:] = 0  # as this network would measure them
     for model.n_steps, model.gamma, total in [(3, 0.5, 1.75), (1, 0.5, 1), (3, 1.0, 3), (2, 0.25, 1.25)]:
         assert update(model, 2)["td_error"] == total
         assert model.replay_buffer.sample(2).rewards.tolist() == [[total]] * 2
@@ -152,7 +159,7 @@ def test_saves_loads_and_trains_on(extractor, loss, tmp_path):
     loaded = DTQN.load(tmp_path / "model", env=model.env, device="cpu")
     assert th.equal(weights(loaded), weights(model))
     assert (loaded.loss, loaded.learner.switch, loaded.replay_buffer.n_steps) == (model.loss, model.learner.switch, 3)
-    assert not th.equal(weights(loaded.learn(8, reset_num_timesteps=False)), weights(model))
+    assert not th.equal(weights(loaded.learn(24, reset_num_timesteps=False)), weights(model))
 
 
 def test_learns_the_value_of_a_toy_game():

@@ -39,7 +39,9 @@ def toy(space, actions):
 def agent(space, n_actions=6, picks=None, **network):
     policy_kwargs = dict(picks=picks, features_extractor_kwargs=network)
     env = toy(space, spaces.Discrete(n_actions))
-    return small(DTQN, env, "AutoPolicy", policy_kwargs=policy_kwargs, learning_rate=0.01).learn(60)
+    return small(
+        DTQN, env, "AutoPolicy", policy_kwargs=policy_kwargs, learning_rate=0.01, loss="huber", train_freq=4
+    ).learn(60)
 
 
 def values(model, observation):

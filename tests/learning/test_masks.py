@@ -206,7 +206,7 @@ class Elsewhere(gym.Wrapper):
         return self.told(*self.strict.step(action)[:-1])
 
 
-PLACES = {"method": Strict, **{place: partial(Elsewhere, place) for place in ("info", "info of steps", "observation")}}
+PLACES = {"method": Strict, **{place: partial(Elsewhere, place) for place in ("info", "observation")}}
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -223,9 +223,31 @@ def test_masks_are_found_wherever_they_are_and_sb3s_own_evaluations_keep_to_them
     assert play(make_vec_env(PLACES[place], 3), own_play(model), 9, epsilon=0.5).mean > 0
 
 
-def test_predict_says_so_when_it_cannot_know_what_is_legal():
+def test_a_mask_that_is_missing_at_reset_is_asked_for():
+    with pytest.raises(ValueError, match="reset"):
+        make_agent(partial(Elsewhere, "info of steps")).learn(8)
+
+
+def test_predict_says_so_when_it_has_learned_nothing_of_what_is_legal():
     with pytest.warns(UserWarning, match="may choose an illegal one"):
         masked().predict(np.zeros(11))
+
+
+def test_predict_refuses_to_guess_where_observations_do_not_tell_what_is_legal():
+    model = make_agent(lambda: gym.wrappers.TransformObservation(Strict(), np.zeros_like, None), seed=0).learn(1_000)
+    with pytest.raises(ValueError, match="Pass action_masks"):
+        model.predict(np.zeros(11))
+
+
+def test_taxi_is_played_well_in_the_usual_loop_without_masks():
+    make_agent("Taxi-v4", seed=1, device="cpu").learn(40_000).save("model")
+    model, env, total = DTQN.load("model", device="cpu"), gym.make("Taxi-v4"), 0
+    for seed in range(50):
+        (observation, _), ends = env.reset(seed=seed), []
+        while not any(ends):
+            observation, reward, *ends, _ = env.step(model.predict(observation, deterministic=True)[0])
+            total += reward
+    assert total / 50 > 7
 
 
 def test_a_stock_algorithm_is_said_to_ignore_masks():

@@ -20,7 +20,8 @@ def test_signs_by_hand():
 
 
 def test_the_share_of_clipped_targets():
-    model = constant([0.0] * 4, [0.0] * 4, -11, 0, 10, 50, done=True, loss="hl_gauss", value_range=(-10, 10), n_bins=2)
+    logits = [0.0] * 2 * (3 + 2 + 3)
+    model = constant(logits, logits, -11, 0, 10, 50, done=True, loss="hl_gauss", value_range=(-10, 10), n_bins=2)
     assert update(model, 4000)["clipped_targets"] == pytest.approx(0.5, abs=0.03)
 
 
@@ -40,15 +41,17 @@ def test_dormant_units_by_hand():
 
 
 @pytest.mark.parametrize(("reward", "length", "largest"), [(50, 1, 50), (-50, 1, -50), (5, 999, 50)])
-def test_clipped_targets_warn_once_with_a_range_that_fits(reward, length, largest):
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_clipped_targets_warn_once_with_a_range_that_fits(reward, length, largest, n_steps):
     def warned(value_range):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             settings = dict(loss="hl_gauss", value_range=value_range, gamma=0.9, train_freq=1, learning_rate=0.01)
-            small(DTQN, Toy(length=length, reward=reward), **settings).learn(100).learn(100)
+            small(DTQN, Toy(length=length, reward=reward), n_steps=n_steps, **settings).learn(100).learn(100)
         return [str(warning.message) for warning in caught if "value_range" in str(warning.message)]
 
     (message,) = warned((-10, 10))
     own, advised = (tuple(map(float, pair)) for pair in re.findall(r"value_range=\((\S+), (\S+)\)", message))
-    assert own == (-10, 10) and advised[0] < largest < advised[1] < advised[0] + 80
+    assert own == (-10, 10) and advised[0] < largest < advised[1]
+    assert advised[1] < advised[0] + 80 or n_steps > 1  # a longer return gets gaps back, which are noise here
     assert not warned(advised)

@@ -103,7 +103,7 @@ def test_hl_gauss_learns_the_value_of_the_action_taken():
     settings = dict(
         loss="hl_gauss", value_range=(-5, 5), n_bins=20, optimizer=dict(optimizer_kwargs=dict(weight_decay=0))
     )
-    model = constant([0.0] * 40, [0.0] * 40, 1.3, action=1, done=True, **settings)
+    model = constant([0.0] * 52, [0.0] * 52, 1.3, action=1, done=True, **settings)
     for _ in range(100):
         update(model)
     assert model.q_net(th.zeros(1, 1))[0].tolist() == pytest.approx([0, 1.3], abs=0.02)

@@ -15,6 +15,7 @@ from sb3_dtqn import (
     usable_observations,
 )
 from sb3_dtqn.nets.discrete import discrete_starts, from_zero
+from sb3_dtqn.nets.scaling import Waves
 from tests.helpers import Toy, images, small
 
 INF = np.inf
@@ -46,7 +47,7 @@ def test_it_chooses_says_so_in_one_line_and_trains(space, line, capsys, recwarn)
     (said,) = capsys.readouterr().out.splitlines()
     assert said.startswith(f"AutoPolicy chose {line}") and "To overrule it" in said and not recwarn
     assert type(model.q_net.features_extractor).__name__ == line.split()[0]
-    assert model.learn(24)._n_updates == 1
+    assert model.learn(24)._n_updates == 4
     plain = small(DQN, Toy(space), AutoPolicy, policy_kwargs=dict(features_extractor_kwargs=dict(depth=0)))
     assert type(plain.q_net.features_extractor) is type(model.q_net.features_extractor)
     assert not any("blocks" in name for name in plain.q_net.state_dict())
@@ -116,3 +117,15 @@ def test_discrete_values_are_counted_from_zero():
     values = from_zero({"a": th.tensor([-1, 1]), "b": th.tensor([[1, 7], [0, 8]])}, discrete_starts(space))
     assert (values["a"].tolist(), values["b"].tolist()) == ([0, 2], [[1, 0], [0, 1]])
     assert discrete_starts(spaces.Dict(a=spaces.Discrete(3))) is None
+
+
+def test_only_whole_numbers_come_with_waves():
+    half = 3**0.5 / 2  # the sine of a third of a turn, and of a sixth
+    expected = [1, 0.5, half, half, -0.5, 0.5, 0, 0, 0, 0]
+    assert Waves(octaves=2)(th.tensor([[1.0, 0.5]]))[0].tolist() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(("size", "given", "octaves"), [(2, {}, 4), (2, dict(octaves=0), 0), (33, {}, None)])
+def test_a_short_vector_gets_waves_and_the_choice_is_stored(size, given, octaves):
+    chosen = AutoPolicy.choose(spaces.Box(0, 20, (size,)), dict(features_extractor_kwargs=given))
+    assert chosen["features_extractor_kwargs"].get("octaves") == octaves

@@ -14,6 +14,7 @@ from sb3_dtqn.cli import main
 from sb3_dtqn.report.records import read_records
 from tests.helpers import BREAKOUT, cli, weights
 from tests.released import write_91b4e64 as write
+from tests.released.updates import as_released
 from tests.study.in_process import in_process
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*collapsed onto")
@@ -29,7 +30,7 @@ def unpacked(in_scratch_folder):
 @pytest.mark.parametrize("name", write.SPACES)
 def test_a_model_and_its_buffer_load_whole_and_train_on(name):
     theirs = np.load(f"{name}.npz")
-    for what, ours in write.one_update(name).items():
+    for what, ours in write.one_update(name, as_released).items():
         assert np.linalg.norm(ours - theirs[what]) <= 1e-4 * np.linalg.norm(theirs[what]), what
     DTQN.load(f"{name}.zip").save("again")
     model = DTQN.load("again", write.make_env(name), device="cpu")

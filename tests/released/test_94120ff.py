@@ -16,6 +16,7 @@ from sb3_dtqn.runs.folder import RunFolder
 from sb3_dtqn.runs.tuning import open_storage
 from tests.helpers import BREAKOUT, cli, refused, weights
 from tests.released import write_94120ff as write
+from tests.released.updates import as_released
 from tests.study.in_process import in_process
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*collapsed onto")
@@ -44,7 +45,7 @@ def test_a_model_and_its_buffer_load_whole_and_train_on(name):
 @pytest.mark.parametrize("name", write.MODELS)
 def test_a_fixed_batch_gives_the_same_loss_gradients_and_priorities(name):
     theirs = np.load(f"{name}.npz")
-    for what, ours in write.one_update(name).items():
+    for what, ours in write.one_update(name, as_released).items():
         assert np.linalg.norm(ours - theirs[what]) <= 1e-4 * np.linalg.norm(theirs[what]), what
 
 

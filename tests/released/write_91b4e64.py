@@ -115,10 +115,11 @@ def q_values(model, env):
     return model.q_net(model.policy.obs_to_tensor(observations)[0]).numpy(force=True)
 
 
-def one_update(name):
+def one_update(name, prepare=lambda model: None):
     """The loss, gradients and priorities that the saved model gets from a fixed batch of its saved buffer."""
     model = DTQN.load(name, make_env(name), device="cpu", max_grad_norm=1e9)
     model.load_replay_buffer(name)
+    prepare(model)
     model.set_logger(Logger(None, []))
     np.random.seed(1), th.manual_seed(1)
     model.train(1, 16)

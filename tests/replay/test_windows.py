@@ -51,7 +51,7 @@ def test_returns_by_hand():
     rewards, actions = np.array([[1.0, 2, 4, 99]]), np.zeros((1, 3, 1))
     returns = n_step_returns(Trajectories(None, None, actions, rewards, np.array([1]), np.array([True])), gamma=0.5)
     assert returns.next_masks is None
-    assert {name: values[0].tolist() for name, values in returns._asdict().items() if name != "legal"} == {
+    assert {name: values[0].tolist() for name, values in returns._asdict().items() if name != "next_masks"} == {
         "rewards": [2, 4, 4],
         "dones": [0, 1, 1],
         "discounts": [0.25, 0.25, 0.5],

@@ -16,7 +16,7 @@ from sb3_dtqn.sb3 import zoo
 
 def test_its_commands_build_their_parsers_from_the_global_argparse_and_a_spec_uses_their_names():
     zoo.add_flags(parser := argparse.ArgumentParser(add_help=False), "train", without=["help"])
-    ours = {"entry", "places", "minutes", "clock", "extended_at"}
+    ours = {"entry", "places", "minutes", "clock", "extended_at", "trained_agent_steps"}
     assert set(RunSpec.__annotations__) - set(vars(parser.parse_args([]))) == ours
     assert rl_zoo3.train.argparse is argparse
 

@@ -22,7 +22,7 @@ COMPARE = ["compare", "--env", "CartPole-v1", "--algo", "dtqn", "--eval-episodes
 def configs():
     Path("good.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 2400, learning_starts: 400}")
     Path("bad.yml").write_text(
-        "default: {policy: MlpPolicy, n_timesteps: 200, learning_starts: 8, learning_rate: 1e30}"
+        "default: {policy: MlpPolicy, n_timesteps: 200, learning_starts: 8, learning_rate: 1e6, loss: mse}"
     )
     Path("typo.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 10, gama: 1}")
 

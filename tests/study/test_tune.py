@@ -73,13 +73,13 @@ def test_a_study_resumes_and_its_export_trains_the_best_trial(capsys):
 
     cli(*shlex.split(capsys.readouterr().out.split("To train it: sb3-dtqn")[-1]))
     flags = ["--storage", f"logs/dtqn/{MEMORY}-dtqn.log", "--study-name", study.study_name]
-    cli("train", "--env", MEMORY, *flags, "--trial-id", study.best_trial.number)
-    best = study.best_params
-    for number in (1, 2):
-        model = DTQN.load(f"logs/dtqn/{MEMORY}_{number}/{MEMORY}.zip")
-        network = model.q_net.features_extractor.config
-        assert f"width={network.width} depth={network.depth} dense={network.dense}" == best["shape"]
-        assert (network.gate, network.heads, model.loss) == (best["gate"], best["heads"], best["loss"])
+    for trial in (study.best_trial, second):  # the first trial is the config itself, and may be the best
+        cli("train", "--env", MEMORY, *flags, "--trial-id", trial.number)
+    exported, best, sampled = (DTQN.load(f"logs/dtqn/{MEMORY}_{number}/{MEMORY}.zip") for number in (1, 2, 3))
+    assert (exported.policy_kwargs, exported.loss, exported.gamma) == (best.policy_kwargs, best.loss, best.gamma)
+    network, params = sampled.q_net.features_extractor.config, second.params
+    assert f"width={network.width} depth={network.depth} dense={network.dense}" == params["shape"]
+    assert (network.gate, network.heads, sampled.loss) == (params["gate"], params["heads"], params["loss"])
 
     assert "other settings for n_timesteps" in refused(capsys, *TUNE, "-n", 128)
     study.set_user_attr("sb3_dtqn", {"format": 99})
