@@ -23,7 +23,7 @@ STEPS, N_GAMES, LONGEST_GAME, EVALUATION_SEED = 100_000, 10, 6_000, 1000
 
 
 def score(model: Any, env_id: str) -> float:
-    rules = dict(terminal_on_life_loss=True, clip_reward=False)
+    rules: dict[str, Any] = dict(terminal_on_life_loss=True, clip_reward=False)
     env = make_atari(env_id, N_GAMES, EVALUATION_SEED, observation="sprites", **rules)
     model.exploration_rate = 0.01
     observations, totals, playing = env.reset(), np.zeros(N_GAMES), np.ones(N_GAMES, bool)

@@ -1,7 +1,8 @@
 """Stops real training again and again, and checks that every resume works and that no run is lost.
 
 The stops take turns at kill -9, SIGTERM to the process group and SIGHUP to it. Half of them fall within a checkpoint,
-and every second run has --vec-env subproc. The buffer is small, so it wraps around early. It needs `fork`.
+and the runs take turns at one process, --vec-env subproc and our workers. The buffer is small, so it wraps around
+early. It needs Linux and two cores.
 """
 
 import argparse
@@ -28,11 +29,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import load_results
 
 from sb3_dtqn import DTQN, cli, load_checkpoint, make_atari
+from sb3_dtqn.envs import vector
 
 GAME, N_ENVS = "BreakoutNoFrameskip-v4", 2
 INTERVAL, WARM_UP, BUFFER_SIZE, TRAIN_FREQ = 48, 24, 80, 4
 STOPS_A_RUN, PATIENCE = 10, 120  # seconds
 SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP
+VEC_ENVS = "dummy", "subproc", "auto"
 CONFIG = f"""
 {GAME}:
   policy: MlpPolicy
@@ -57,13 +60,18 @@ class Heartbeat(BaseCallback):
     path, step = Path(os.devnull), 0
 
     def _on_training_start(self) -> None:
-        self._on_step()
+        self._beat()
 
     def _on_step(self) -> bool:
+        if isinstance(env := self.training_env.unwrapped, vector.WorkerVecEnv) and self.n_calls > vector.TRIAL_STEPS:
+            assert env.workers, "The environments have stayed in this process"
+        self._beat()
+        return True
+
+    def _beat(self) -> None:
         Heartbeat.step = self.model.num_timesteps
         with open(self.path, "a") as file:
             file.write(f"{self.step}\n")
-        return True
 
 
 def stop_in_checkpoint(number: int, after_step: int, operations: int) -> None:
@@ -128,7 +136,8 @@ class Training:
 def new_run(folder: Path, budget: int, vec_env: str) -> list[str]:
     (folder / "config.yml").write_text(CONFIG)
     flags = ["--algo", "dtqn", "--env", GAME, "-conf", folder / "config.yml", "-f", folder, "-n", budget, "--seed", 0]
-    flags += ["--save-freq", INTERVAL, "--eval-freq", -1, "--vec-env", vec_env, "--device", "cpu", "--num-threads", 1]
+    flags += ["--save-freq", INTERVAL, "--eval-freq", -1, "--vec-env", vec_env, "--device", "cpu"]
+    flags += ["--num-threads", 2 if vec_env == "auto" else 1]
     return [*map(str, flags), "--no-progress"]
 
 
@@ -182,6 +191,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="default: results/crashes.json, for 200 stops or more")
     args, started = parser.parse_args(), time.monotonic()
     th.set_num_threads(1)  # a pool of threads wouldn't survive a fork
+    vector.TRIAL_STEPS, vector.LEAST_WORK = 1, 1e-9  # so that even these short runs have workers
     stops = []
     with tempfile.TemporaryDirectory() as scratch:
         with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):  # imports all that training needs
@@ -191,12 +201,12 @@ def main() -> None:
             random.seed(f"{args.seed} {run}")  # loading a checkpoint has set the generator
             (folder := Path(scratch, str(run))).mkdir()
             numbers = range(first, min(first + STOPS_A_RUN, args.stops))
-            stops += stop_and_resume(folder, numbers, "subproc" if run % 2 else "dummy")
+            stops += stop_and_resume(folder, numbers, VEC_ENVS[run % 3])
     result = {
         "stops": len(stops),
         "by_signal": Counter(stop["signal"] for stop in stops),
         "in_checkpoint": sum(stop["in_checkpoint"] for stop in stops),
-        "under_subproc": sum(stop["vec_env"] == "subproc" for stop in stops),
+        "by_vec_env": Counter(stop["vec_env"] for stop in stops),
         "runs": run + 1,
         "runs_lost": 0,
         "checkpoint_interval": INTERVAL,

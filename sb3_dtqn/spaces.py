@@ -113,7 +113,8 @@ class OneOfSpace(spaces.Box):
         if not np.isscalar(value[0]):
             return np.stack([self.encode(each) for each in value])
         runs = [np.zeros(spaces.flatdim(part) + 1) for part in self.one_of.spaces]
-        runs[value[0]] = np.r_[_flattened(self.one_of[value[0]], value[1]), 1]
+        index, part = value
+        runs[index] = np.r_[_flattened(self.one_of[index], part), 1]
         return np.concatenate(runs, dtype=np.float32)
 
 

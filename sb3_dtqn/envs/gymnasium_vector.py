@@ -52,7 +52,8 @@ class GymnasiumVecEnv(DummyVecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         space = self.vector.single_action_space
-        actions = concatenate(space, list(self.actions), create_empty_array(space, self.num_envs))
+        empty: Any = create_empty_array(space, self.num_envs)
+        actions = concatenate(space, list(self.actions), empty)
         observations, rewards, terminated, truncated, infos = self.vector.step(actions)
         dones = terminated | truncated
         for i, (observation, info) in enumerate(self._shares(observations, infos)):

@@ -160,7 +160,8 @@ class MaskReader:
         for i in (i for i, info in enumerate(infos) if info.get("TimeLimit.truncated")):
             last: Any = infos[i].get("terminal_observation")
             if self.normalize is not None and isinstance(last, dict):
-                last = {key: np.rint(part) for key, part in self.normalize.unnormalize_obs(last).items()}
+                original: Any = self.normalize.unnormalize_obs(last)
+                last = {key: np.rint(part) for key, part in original.items()}
             holders = infos[i], last
             found = [masks_in(holder, self.choices) for holder in ({"action_mask": infos[i].get(_FINAL)}, *holders)]
             if (final := next((mask for mask in found if mask is not None), None)) is None:

@@ -18,7 +18,7 @@ import psutil
 import torch as th
 from gymnasium.envs.registration import EnvSpec
 
-_LIBRARIES = [Path(__file__).parents[1], *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))]
+_LIBRARIES = [Path(__file__).parents[1]] + [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 _UNFIT_FOR_FORKS = ("asyncio", "grpc", "jax", "multiprocessing", "socket", "tensorflow", "threading", "torch")
 
 

@@ -133,7 +133,8 @@ class WorkerVecEnv(VecEnv):
             return
         self.groups = [range(part[0], part[-1] + 1) for part in np.array_split(np.arange(self.num_envs), n_workers)]
         self.sent = self._values()
-        envs, seed = self.local.envs, int(np.random.get_state()[1][0]) // 2  # which leaves the generator as it is
+        state: Any = np.random.get_state()
+        envs, seed = self.local.envs, int(state[1][0]) // 2  # which leaves the generator as it is
         self.workers = [Worker(Group(envs[g.start : g.stop], self.variables), seed + g.start) for g in self.groups]
 
     def _ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> None:

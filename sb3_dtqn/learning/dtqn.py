@@ -304,10 +304,11 @@ class DTQN(Model):
             values = self.q_net(batch).float().numpy(force=True)
         if np.isnan(values).any():
             raise ValueError(f"The Q-values of this observation are NaN. Look for NaN or infinity in it: {observation}")
+        masks = None
         if action_masks is not None:
             masks = as_masks(action_masks, len(values), choices)
-        else:
-            masks = self._guess_masks(batch) if self.action_masking else None
+        elif self.action_masking:
+            masks = self._guess_masks(batch)
         rows, _ = epsilon_greedy(choices, values, masks, 0 if deterministic else self.exploration_rate)
         actions = choices.as_actions(rows)
         return actions if vectorized else actions[0], state

@@ -4,11 +4,11 @@ import io
 import warnings
 from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from stable_baselines3 import DQN
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.type_aliases import GymEnv, TrainFreq
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -80,7 +80,7 @@ class Model(DQN, AnyDiscreteActions):
         checked.warn_if_idle()
         env = prepared(env)
         if hasattr(env, "observation_space"):
-            check_discrete(env.action_space)  # type: ignore[union-attr]
+            check_discrete(env.action_space)
             # SB3's own advice would lead away from memory in both cases.
             if policy == "HistoryPolicy":
                 check_window(env.observation_space)
@@ -214,7 +214,7 @@ class Model(DQN, AnyDiscreteActions):
 
     def keep_pace(self) -> None:
         """Keeps the updates for each step as they were, though ``train_freq`` counts steps of all environments."""
-        frequency, unit = self.train_freq  # type: ignore[misc]
+        frequency, unit = cast(TrainFreq, self.train_freq)
         if self.paced_envs not in (None, self.n_envs) and unit.value == "step" and self.gradient_steps > 0:
             steps = frequency * self.paced_envs / self.n_envs  # that take as long as the earlier ones did
             self.train_freq = max(round(steps), 1)

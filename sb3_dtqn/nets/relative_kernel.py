@@ -14,8 +14,8 @@ _KEY_SIZE = 16
 _QUERY_SCALE = np.float32(_KEY_SIZE**-0.5)
 _ITSELF = np.float32(-1e4)
 _NEGLIGIBLE = np.float32(-17)  # a logit so far below the largest has a weight that float32 would round away
-_ZERO, _HALF, _ONE, _TWO = np.float32([0, 0.5, 1, 2])
-_TAYLOR = tuple(np.float32([1 / 120, 1 / 24, 1 / 6, 1 / 2, 1, 1]))
+_ZERO, _HALF, _ONE, _TWO = np.float32(0), np.float32(0.5), np.float32(1), np.float32(2)
+_TAYLOR = tuple(map(np.float32, [1 / 120, 1 / 24, 1 / 6, 1 / 2, 1, 1]))
 # Sums may be reordered, so that they vectorise. NaN still comes through.
 _compile = numba.njit(cache=True, fastmath={"reassoc", "contract", "nsz", "arcp"}, error_model="numpy")
 
