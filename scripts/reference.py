@@ -25,19 +25,21 @@ takes. `sb3-dtqn COMMAND --help` lists the flags of a command.
 SECTIONS: list[tuple[str, str, list[type[Settings]]]] = [
     (
         "DTQN",
-        "These are the constructor's defaults, which a config replaces. DQN's other arguments work too.",
+        'These are the constructor\'s defaults. A config replaces them, and `"AutoPolicy"` brings those of the `default` '
+        "entry in `hyperparams/dtqn.yml`. DQN's other arguments work too.",
         [DTQNSettings],
     ),
     ("A config's entry", "Beside `policy` and the algorithm's arguments, an entry takes these.", [ZooSettings]),
     (
         "Layers",
-        "These and the next three tables' settings go in `features_extractor_kwargs`. `features_dim` replaces the "
+        "These and the next four tables' settings go in `features_extractor_kwargs`. `features_dim` replaces the "
         "last default width of `dense`. Networks without attention take only the first three.",
         [SpriteLayers],
     ),
     ("Images", "", [PatchTokenizer.Options, ProjectionTokenizer.Options, DCQNSettings]),
     ("Grids", "", [GridTokenizer.Options]),
     ("Tables and lists", "They take the first two settings of grids too.", [RowTokenizer.Options]),
+    ("Vectors", "", [VectorSettings]),
     ("Picks", "These go in `policy_kwargs=dict(picks=dict(...))`.", [Picks]),
 ]
 PRESETS: list[Any] = [
