@@ -41,7 +41,7 @@ def run(problem: Problem, config: str, seed: int, steps: int, device: str) -> di
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(PROBLEMS), help=f"of: {'; '.join(PROBLEMS)}")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
     parser.add_argument("--config", default="dtqn")
     parser.add_argument("--steps", type=int, help="default: each task's own")
     parser.add_argument("--device", default="cpu")

@@ -25,7 +25,7 @@ takes. `sb3-dtqn COMMAND --help` lists the flags of a command.
 SECTIONS: list[tuple[str, str, list[type[Settings]]]] = [
     (
         "DTQN",
-        'These are the constructor\'s defaults. A config replaces them, and `"AutoPolicy"` brings those of the `default` '
+        "These are the constructor's defaults. A config replaces them, and AutoPolicy brings those of the `default` "
         "entry in `hyperparams/dtqn.yml`. DQN's other arguments work too.",
         [DTQNSettings],
     ),
