@@ -39,12 +39,12 @@ default:
   learning_starts: 200
   warm_up_rewards: 3
   target_update_interval: 200
-  exploration_fraction: 0.3
-  exploration_final_eps: 0.05
+  exploration_fraction: 0.15
+  exploration_final_eps: 0.02
   longest_hold: 100
   gamma: 0.99
   n_steps: 3
-  gap_weight: 0.5
+  gap_weight: 0.3
   online_gap: true
   prioritized_replay: true
   loss: hl_gauss

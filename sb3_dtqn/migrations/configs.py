@@ -12,11 +12,11 @@ EARLIER_DEFAULTS: dict[str, dict[str, object]] = {
         gamma=0.96,
         n_steps=1,
         target_update_interval=100,
-        exploration_final_eps=0.02,
+        exploration_fraction=0.3,
         longest_hold=1,
         gap_weight=0.7,
         online_gap=False,
         n_bins=101,
     ),
-    "0.2.0": dict(exploration_fraction=0.15, exploration_final_eps=0.02, gap_weight=0.7),
+    "0.2.0": dict(gap_weight=0.7),
 }
