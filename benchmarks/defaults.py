@@ -9,6 +9,7 @@ import io
 import sys
 import time
 from contextlib import redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,11 @@ def run(problem: Problem, config: str, seed: int, steps: int, device: str) -> di
     if problem.scored_on:
         model.save(saved := io.BytesIO())
         model = DTQN.load(saved, make(), device=device)
-    totals = returns(
-        env, lambda seen, mask: model.predict(seen, deterministic=True, action_masks=mask)[0][()], problem.episodes
-    )
+
+    def act(observation: Any, mask: Any) -> Any:
+        return model.predict(observation, deterministic=True, action_masks=mask)[0]
+
+    totals = returns(env, cache(act) if problem.few_states else act, problem.episodes)
     return {"score": problem.score(totals), "cpu_minutes": minutes}
 
 

@@ -80,6 +80,7 @@ class Problem(NamedTuple):
     scored_on: Any = None  # another environment
     score: Callable[[np.ndarray], float] = np.mean
     settings: dict[str, Any] = {}
+    few_states: bool = False  # so each one's action is worth remembering
 
 
 PROBLEMS = {
@@ -104,5 +105,5 @@ PROBLEMS = {
     "Dials": Problem(Dials, 20_000, None),
     "FrozenLake": Problem("FrozenLake-v1", 50_000, 0.7, 1000),
     "CliffWalking": Problem(lambda: gym.make("CliffWalking-v1", max_episode_steps=200), 30_000, -13, 1),
-    "Blackjack": Problem("Blackjack-v1", 50_000, -0.06, 100_000),
+    "Blackjack": Problem("Blackjack-v1", 50_000, -0.06, 100_000, few_states=True),
 }
