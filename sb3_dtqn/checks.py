@@ -68,5 +68,6 @@ def check_memory(setting: str, nbytes: float) -> None:
 
 
 def check_format(what: str, version: int, newest: int) -> None:
+    check_number("its format", version)
     if version > newest:
         raise NewerFormatError(f"{what} has format {version}, and this release reads up to {newest}: upgrade sb3_dtqn")

@@ -280,6 +280,8 @@ def _read_time(record: Record, path: Path) -> None:
     """
     content = json.loads(path.read_bytes())
     clock, steps, by_clock = astuple(as_type(_Time, content))
+    if clock not in by_clock:
+        raise ValueError(f"it lacks seconds/{clock}")
     if record.status == "finished" and (seconds := by_clock[clock]):
         record.curve[:, 1] *= seconds / (record.seconds or seconds)
         record.seconds, record.clock, record.steps_per_second = seconds, clock, steps / seconds
@@ -356,7 +358,8 @@ def _read_scores(record: Record, path: Path) -> None:
             record.protocol["games"] = len(agent["scores"])
             if scoring.epsilon is not None:
                 record.protocol["epsilon"] = scoring.epsilon
-            record.scoring = f"at epsilon {scoring.epsilon} for up to {scoring.max_steps} steps"
+            epsilon = "an unrecorded epsilon" if scoring.epsilon is None else f"epsilon {scoring.epsilon}"
+            record.scoring = f"at {epsilon} for up to {scoring.max_steps} steps"
             record.opening = bool(content.get("opening"))
             record.env_changes = dict(from_json(content.get("env_changes") or {}))
             if scoring.max_steps is not None:

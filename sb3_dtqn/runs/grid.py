@@ -7,9 +7,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from sb3_dtqn.checks import NewerFormatError, check_format
+from sb3_dtqn.checks import NewerFormatError, check_choice, check_format
 from sb3_dtqn.config.entry import Entry
 from sb3_dtqn.config.lookup import is_atari
+from sb3_dtqn.config.packaged import ALGORITHMS
 from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.config.values import from_json, to_json
 from sb3_dtqn.files import atomic_write
@@ -67,6 +68,7 @@ class Grid:
             for name, env in product(grid.configs, grid.envs):
                 if "algo" not in grid.configs[name] or env not in grid.configs[name].get("entries", ()):
                     raise ValueError(f"{name} lacks its algo, or its entry for {env}")
+                check_choice(f"{name}'s algo", grid.configs[name]["algo"], ALGORITHMS)
                 if version < 2:
                     entries = grid.configs[name]["entries"]
                     entries[env] = upgrade_sprites(entries[env], env)

@@ -93,7 +93,7 @@ def read_monitor(path: Path) -> tuple[float, list[tuple[float, ...]], str]:
         if sound:
             games.append(game)
         else:
-            unread.append(number)
-    if tail.strip():  # a crash may have cut a number short
-        unread.append(len(whole) + 1)
-    return float(start[1]), games, ", ".join(map(str, unread))
+            unread.append(str(number))
+    if tail.strip():
+        unread.append(f"{len(whole) + 1} (it has no line end, so it may be cut short)")
+    return float(start[1]), games, ", ".join(unread)

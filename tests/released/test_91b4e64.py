@@ -117,6 +117,13 @@ def test_a_studys_files_as_an_editor_leaves_them_give_the_same_runs_or_name_the_
     time.write_text(json.dumps({**json.loads(time.read_text()), "seconds": {"wall": float("nan")}}))
     with pytest.warns(UserWarning, match="at seconds/wall: input should be a finite number"):
         read()
+    settings["configs"]["tiny"]["algo"] = "dtqn."
+    Path("study/study.json").write_text(json.dumps(settings))
+    with pytest.warns(UserWarning, match="tiny's algo"):
+        read()
+    Path("study/study.json").write_text(json.dumps({**settings, "format": "1"}))
+    with pytest.warns(UserWarning, match="its format must be a number"):
+        read()
     del settings["configs"]["tiny"]["algo"]
     Path("study/study.json").write_text(json.dumps(settings))
     with pytest.warns(UserWarning, match="tiny lacks its algo"):
