@@ -148,8 +148,11 @@ def _row(space: Any, action: Any) -> np.ndarray:
 
 
 def _flat_mask(space: Any, mask: Any) -> np.ndarray:
-    if isinstance(space, spaces.Dict | spaces.Tuple) and isinstance(mask, dict | tuple) and len(mask) == len(space):
-        return np.concatenate([_flat_mask(inner, mask[key]) for key, inner in _items(space)])
+    if mask is None and space is not None:  # as in Gymnasium, all is legal in this part
+        return np.ones(Choices(space).n_columns, bool)
+    if isinstance(space, _NESTED) and isinstance(mask, dict | tuple) and len(mask) == len(space):
+        free = [np.ones(len(space), bool)] if isinstance(space, spaces.OneOf) else []  # the choice among its spaces
+        return np.concatenate([*free, *(_flat_mask(inner, mask[key]) for key, inner in _items(space))])
     if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
         return np.concatenate([_flat_mask(None, part) for part in mask])
     flat = np.array(mask).ravel()

@@ -41,6 +41,11 @@ class AgentFile:
         env_id: str | None = None,
         maker: Callable[..., gym.Env] | VecEnv | None = None,
     ) -> None:
+        if isinstance(maker, VecEnv) and getattr(unwrap_vec_normalize(maker), "norm_obs", False):
+            raise ValueError(
+                "An agent's file brings the statistics that it was trained with, so this environment's own would "
+                "change what it sees: give it without VecNormalize"
+            )
         self.path, self.maker = Path(path), maker
         record, self.tensors = layout.read(path)
         self.moved = bool(env_id) and env_id != record.env

@@ -2,13 +2,16 @@
 
 import tempfile
 from collections.abc import Collection, Mapping
+from numbers import Number
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from stable_baselines3 import DQN
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.type_aliases import TrainFreq
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     VecEnv,
@@ -32,6 +35,7 @@ from sb3_dtqn.envs.unseen import UnseenWrapper
 from sb3_dtqn.envs.usable import PadLists
 from sb3_dtqn.files import atomic_write
 from sb3_dtqn.learning.dtqn import DTQN
+from sb3_dtqn.learning.settings import DTQNSettings
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.sb3.wrappers import stack_depth
 
@@ -40,6 +44,7 @@ _LEFT_OUT = (
     "callback monitor_kwargs learning_rate n_timesteps n_envs bf16 compile "
     "replay_buffer_class replay_buffer_kwargs optimize_memory_usage"
 )
+_OF_THE_RUN = "seed verbose bf16 compile buffer_size optimize_memory_usage"  # a model is loaded with its own
 _SHAPING = "dueling loss value_range n_bins action_parts habit_noise action_masking gamma gap_weight"  # DTQN's outputs
 _UNASKED = (Monitor, UnseenWrapper, OrderEnforcing, PassiveEnvChecker, TimeLimit)  # they come back by themselves
 
@@ -127,6 +132,26 @@ def write_agent(
         print(f"Whoever loads it must pass --gym-packages {' '.join(packages)}")
 
 
+def _training_settings(model: DTQN, entry: Mapping[str, Any]) -> dict[str, Any]:
+    """With these, it trains on as it would have. They are the model's own, which may have been assigned since."""
+    settings = {}
+    for name, field in DTQNSettings.model_fields.items():
+        value = getattr(model, name)
+        if isinstance(value, Number) and name not in _OF_THE_RUN.split() and (name in entry or value != field.default):
+            settings[name] = value
+    settings.update(n_envs=model.n_envs, gradient_steps=model.gradient_steps)
+    frequency, unit = cast(TrainFreq, model.train_freq)
+    settings["train_freq"] = [frequency, unit.value]
+    rate = model.learning_rate
+    if isinstance(rate, Number):
+        settings["learning_rate"] = rate
+    elif isinstance(rate, LinearSchedule) and (rate.end, rate.end_fraction) == (0, 1):
+        settings["learning_rate"] = f"lin_{rate.start}"
+    elif isinstance(entry.get("learning_rate"), str):  # the zoo has made a schedule of it
+        settings["learning_rate"] = entry["learning_rate"]
+    return settings
+
+
 def _settings(entry: Mapping[str, Any], model: Any, algo: str, normalize: Any) -> dict[str, Any]:
     """The entry's, with what a config may give as Python taken from the objects that it made."""
     settings = {key: value for key, value in entry.items() if key not in _LEFT_OUT.split()}
@@ -135,11 +160,7 @@ def _settings(entry: Mapping[str, Any], model: Any, algo: str, normalize: Any) -
     settings.update(network, normalize=False)
     if algo == "dtqn":  # what the model made of these, whatever a later release would
         settings.update({name: getattr(model, name) for name in _SHAPING.split()})
-        # With these, it trains on at its own pace.
-        settings.update(n_envs=model.n_envs, gradient_steps=model.gradient_steps)
-        settings["train_freq"] = [model.train_freq.frequency, model.train_freq.unit.value]
-        if isinstance(entry.get("learning_rate"), str | float):
-            settings["learning_rate"] = entry["learning_rate"]
+        settings.update(_training_settings(model, entry))
     if normalize is not None and normalize.norm_obs:
         kept = {name: getattr(normalize, name) for name in ("clip_obs", "epsilon", "norm_obs_keys")}
         settings["normalize"] = {**kept, "norm_reward": False}

@@ -62,7 +62,11 @@ def _as_mask(mask: Any, choices: Choices) -> np.ndarray | None:
         flat = choices.flat_mask(mask)
     except (LookupError, ValueError):  # its parts aren't those of the action space
         return None
-    fits = flat.size == choices.n_columns and (flat.dtype == bool or ((flat == 0) | (flat == 1)).all())
+    fits = (
+        mask is not None
+        and flat.size == choices.n_columns
+        and (flat.dtype == bool or ((flat == 0) | (flat == 1)).all())
+    )
     return flat.astype(bool) if fits else None
 
 

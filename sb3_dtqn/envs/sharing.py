@@ -1,5 +1,6 @@
 """What an environment's code shares with the rest of the user's program, of which a worker would have only a copy."""
 
+import dis
 import inspect
 import random
 import sysconfig
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
+from itertools import pairwise
 from numbers import Number
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -17,9 +19,11 @@ import numpy as np
 import psutil
 import torch as th
 from gymnasium.envs.registration import EnvSpec
+from stable_baselines3.common.monitor import Monitor
 
 _LIBRARIES = [Path(__file__).parents[1]] + [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 _UNFIT_FOR_FORKS = ("asyncio", "grpc", "jax", "multiprocessing", "socket", "tensorflow", "threading", "torch")
+_GENERATOR_MAKERS = ("default_rng", "Generator", "RandomState", "SeedSequence", "PCG64", "Random")
 
 
 class Variable(NamedTuple):
@@ -50,7 +54,8 @@ def is_constant(value: Any) -> bool:
 def outside_constants(sources: Iterable[Any]) -> list[Variable] | None:
     """The variables outside an environment that the user's own code for it reads, if all hold constants.
 
-    It gives None if one holds anything else, such as a list that a callback might change, or an opponent's model.
+    It gives None if one holds anything else, such as a list that a callback might change, or an opponent's model. So it
+    does if the code changes such a variable itself, or draws from a global generator.
 
     :param sources: the classes and functions that make the environment, and their arguments
     """
@@ -75,6 +80,8 @@ def outside_constants(sources: Iterable[Any]) -> list[Variable] | None:
             return None
         elif not _is_from_library(value):
             named = list(_named_by(value))
+            if isinstance(value, FunctionType) and _reaches_out(value, named):
+                return None
             variables += named
             pending += [variable.get() for variable in named]
             pending += getattr(value, "__bases__", None) or getattr(value, "__defaults__", None) or ()
@@ -97,7 +104,8 @@ def _is_from_library(value: Any) -> bool:
 
 def _named_by(value: Any) -> Iterator[Variable]:
     if isinstance(value, FunctionType):
-        yield from (Variable(value.__globals__, name) for name in _names(value.__code__) if name in value.__globals__)
+        names = {each.argval for each in _instructions(value.__code__) if each.opname == "LOAD_GLOBAL"}
+        yield from (Variable(value.__globals__, name) for name in names & value.__globals__.keys())
         cells: tuple[CellType, ...] = value.__closure__ or ()
         yield from (Variable(cell, "cell_contents") for cell in cells)
     else:  # a class or a module
@@ -105,21 +113,46 @@ def _named_by(value: Any) -> Iterator[Variable]:
         yield from (Variable(value, name) for name in own if name not in ("metadata", "_abc_impl"))
 
 
-def _names(code: CodeType) -> set[str]:
-    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*inner)
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _instructions(inner)
+
+
+def _reaches_out(function: FunctionType, variables: list[Variable]) -> bool:
+    """The trial's few steps would miss what happens only now and then, so this reads the function's bytecode."""
+    values = [variable.get() for variable in variables]
+    if any(value is None for value in values):  # a place is kept for something, such as an opponent
+        return True
+    if any(isinstance(getattr(value, "__self__", None), random.Random | np.random.RandomState) for value in values):
+        return True
+    name_before = None
+    for first, second in pairwise(_instructions(function.__code__)):
+        is_nonlocal = first.opname == "STORE_DEREF" and first.argval in function.__code__.co_freevars
+        sets_attribute = first.opname == "LOAD_GLOBAL" and second.opname in ("STORE_ATTR", "COPY")
+        if first.opname == "STORE_GLOBAL" or is_nonlocal or sets_attribute:
+            return True
+        # random.choice and np.random.rand use a global generator, and self.np_random.random doesn't.
+        is_module = first.argval == "random" and (first.opname == "LOAD_GLOBAL" or name_before in ("np", "numpy"))
+        if is_module and second.argval not in _GENERATOR_MAKERS:
+            return True
+        name_before = first.argval
+    return False
+
+
+def resources() -> tuple[int, set[str]]:
+    """The number of threads, and the files that are being written. A worker would lose the one and garble the other."""
+    process = psutil.Process()
+    written = {file.path for file in process.open_files() if getattr(file, "mode", "r") != "r"}
+    return process.num_threads(), {
+        path for path in written if not path.endswith(Monitor.EXT)
+    }  # which flushes each line
 
 
 def process_state(shared_spaces: Iterable[gym.Space]) -> list[Any]:
-    """What changes if an environment draws from a generator that isn't its own, or starts a thread."""
+    """What changes if an environment draws from a generator that isn't its own, starts a thread or opens a file."""
     _, key, position, *_ = np.random.get_state()
     generators = [space.np_random.bit_generator.state for space in shared_spaces]
     torch_state = th.get_rng_state().numpy().tobytes()
-    return [
-        random.getstate(),
-        np.array(key).tobytes(),
-        position,
-        torch_state,
-        generators,
-        psutil.Process().num_threads(),
-    ]
+    return [random.getstate(), np.array(key).tobytes(), position, torch_state, generators, resources()]

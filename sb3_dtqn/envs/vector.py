@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from inspect import ismethod
 from math import ceil
 from statistics import median
 from typing import Any
@@ -17,7 +18,7 @@ import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_dtqn.envs.sharing import Variable, is_constant, outside_constants, process_state
+from sb3_dtqn.envs.sharing import Variable, is_constant, outside_constants, process_state, resources
 from sb3_dtqn.envs.worker import Group, Worker
 
 TRIAL_STEPS = 20
@@ -41,9 +42,9 @@ class WorkerVecEnv(VecEnv):
         self.shared_spaces: list[gym.Space] = []
         # Only Linux forks safely, and a daemon may have no children.
         self.may_move = sys.platform == "linux" and not multiprocessing.current_process().daemon
-        threads = process_state([])[-1]
+        before = resources()
         self.local = Group([make() for make in env_fns], [])
-        self.may_move &= process_state([])[-1] == threads
+        self.may_move &= resources() == before
         self.sources = [*sources, *(type(layer) for layer in _layers(self.local.envs[0]))]
         self.groups = [range(len(env_fns))]
         super().__init__(len(env_fns), self.local.observation_space, self.local.action_space)
@@ -121,7 +122,9 @@ class WorkerVecEnv(VecEnv):
         return [variable.get() for variable in self.variables]
 
     def _changed(self, earlier: list[Any]) -> dict[int, Any]:
-        return {i: now for i, now in enumerate(self._values()) if now is not earlier[i] and not callable(now)}
+        pairs = enumerate(zip(self._values(), earlier, strict=True))
+        # A class gives a new object for a class method each time, which equals the last.
+        return {i: now for i, (now, old) in pairs if now is not old and not (ismethod(now) and now == old)}
 
     def _move(self) -> None:
         """Decides once, at the end of the trial."""
@@ -140,6 +143,12 @@ class WorkerVecEnv(VecEnv):
     def _ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> None:
         """Sends each worker its arguments, after any outside variable that the user has given a new value."""
         if self.workers and (changed := self._changed(self.sent)):
+            if outside_constants(changed.values()) is None:
+                names = ", ".join(self.variables[i].name for i in changed)
+                raise RuntimeError(
+                    f"The environments have moved to worker processes, which can't share the new value of {names} "
+                    "with this one. To step them in this process, pass vec_env='dummy'"
+                )
             self.sent = self._values()
             self._call("assign", [(changed,)] * len(self.workers))
         for worker, own in zip(self.workers, arguments, strict=False):

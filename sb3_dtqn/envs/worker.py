@@ -17,7 +17,7 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import DummyVecEnv
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
+from stable_baselines3.common.vec_env.base_vec_env import CloudpickleWrapper, VecEnvObs
 
 from sb3_dtqn.envs.sharing import Variable
 from sb3_dtqn.sb3.subproc import detach
@@ -62,7 +62,7 @@ class Worker:
 
     def ask(self, method: str, *args: Any) -> None:
         with suppress(OSError):  # if it has died, `answer` says so
-            self.pipe.send((method, args))
+            self.pipe.send(CloudpickleWrapper((method, args)))  # which can send a lambda
         self.unanswered += 1
 
     def answer(self) -> Any:
@@ -98,10 +98,13 @@ def _serve(pipe: Any, group: Group, seed: int) -> None:
     np.random.seed(seed)
     counted = time.process_time()
     while True:
-        method, args = pipe.recv()
+        method, args = pipe.recv().var
         before = counted
         try:
-            result = getattr(group, method)(*args)
+            try:
+                result = getattr(group, method)(*args)
+            finally:  # it ends by being killed, so what an environment has printed mustn't wait
+                print(end="", flush=True)
             pipe.send((result, (counted := time.process_time()) - before))
         except BaseException as error:
             pipe.send((_portable(error), 0.0))

@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.envs.masks import as_masks, masks_unasked
+from sb3_dtqn.learning import legality
 from sb3_dtqn.learning.actor import epsilon_greedy
 from sb3_dtqn.learning.environments import Environments, Step
 from sb3_dtqn.learning.model import Model
@@ -64,6 +65,8 @@ class DTQN(Model):
             raise
         finally:
             self._learning = False
+        self.progress.assumed_budget = 0  # so that `predict` doesn't explore as if more calls were to come
+        self._advance_schedules()
         callback.on_training_end()
         if self.progress.steps > self.learning_starts:
             self._warn_of_few_rewards()
@@ -108,7 +111,7 @@ class DTQN(Model):
                 warn_of_short_run(self, steps)
         if self.environments is not None and self.environments.reader.missed_a_reset:
             self._last_obs = None  # an evaluation has played in them since, so that is no longer what they show
-        self._count_logged_rewards()
+        self._study_logged_steps()
         resets = reset_num_timesteps or self._last_obs is None
         if resets:
             cut_episodes(self.replay_buffer)
@@ -140,15 +143,23 @@ class DTQN(Model):
         if self.action_masking is None and environments.masking is not None:
             self.action_masking = environments.masking
             if self.action_masking:
-                self.replay_buffer_kwargs = buffer_arguments(self.settings, self.learner.windows)
-                keep_masks(self.replay_buffer)
+                self._start_masking()
+
+    def _start_masking(self) -> None:
+        self.action_masking = True
+        self.replay_buffer_kwargs = buffer_arguments(self.settings, self.learner.windows)
+        keep_masks(self.replay_buffer)
 
     # The parts of a step
 
     def _act(self, environments: Environments) -> np.ndarray:
         warming_up = self.progress.is_warming_up
+        observations, masks = environments.observations, environments.masks
         with self.learner.precision():
-            return self.actor.act(environments.observations, environments.masks, self.exploration_rate, warming_up)
+            actions = self.actor.act(observations, masks, self.exploration_rate, warming_up)
+        if self.learner.legality is not None and masks is not None and self._n_calls % legality.INTERVAL == 0:
+            self.learner.legality.test(self.policy.obs_to_tensor(observations)[0], self.actor.values, masks)
+        return actions
 
     def _updates_for(self, rollout_steps: int) -> int:
         if not self.progress.may_update(self._replay_steps):
@@ -223,7 +234,7 @@ class DTQN(Model):
         each update as it is in ``learn``.
         """
         if not self._learning:
-            self._count_logged_rewards()
+            self._study_logged_steps()
         if self._calibrating:
             self._calibrate()
         batch_size = batch_size or self.batch_size
@@ -239,11 +250,13 @@ class DTQN(Model):
         sample = partial(sampler.sample, self.replay_buffer, batch_size, remaining, self.learner.tolerance)
         self.learner.train(self, sample, gradient_steps, self.lr_schedule(remaining))
 
-    def _count_logged_rewards(self) -> None:
-        """A model that has had no reward of its own takes its unit from those that the user has put in the buffer."""
+    def _study_logged_steps(self) -> None:
+        """A model that has taken no step learns from those in its buffer how large rewards are, and whether to mask."""
         buffer, normalize = self.replay_buffer, self.get_vec_normalize_env()
         if self.progress.rewards_seen or self.num_timesteps or not buffer.size():
             return
+        if self.action_masking is None and getattr(buffer, "keep_masks", False):
+            self._start_masking()
         oldest_first = np.arange(buffer.pos - buffer.size(), buffer.pos)
         rewards = buffer.rewards[oldest_first].ravel()
         self._count_rewards(rewards if normalize is None else normalize.normalize_reward(rewards))

@@ -140,7 +140,7 @@ class Learner:
                 td_errors, metrics = self.metrics.measure(self.policy.q_net, batch, loss, self.objective.bounds)
             if batch.masks is not None and not self.sees_masks and self.metrics.updates % legality.INTERVAL == 1:
                 self.legality = self.legality or Legality(self.policy)
-                self.legality.update(batch, loss.values)
+                self.legality.update(batch)
             metrics["grad_norm"] = grad_norm
             gaps = loss.gaps[:, -1].sum(dim=-1)  # of the steps that were drawn
             self.unread.append(_Result(td_errors, gaps, metrics, trajectories.indices, returns, self.objective))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
@@ -12,10 +13,10 @@ from sb3_dtqn.learning.batch import Batch
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.sb3.torch import clipped_step
 
-INTERVAL = 4  # it learns from one batch in so many
+INTERVAL = 4  # it learns from one batch in so many, and is tested on one step in so many
 _LEARNING_RATE = 2e-3
 _SURE = 2.0  # a logit; about nine chances in ten
-_MISS_RATE = 0.05  # how quickly the share of misses forgets
+_REMEMBERED = 400  # the share of misses is over about so many tests
 _MOST_MISSES = 0.02
 
 
@@ -23,30 +24,38 @@ class Legality(nn.Module):
     """A second network, with a logit for each action. It is apart from the Q-values, so it can't bend them."""
 
     misses: th.Tensor  # how often its guess would lately have led to an illegal action
+    tests: th.Tensor
     options: th.Tensor  # as in ``Choices``
     owners: th.Tensor  # (columns,): the choice that each belongs to
 
     def __init__(self, policy: DQNPolicy) -> None:
         super().__init__()
-        choices = Choices(policy.action_space)
+        self.choices = choices = Choices(policy.action_space)
         self.network = policy.make_q_net(plain=True) if isinstance(policy, QPolicy) else policy.make_q_net()
         # This brings along what the extractor knows of the observations' scale.
         self.network.features_extractor.load_state_dict(policy.q_net.features_extractor.state_dict())
         self.register_buffer("misses", th.ones(()))
+        self.register_buffer("tests", th.full((), 4.0))  # so that a few lucky guesses prove nothing
         self.register_buffer("options", th.from_numpy(choices.options), persistent=False)
         self.register_buffer("owners", th.repeat_interleave(th.from_numpy(choices.sizes)), persistent=False)
         self.to(policy.device)
         self.optimizer = th.optim.Adam(self.network.parameters(), _LEARNING_RATE, fused=True)
 
-    def update(self, batch: Batch, values: th.Tensor) -> None:
-        """Is tested on the batch, and then learns from it. ``values`` are its Q-values (batch, steps, columns)."""
+    def update(self, batch: Batch) -> None:
         assert batch.masks is not None
         self.train()
-        logits, masks = self.network(batch.observations), batch.masks[:, -1]
-        guessed = values[:, -1].masked_fill(~self._masks(logits.detach()), -th.inf)
-        chosen = self.options[:, 0] + guessed[:, self.options].argmax(dim=-1)  # (batch, choices)
-        self.misses.lerp_(1 - masks.gather(1, chosen).all(dim=1).float().mean(), _MISS_RATE)
-        clipped_step(self.optimizer, F.binary_cross_entropy_with_logits(logits, masks.float()), max_grad_norm=None)
+        loss = F.binary_cross_entropy_with_logits(self.network(batch.observations), batch.masks[:, -1].float())
+        clipped_step(self.optimizer, loss, max_grad_norm=None)
+
+    @th.no_grad()
+    def test(self, observations: Any, values: np.ndarray, masks: np.ndarray) -> None:
+        """On a step that it hasn't learned from, whose Q-values and masks are (n_envs, columns)."""
+        self.eval()
+        guessed = self._masks(self.network(observations)).numpy(force=True)
+        is_legal = self.choices.taken(masks, self.choices.best(values, guessed)).all(axis=1)
+        self.tests += len(masks)
+        self.misses.lerp_(th.full_like(self.misses, 1 - is_legal.mean()), len(masks) / self.tests)
+        self.tests.clamp_(max=_REMEMBERED)
 
     @th.no_grad()
     def guess(self, observations: Any) -> th.Tensor:

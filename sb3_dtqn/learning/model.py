@@ -47,6 +47,7 @@ FORMAT = 3
 _SETTINGS = DTQNSettings.model_fields
 # These shape the network's head or the replay buffer.
 _FIXED = ("loss", "value_range", "n_bins", "dueling", "action_parts", "habit_noise", "buffer_size", "policy_kwargs")
+_UNUSED_HOOKS = ("collect_rollouts", "_sample_action", "_store_transition", "_on_step")  # of SB3's loop
 _PARTS = ("actor", "learner", "progress", "scale")  # each has get_state and set_state
 
 
@@ -93,6 +94,14 @@ class Model(DQN, AnyDiscreteActions):
         self.paced_envs: int | None = getattr(self, "n_envs", None)  # the number that train_freq was chosen for
         if _init_setup_model:
             self._setup_model()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if hooks := sorted(vars(cls).keys() & _UNUSED_HOOKS):
+            raise TypeError(
+                f"DTQN has its own loop, which would never call {cls.__name__}.{hooks[0]}. Use a callback, a wrapper "
+                "around the environment, or a replay_buffer_class"
+            )
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A setting that is assigned is checked, and reaches the parts that read it."""
@@ -153,6 +162,8 @@ class Model(DQN, AnyDiscreteActions):
             warnings.filterwarnings("ignore", "`n_steps=")  # SB3 says that a custom buffer ignores it
             super()._setup_model()
         check_first_action(self)
+        if self.action_masking is None and has_own_buffer(settings):
+            self.replay_buffer.looks_for_masks = True
 
         self.actor = Actor(settings, self.policy, self.policy_kwargs.get("action_parts"))
         self.learner = Learner(settings, self.policy)
@@ -165,9 +176,17 @@ class Model(DQN, AnyDiscreteActions):
             part.set_state({name: vars(self).pop(name, fresh) for name, fresh in part.get_state().items()})
 
     def restart_schedules(self) -> None:
-        """Has the next ``learn`` warm up, explore and set its learning rate as a new agent's would, for a new task."""
+        """Has the next ``learn`` warm up, explore and set its learning rate as a new agent's would."""
         self.num_timesteps = 0
         self.progress = Progress(self.settings)
+
+    def start_new_task(self) -> None:
+        """Keeps the network, but empties replay, forgets the rewards' size and what is legal, and starts afresh."""
+        self.restart_schedules()
+        self.replay_buffer.reset()
+        self.scale = RewardScale(lengths_differ=not has_own_buffer(self.settings))
+        self.learner.legality = None
+        self._last_obs = None
 
     @property
     def reward_scale(self) -> float:
@@ -203,6 +222,8 @@ class Model(DQN, AnyDiscreteActions):
     def load(cls, path: Any, env: Any = None, *args: Any, **kwargs: Any) -> Self:
         """As SB3's, with its settings checked. An agent that picks from a list takes any number of actions."""
         DTQNSettings(**DTQNSettings.among(kwargs))
+        if str(path).endswith(".safetensors"):
+            raise ValueError(f"{path} is an agent's file, and not one of SB3's zips: open it with sb3_dtqn.load_agent")
         if env is not None:
             env, spaces = fitted_to_lists(path, cls._wrap_env(env))
             kwargs["custom_objects"] = {**spaces, **(kwargs.get("custom_objects") or {})}

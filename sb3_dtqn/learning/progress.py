@@ -11,7 +11,7 @@ from sb3_dtqn.learning.settings import DTQNSettings
 
 _ASSUMED_BUDGET = 50_000  # steps; an agent that is trained in pieces explores as if it had at least so many
 _SETTLING = 2_000  # steps; with each piece its learning rate starts again, but ever lower after about so many
-_ENOUGH_REPLAY = 20_000  # steps; an agent that has lost its replay buffer does neither in full until it has so many
+_ENOUGH_REPLAY = 20_000  # steps; an agent that has lost its replay buffer learns more slowly until it has so many
 _SAVED = ("earlier_steps", "rewards_seen", "waited_steps")
 
 
@@ -44,10 +44,16 @@ class Progress:
         self.first_remaining = 1 - step / total if total > step else 1.0
         self.last_rollout = rollout / max(total - step, rollout, 1)  # as a share of the call
         # Large updates on a few new steps would undo what the agent has learned from those that it no longer has.
-        wanted = min(self.steps, self.settings.buffer_size, _ENOUGH_REPLAY)
-        trust = min(replay_steps / wanted, 1.0) if is_piece and wanted else 0.0
+        self.wanted_replay = min(self.steps, self.settings.buffer_size, _ENOUGH_REPLAY)
+        self.lost_steps = self.steps - replay_steps
+        trust = self.trust if is_piece and self.steps else 0.0
         self.restart = trust * sqrt(_SETTLING / (_SETTLING + self.steps))
         self.assumed_budget = trust * _ASSUMED_BUDGET
+
+    @property
+    def trust(self) -> float:
+        """How much of the replay that it needs the agent has, from 0 to 1."""
+        return min((self.steps - self.lost_steps) / self.wanted_replay, 1.0) if self.wanted_replay else 1.0
 
     def advance(self, step: int, remaining: float) -> None:
         """:param remaining: the share of SB3's budget that is left, in steps or in time"""
@@ -56,7 +62,7 @@ class Progress:
         budget = max(self.earlier_steps + total, 1)
         # The last rollout counts as still to come, or a call of one step would learn at the rate 0.
         of_call = min(remaining / self.first_remaining + self.last_rollout, 1)
-        self.rate_remaining = max(remaining * total / budget, self.restart * of_call)
+        self.rate_remaining = max(self.trust * remaining * total / budget, self.restart * of_call)
 
         budget = max(budget, self.assumed_budget)
         self.in_first_half = self.steps < budget / 2

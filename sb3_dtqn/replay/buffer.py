@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.actions import Choices, is_discrete
 from sb3_dtqn.checks import check_count, check_flag, check_format, check_fraction, check_memory, check_number
-from sb3_dtqn.envs.masks import masks_in
+from sb3_dtqn.envs.masks import MASK_KEYS, masks_in
 from sb3_dtqn.replay.priorities import Priorities
 from sb3_dtqn.replay.snapshot import PickledChunk
 from sb3_dtqn.replay.store import Chunk, Observations, StepStore
@@ -48,6 +48,7 @@ class SequentialReplayBuffer(ReplayBuffer):
     """
 
     takes_reshaped = True  # observations stacked outside VecNormalize, which it keeps as the policy saw them
+    looks_for_masks = False  # whether a first step that comes with masks turns ``keep_masks`` on
 
     def __init__(
         self,
@@ -162,6 +163,9 @@ class SequentialReplayBuffer(ReplayBuffer):
         if self.keep_lives:
             extras["lost_life"] = [info.get("lost_life", False) for info in infos]
         obs, next_obs = self._as_stored(obs), self._as_stored(next_obs)
+        if self.looks_for_masks and not (self.keep_masks or self.size()) and {*obs, *infos[0]} & {*MASK_KEYS}:
+            self.keep_masks = True
+            self.reset()
         if self.keep_masks:
             if masks is None or next_masks is None:
                 masks, next_masks = self._logged_masks(obs, next_obs, np.reshape(action, (self.n_envs, -1)), infos)

@@ -7,7 +7,9 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import redirect_stdout
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -22,6 +24,12 @@ from tests.helpers import BREAKOUT, ROOT, weights
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked")
 LEVEL = 1.0
 SEEN = []
+WINS = 0
+OPPONENT = None
+
+
+def pay(action):
+    return action
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +62,7 @@ class Slow(gym.Env):
         self.steps += 1
         if self.steps == self.fails_at:
             raise KeyError("no such level")
-        reward = LEVEL * action + self.bonus
+        reward = LEVEL * pay(action) + self.bonus
         return self.observe(), reward, self.np_random.random() < 0.1, self.steps % 7 == 0, {"pid": os.getpid()}
 
 
@@ -134,6 +142,46 @@ class Telling(Slow):
         return *result, {**info, "how": self.local}
 
 
+class Winning(Slow):
+    def step(self, action):
+        global WINS
+        if self.steps == 1000:
+            WINS += 1
+        return super().step(action)
+
+
+class Tallying(Slow):
+    wins = 0
+
+    def step(self, action):
+        if self.steps == 1000:
+            Tallying.wins += 1
+        return super().step(action)
+
+
+class Gambling(Slow):
+    def step(self, action):
+        return super().step(np.random.randint(3) if self.steps == 1000 else action)
+
+
+class Opposed(Slow):
+    def step(self, action):
+        return super().step(OPPONENT(action) if OPPONENT else action)
+
+
+class Writing(Slow):
+    def __init__(self):
+        super().__init__()
+        self.log = open("steps.txt", "a")  # noqa: SIM115
+
+
+class Printing(Slow):
+    def step(self, action):
+        self.SEEN = action  # which isn't the global of that name
+        print("stepped")
+        return super().step(action)
+
+
 def keeping():
     made = []
     return lambda: made.append(Slow()) or made[-1]
@@ -142,6 +190,11 @@ def keeping():
 SHARERS = {
     "a global list": Noting,
     "a class's counter": Counting,
+    "a global that it seldom sets": Winning,
+    "a class's counter that it seldom sets": Tallying,
+    "a generator that it seldom draws from": Gambling,
+    "an opponent that is yet to come": Opposed,
+    "an open file": Writing,
     "a thread": Threaded,
     "an info that can't be sent": Telling,
     "a function that keeps what it makes": keeping(),
@@ -169,6 +222,23 @@ def test_workers_follow_a_global_and_a_class_attribute(monkeypatch):
     monkeypatch.setattr(Slow, "bonus", 7.0)
     processes(model, 4)
     assert model.replay_buffer.rewards[model.replay_buffer.pos - 1].tolist() == [7] * 4
+
+
+def test_workers_follow_a_new_function_and_refuse_a_value_that_may_change(monkeypatch):
+    model = agent()
+    assert os.getpid() not in processes(model)
+    monkeypatch.setitem(globals(), "pay", lambda _: 5)
+    processes(model, 4)
+    assert model.replay_buffer.rewards[model.replay_buffer.pos - 1].tolist() == [5] * 4
+    monkeypatch.setitem(globals(), "LEVEL", np.ones(()))
+    with pytest.raises(RuntimeError, match="new value of LEVEL"):
+        processes(model, 4)
+
+
+def test_all_that_workers_print_arrives():
+    with open("output.txt", "w") as file, redirect_stdout(file):
+        assert os.getpid() not in processes(agent(Printing), 120)
+    assert Path("output.txt").read_text().count("stepped") == 120
 
 
 def test_attributes_and_methods_reach_the_right_workers():

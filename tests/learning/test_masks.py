@@ -13,7 +13,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_dtqn import DTQN, HistoryWrapper, ResumableCheckpointCallback, load_checkpoint, make_agent
-from sb3_dtqn.envs.masks import MaskReader
+from sb3_dtqn.actions import Choices
+from sb3_dtqn.envs.masks import MaskReader, checked_mask
 from sb3_dtqn.envs.usable import PadLists
 from sb3_dtqn.evaluation.play import own_play, play
 from sb3_dtqn.replay.trajectories import n_step_returns
@@ -298,3 +299,21 @@ def test_a_logged_step_trails_only_actions_that_are_known_to_have_been_legal():
         [0, 1, 1],
         [0, 1, 0],
     ]
+
+
+def test_masks_in_a_log_are_used_unasked():
+    model = small(DTQN, Elsewhere("info"), "AutoPolicy")
+    model.replay_buffer.add(np.zeros(11), np.zeros(11), 0, 1.0, False, [{"action_mask": np.arange(11) < 3}])
+    model.train(1)
+    assert model.action_masking and model.replay_buffer.sample_trajectories(1, 1).next_masks.sum() == 3
+
+
+def test_predict_refuses_to_guess_while_it_knows_only_the_states_that_it_has_seen():
+    with pytest.raises(ValueError, match="Pass action_masks"):
+        make_agent("Taxi-v4", seed=0, device="cpu").learn(3_000).predict(1)
+
+
+@pytest.mark.parametrize(("nested", "expected"), [(gym.spaces.Tuple, []), (gym.spaces.OneOf, [1, 1])])
+def test_a_part_of_a_mask_may_be_none_as_in_gymnasium(nested, expected):
+    space, mask = nested([gym.spaces.Discrete(2), gym.spaces.Discrete(3)]), (np.int8([0, 1]), None)
+    assert space.sample(mask) in space and checked_mask(mask, Choices(space)).tolist() == [*expected, 0, 1, 1, 1, 1]

@@ -1,13 +1,15 @@
 """Training in many calls of ``learn``, after loading, and with settings that are assigned on the way."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn import DTQN, load_agent, make_agent, save_agent
-from tests.helpers import small, weights
+from tests.helpers import Toy, small, weights
 
 
 def score(model):
@@ -59,3 +61,37 @@ def test_assigned_settings_are_used():
     assert model.exploration_rate == 0.7 and model._n_updates == updates + 20
     with pytest.raises(ValueError, match="learning_rate"):
         model.learning_rate = np.nan
+
+
+def test_predict_explores_no_more_after_a_second_call_than_after_the_first():
+    model = small(DTQN).learn(100)
+    assert model.learn(20, reset_num_timesteps=False).exploration_rate == model.exploration_final_eps
+
+
+def test_a_new_task_keeps_the_network_and_nothing_of_the_old_rewards():
+    model = small(DTQN, Toy(reward=1.0), "AutoPolicy").learn(40)
+    before = weights(model)
+    model.set_env(Toy(reward=2**-10))
+    model.start_new_task()
+    assert model.learn(20).reward_scale == 2**-10 and th.equal(weights(model), before)  # which is its new warm-up
+    assert model.replay_buffer.size() == 20
+
+
+def test_an_agents_file_keeps_the_settings_of_training_also_those_that_were_assigned():
+    model = DTQN("AutoPolicy", gym.make("CartPole-v1"), device="cpu")
+    for rate, at_half in [(model.learning_rate, 1e-3), (1e-5, 1e-5)]:
+        model.learning_rate, model.exploration_final_eps = rate, 0.3
+        save_agent(model, "pole.safetensors")
+        loaded = load_agent("pole.safetensors", device="cpu")
+        for name in ("batch_size", "prioritized_replay", "learning_starts", "exploration_final_eps", "train_freq"):
+            assert getattr(loaded, name) == getattr(model, name), name
+        assert loaded.lr_schedule(0.5) == at_half
+    with pytest.raises(ValueError, match="without VecNormalize"):
+        load_agent("pole.safetensors", env=VecNormalize(make_vec_env("CartPole-v1")))
+    with pytest.raises(ValueError, match="load_agent"):
+        DTQN.load("pole.safetensors")
+
+
+def test_a_subclass_is_told_of_a_hook_that_would_never_be_called():
+    with pytest.raises(TypeError, match=r"never call Mine\._on_step"):
+        type("Mine", (DTQN,), {"_on_step": lambda self: None})
