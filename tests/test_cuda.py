@@ -37,7 +37,7 @@ def nothing_compiled():
 
 
 def agent(network, device="cuda", **kwargs):
-    kwargs = {**OPTIONS, "device": device, **kwargs}
+    kwargs = {**OPTIONS, "device": device, "train_freq": 4, **kwargs}
     if network == "history":
         return small(DTQN, HistoryWrapper(Toy(), 5), "HistoryPolicy", **kwargs)
     if network in ("list", "choices"):

@@ -52,7 +52,7 @@ def toy(space=ITEM, actions=None, kind=Toy):
 
 def agent(env, policy="AutoPolicy", algorithm=DTQN, **settings):
     # With little exploration, the network acts too.
-    shared = dict(device=DEVICE, exploration_initial_eps=0.1, exploration_fraction=1)
+    shared = dict(device=DEVICE, train_freq=4, exploration_initial_eps=0.1, exploration_fraction=1)
     return small(algorithm, env, policy, **shared | settings)
 
 
@@ -93,7 +93,8 @@ def trains(model, callback=None):
     assert {tensor.device.type for tensor in (*model.policy.parameters(), *model.policy.buffers())} == {DEVICE}
     assert weights(model).isfinite().all() and not th.equal(weights(model), before)
     observations = model.env.reset()
-    assert model.predict(observations, deterministic=True)[0][0] in model.action_space
+    masks = dict(action_masks=model.env.env_method("action_masks")) if getattr(model, "action_masking", False) else {}
+    assert model.predict(observations, deterministic=True, **masks)[0][0] in model.action_space
 
     values = model.q_net(model.policy.obs_to_tensor(observations)[0]).numpy(force=True)
     on_cpu = model.q_net.cpu()(model.policy.cpu().obs_to_tensor(observations)[0])

@@ -134,7 +134,7 @@ def write_agent(
 
 def _training_settings(model: DTQN, entry: Mapping[str, Any]) -> dict[str, Any]:
     """With these, it trains on as it would have. They are the model's own, which may have been assigned since."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, field in DTQNSettings.model_fields.items():
         value = getattr(model, name)
         if isinstance(value, Number) and name not in _OF_THE_RUN.split() and (name in entry or value != field.default):

@@ -45,7 +45,7 @@ class Actor:
         if settings.habit_noise:
             self.habits = Habits(np.array(parts or np.eye(self.choices.n_columns)), settings.habit_noise)
         self.steps_left = np.zeros(0, int)  # of each environment's held action
-        self.values = np.zeros(0)  # the Q-values that it last chose by
+        self.values = np.zeros((0, 0))  # the Q-values that it last chose by
         self.gaps = np.zeros(0)  # how far each of its last actions trailed the best one
 
     def get_state(self) -> dict[str, Any]:

@@ -65,8 +65,6 @@ class DTQN(Model):
             raise
         finally:
             self._learning = False
-        self.progress.assumed_budget = 0  # so that `predict` doesn't explore as if more calls were to come
-        self._advance_schedules()
         callback.on_training_end()
         if self.progress.steps > self.learning_starts:
             self._warn_of_few_rewards()

@@ -69,6 +69,8 @@ class Progress:
         if self.awaits_rewards and self.steps > self.settings.learning_starts:
             self.waited_steps = self.steps  # epsilon starts to fall only once the wait is over
         self.exploration_remaining = min((budget - self.steps) / max(budget - self.waited_steps, 1), 1)
+        if not remaining:  # the call is over, and `predict` mustn't explore as if more were to come
+            self.exploration_remaining = 0.0
 
     @property
     def awaits_rewards(self) -> bool:

@@ -287,7 +287,7 @@ def _read_time(record: Record, path: Path) -> None:
         record.seconds, record.clock, record.steps_per_second = seconds, clock, steps / seconds
     if machine := content.get("machine"):
         record.versions = dict(machine["versions"])
-        name = machine["cpu"] or "an unnamed processor"
+        name = machine.get("cpu") or "an unnamed processor"
         cpu = f"{name} (logical cores: {machine['cores']}, PyTorch threads: {machine['threads']})"
         record.hardware = f"{cpu} with {'no GPU' if machine['device'] == 'cpu' else machine['device']}"
 

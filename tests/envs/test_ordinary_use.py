@@ -311,7 +311,7 @@ def test_a_pettingzoo_environment_is_told_what_to_do():
     ("env", "message"),
     [
         (Toy(spaces.Text(5)), "^A network reads numbers"),
-        (Fixed(actions=NUMBERS), "^A Q-network can only make discrete choices"),
+        (Fixed(actions=NUMBERS), "^function/env has continuous actions.* only make discrete choices"),
         (Fixed(spaces.Sequence(NUMBERS), np.zeros((5000, 2), np.float32)), "^This list has 5,000 .* show only those"),
     ],
 )
