@@ -83,7 +83,8 @@ def _how_made(env: VecEnv | None) -> tuple[str, dict[str, Any]]:
         layer = env.unwrapped.envs[0] if isinstance(env.unwrapped, DummyVecEnv) else None
         while isinstance(layer, (*_UNASKED, PadLists)):
             if isinstance(layer, PadLists):
-                entry["env_wrapper"] = [{"sb3_dtqn.PadLists": {"max_length": layer.max_length}}]
+                edges = {} if layer.max_edges is None else {"max_edges": layer.max_edges}
+                entry["env_wrapper"] = [{"sb3_dtqn.PadLists": {"max_length": layer.max_length, **edges}}]
             if isinstance(layer, TimeLimit) and layer.spec:
                 limit.setdefault("max_episode_steps", layer.spec.max_episode_steps)
             layer = layer.env

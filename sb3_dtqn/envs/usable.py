@@ -9,13 +9,15 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
-from sb3_dtqn.checks import check_count
+from sb3_dtqn.actions import Choices, is_discrete
+from sb3_dtqn.checks import check_count, check_limit
 from sb3_dtqn.envs.guard import guarded
 from sb3_dtqn.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_dtqn.envs.masks import FinalMasks, with_mask_of
 from sb3_dtqn.envs.unseen import UnseenWrapper
 from sb3_dtqn.spaces import (
     MAX_TOKENS,
+    GraphSpace,
     ListSpace,
     OneOfSpace,
     as_stored,
@@ -28,23 +30,31 @@ from sb3_dtqn.spaces import (
 )
 
 MAX_LENGTH = 256
+_EDGES_PER_NODE, _MOST_EDGES = 16, 1_000_000
 
 
 class PadLists(gym.Wrapper, gym.utils.RecordConstructorArgs):
-    """What ``usable_observations`` wraps an environment in. Use it yourself for lists of more than 256 items.
+    """What ``usable_observations`` wraps an environment in. Use it yourself for long lists and large graphs.
 
-    :param max_length: the most items that a list may have. By default it is 256, or the number of actions if larger.
+    :param max_length: the most items that a list, or nodes that a graph, may have. By default it is 256, or as many
+        as the actions could refer to if that is more.
+    :param max_edges: the most edges that a graph may have. By default it is 16 times ``max_length``.
     """
 
-    def __init__(self, env: gym.Env, max_length: int | None = None) -> None:
-        gym.utils.RecordConstructorArgs.__init__(self, max_length=max_length)
+    def __init__(self, env: gym.Env, max_length: int | None = None, max_edges: int | None = None) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, max_length=max_length, max_edges=max_edges)
         gym.Wrapper.__init__(self, env)
         if max_length is None:
-            max_length = min(max(MAX_LENGTH, int(np.max(getattr(env.action_space, "n", 0)))), MAX_TOKENS)
+            sizes = Choices(env.action_space).sizes if is_discrete(env.action_space) else np.zeros(1)
+            max_length = min(max(MAX_LENGTH, int(sizes.max()), len(sizes)), MAX_TOKENS)
         check_count("max_length", max_length)
         check_tokens("max_length", max_length)
-        self.max_length, space = max_length, env.observation_space
-        parts = {key_of(path): _storable(part, max_length) for path, part in leaves(space)}
+        self.max_length, self.max_edges, space = max_length, max_edges, env.observation_space
+        if max_edges is None:
+            max_edges = _EDGES_PER_NODE * max_length
+        check_count("max_edges", max_edges)
+        check_limit("max_edges", max_edges, _MOST_EDGES, 200 * max_edges)
+        parts = {key_of(path): _storable(part, max_length, max_edges) for path, part in leaves(space)}
         if len(parts) < len(list(leaves(space))):
             raise ValueError(f"Two parts of {space} would both be called by the same text: rename one")
         usable = {key: part for key, part in parts.items() if is_numeric(part)}
@@ -71,9 +81,9 @@ class PadLists(gym.Wrapper, gym.utils.RecordConstructorArgs):
 def usable_observations(env: Any) -> Any:
     """The environment with the observations that a network can read, or the same object if nothing needs to change.
 
-    A Sequence becomes a padded table, and a OneOf a vector. Parts that hold no numbers, such as text, are left out with
-    a warning. Tuples and nested Dicts become one Dict, with keys such as ``"0"`` or ``"arm/angle"``. A MultiDiscrete of
-    several axes becomes a Box. No value changes.
+    A Sequence or a Graph becomes a padded table, and a OneOf a vector. Parts that hold no numbers, such as text, are
+    left out with a warning. Tuples and nested Dicts become one Dict, with keys such as ``"0"`` or ``"arm/angle"``.
+    A MultiDiscrete of several axes becomes a Box. No value changes.
 
     :param env: a Gymnasium environment; for several, pass this function as ``make_vec_env``'s ``wrapper_class``
     """
@@ -115,7 +125,9 @@ def check_one_player(env: Any) -> None:
         )
 
 
-def _storable(space: spaces.Space, max_length: int) -> spaces.Space:
+def _storable(space: spaces.Space, max_length: int, max_edges: int) -> spaces.Space:
+    if isinstance(space, spaces.Graph):
+        return GraphSpace(space, max_length, max_edges)
     if isinstance(space, spaces.Sequence) and space.feature_space.is_np_flattenable:
         return ListSpace(space, max_length)
     if isinstance(space, spaces.OneOf) and space.is_np_flattenable:

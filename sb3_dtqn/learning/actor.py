@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.learning.habits import Habits
+from sb3_dtqn.learning.host import pieces, rows_of, without_padding
 from sb3_dtqn.learning.settings import DTQNSettings
 from sb3_dtqn.learning.td import q_values
 
@@ -66,7 +68,7 @@ class Actor:
         if warming_up:
             values, epsilon = np.zeros((len(self.held), self.choices.n_columns)), 1.0
         else:
-            values = self._values(observations)
+            values = self._values(observations, masks)
         if masks is not None:  # a held action is dropped when it turns illegal
             self.steps_left *= self.choices.taken(masks, self.held).all(axis=1)
 
@@ -89,10 +91,15 @@ class Actor:
         return actions
 
     @th.no_grad()
-    def _values(self, observations: Any) -> np.ndarray:
+    def _values(self, observations: Any, masks: np.ndarray | None) -> np.ndarray:
         """(n_envs, columns)"""
-        self.policy.set_training_mode(False)
-        return q_values(self.policy.q_net, self.policy.obs_to_tensor(observations)[0]).numpy(force=True)
+        policy, values = self.policy, []
+        policy.set_training_mode(False)
+        observations = without_padding(policy, observations)
+        for rows in pieces(policy, len(self.held), observations):
+            piece = obs_as_tensor(rows_of(observations, rows), policy.device)
+            values.append(q_values(policy.q_net, piece, rows_of(masks, rows)).numpy(force=True))
+        return np.concatenate(values)
 
     def observe(self, rewards: np.ndarray, dones: np.ndarray, progress_remaining: float) -> None:
         """Takes the outcome of its last actions."""

@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     weights: th.Tensor | None  # (batch,)
     lost_life: th.Tensor | None  # (batch,)
     masks: th.Tensor | None  # (batch, steps, columns)
+    is_new: th.Tensor | None  # (batch,)
     rewards: th.Tensor  # (batch, steps), like the next three
     discounts: th.Tensor
     dones: th.Tensor
@@ -47,7 +48,8 @@ def make_batch(
         for values in (drawn.observations, successors)
     ]
     columns = choices.columns(drawn.actions).clip(0, choices.n_columns - 1)  # a window's padding may be out of range
-    arrays = columns, choices.options if len(choices) > 1 else None, drawn.weights, drawn.lost_life, drawn.masks
+    options = choices.options if len(choices) > 1 else None
+    arrays = columns, options, drawn.weights, drawn.lost_life, drawn.masks, drawn.is_new
     valid = states[0][MASK] > 0 if windows else None
     return Batch._make([*states, valid, *(_to_device(values, device) for values in (*arrays, *returns))])
 

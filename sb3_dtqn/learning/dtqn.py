@@ -8,17 +8,18 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq
-from stable_baselines3.common.utils import should_collect_more_steps
+from stable_baselines3.common.utils import obs_as_tensor, should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.envs.masks import as_masks, masks_unasked
-from sb3_dtqn.learning import legality
 from sb3_dtqn.learning.actor import epsilon_greedy
 from sb3_dtqn.learning.environments import Environments, Step
+from sb3_dtqn.learning.host import pieces, rows_of, without_padding
 from sb3_dtqn.learning.model import Model
 from sb3_dtqn.learning.requirements import buffer_arguments, has_own_buffer, keep_masks
 from sb3_dtqn.learning.sampling import Sampler
 from sb3_dtqn.learning.settings import warn_of_short_run
+from sb3_dtqn.learning.td import preferences
 from sb3_dtqn.nets.history import HistoryExtractor
 from sb3_dtqn.sb3.episodes import cut_episodes
 from sb3_dtqn.sb3.models import offline_updates, refresh_target
@@ -155,8 +156,10 @@ class DTQN(Model):
         observations, masks = environments.observations, environments.masks
         with self.learner.precision():
             actions = self.actor.act(observations, masks, self.exploration_rate, warming_up)
-        if self.learner.legality is not None and masks is not None and self._n_calls % legality.INTERVAL == 0:
-            self.learner.legality.test(self.policy.obs_to_tensor(observations)[0], self.actor.values, masks)
+        if (legality := self.learner.legality) and masks is not None and legality.is_due(self._n_calls):
+            observations = without_padding(self.policy, observations)
+            rows = pieces(self.policy, self.n_envs, observations)[0]
+            legality.test(obs_as_tensor(rows_of(observations, rows), self.device), self.actor.values[rows], masks[rows])
         return actions
 
     def _updates_for(self, rollout_steps: int) -> int:
@@ -244,7 +247,9 @@ class DTQN(Model):
                     self._update(1, batch_size, remaining)
 
     def _update(self, gradient_steps: int, batch_size: int, remaining: float) -> None:
-        sampler = Sampler(self.settings, self.scale, self.learner.windows, self._vec_normalize_env)
+        sampler = Sampler(
+            self.settings, self.scale, self.learner.windows, self._vec_normalize_env, self.learner.cuts_lists
+        )
         sample = partial(sampler.sample, self.replay_buffer, batch_size, remaining, self.learner.tolerance)
         self.learner.train(self, sample, gradient_steps, self.lr_schedule(remaining))
 
@@ -311,15 +316,17 @@ class DTQN(Model):
             raise ValueError("predict was given the (observation, info) that reset returns: give it the observation")
         self.policy.set_training_mode(False)
         batch, vectorized = self.policy.obs_to_tensor(observation)
-        with th.no_grad():
-            values = self.q_net(batch).float().numpy(force=True)
-        if np.isnan(values).any():
-            raise ValueError(f"The Q-values of this observation are NaN. Look for NaN or infinity in it: {observation}")
         masks = None
         if action_masks is not None:
-            masks = as_masks(action_masks, len(values), choices)
+            masks = as_masks(
+                action_masks, len(next(iter(batch.values())) if isinstance(batch, dict) else batch), choices
+            )
         elif self.action_masking:
             masks = self._guess_masks(batch)
+        with th.no_grad():
+            values = preferences(self.q_net, batch, masks).numpy(force=True)
+        if np.isnan(values).any():
+            raise ValueError(f"The Q-values of this observation are NaN. Look for NaN or infinity in it: {observation}")
         rows, _ = epsilon_greedy(choices, values, masks, 0 if deterministic else self.exploration_rate)
         actions = choices.as_actions(rows)
         return actions if vectorized else actions[0], state

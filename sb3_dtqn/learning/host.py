@@ -13,24 +13,55 @@ from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.nets.structured import DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, TokenDTQNExtractor
 from sb3_dtqn.nets.tokens import Tokenizer
 from sb3_dtqn.replay.trajectories import Trajectories
+from sb3_dtqn.spaces import ListSpace, parts_of
 
+_MOST_PAIRS = 2**19  # of tokens, in one pass. Each takes about 200 bytes, and a smaller pass is no slower.
 _OURS = (DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, SpriteDTQNExtractor, TokenDTQNExtractor)
 
 
 def cut_padding(policy: DQNPolicy, trajectories: Trajectories, step: int) -> Trajectories:
     """Leaves out the rows of lists that no observation uses. What is left is a multiple of ``step``."""
-    tokenizers = _tokenizers(policy.q_net.features_extractor)
-
-    def cut(observations: Any) -> Any:
-        if None in tokenizers:
-            return tokenizers[None].cut_padding(observations, step)
-        return {**observations, **{key: each.cut_padding(observations[key], step) for key, each in tokenizers.items()}}
-
-    if not tokenizers:
-        return trajectories
     return trajectories._replace(
-        observations=cut(trajectories.observations), next_observations=cut(trajectories.next_observations)
+        observations=without_padding(policy, trajectories.observations, step),
+        next_observations=without_padding(policy, trajectories.next_observations, step),
     )
+
+
+def without_padding(policy: DQNPolicy, observations: Any, step: int = 1) -> Any:
+    tokenizers = _tokenizers(policy.q_net.features_extractor)
+    if None in tokenizers:
+        return tokenizers[None].cut_padding(observations, step)
+    if not tokenizers:
+        return observations
+    return {**observations, **{key: each.cut_padding(observations[key], step) for key, each in tokenizers.items()}}
+
+
+def takes_cut_lists(policy: DQNPolicy) -> bool:
+    """Whether every list of the observations is read by a tokenizer that needs no padding."""
+    tokenizers = _tokenizers(policy.q_net.features_extractor)
+    lists = [key or None for key, part in parts_of(policy.observation_space).items() if isinstance(part, ListSpace)]
+    return all(key in tokenizers and tokenizers[key].varies for key in lists)
+
+
+def pieces(policy: DQNPolicy, batch_size: int, *observations: Any) -> list[slice]:
+    """How to cut a batch so that attention over long lists fits in memory. Most batches stay whole."""
+    tokenizers = _tokenizers(policy.q_net.features_extractor)
+    n_tokens = 1
+    if any(each.varies or each.learns_places for each in tokenizers.values()):
+        for batch in observations:
+            counts = (each.count_tokens(batch if key is None else batch[key]) for key, each in tokenizers.items())
+            n_tokens = max(n_tokens, sum(counts))
+    size = max(_MOST_PAIRS // n_tokens**2, 1)
+    return [slice(start, start + size) for start in range(0, batch_size, size)]
+
+
+def rows_of(values: Any, rows: slice) -> Any:
+    """Of an array, or of each array in a dict or a named tuple."""
+    if isinstance(values, dict):
+        return {key: part[rows] for key, part in values.items()}
+    if isinstance(values, tuple):
+        return type(values)(*(rows_of(part, rows) for part in values))
+    return None if values is None else values[rows]
 
 
 @contextmanager

@@ -15,25 +15,27 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.checks import DivergenceError
 from sb3_dtqn.envs.masks import MASK_KEYS
-from sb3_dtqn.learning import legality
 from sb3_dtqn.learning.batch import Batch, make_batch
-from sb3_dtqn.learning.host import codes_checked, cut_padding
+from sb3_dtqn.learning.choice_td import choice_gaps, choice_loss, choice_targets
+from sb3_dtqn.learning.host import codes_checked, cut_padding, pieces, rows_of, takes_cut_lists
 from sb3_dtqn.learning.legality import Legality
 from sb3_dtqn.learning.loss_switch import LossSwitch
 from sb3_dtqn.learning.metrics import Metrics
 from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
 from sb3_dtqn.learning.settings import DTQNSettings
-from sb3_dtqn.learning.td import Loss, step_values, td_loss, td_targets
+from sb3_dtqn.learning.td import Loss, joined, step_values, td_loss, td_targets
+from sb3_dtqn.nets.choices import ChoiceNetwork
 from sb3_dtqn.nets.policies import HistoryPolicy
 from sb3_dtqn.replay.trajectories import Returns, Trajectories
 from sb3_dtqn.sb3.models import begin_updates, count_as_made
-from sb3_dtqn.sb3.torch import clipped_step, has_native_bf16, one_thread
+from sb3_dtqn.sb3.torch import clear_gradients, clipped_step, has_native_bf16, one_thread
 from sb3_dtqn.spaces import is_shiftable, parts_of
 
 GPU_READ_INTERVAL = 16  # updates; reading a result makes the CPU wait for the GPU
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
 _COMPILED_ROWS = 16  # lists are cut to a multiple of this, since each length is compiled anew
 _ERROR_RATE = 0.05
+_LEAST_ERROR = 0.05  # of a usual reward
 _TOLERANCE = 1.0  # usual errors
 _THREADED_PARAMETERS = 2_000_000
 _BF16_PARAMETERS = 250_000  # a smaller network spends more on converting to bfloat16 than it gains
@@ -66,6 +68,7 @@ class Learner:
         self.choices = Choices(policy.action_space)
         self.windows = isinstance(policy, HistoryPolicy)
         self.takes_images = is_shiftable(policy.observation_space)
+        self.cuts_lists = takes_cut_lists(policy) and not settings.compile
         self.sees_masks = not parts_of(policy.observation_space).keys().isdisjoint(MASK_KEYS)
         self.n_parameters = sum(parameter.numel() for parameter in policy.q_net.parameters())
         self.bf16_pays = self.n_parameters >= _BF16_PARAMETERS and has_native_bf16(self.device)
@@ -134,13 +137,16 @@ class Learner:
         for _ in range(gradient_steps):
             trajectories, returns = sample()
             trajectories = cut_padding(self.policy, trajectories, _COMPILED_ROWS if self.settings.compile else 1)
-            batch = make_batch(trajectories, returns, self.choices, self.device, shift, self.windows)
+            parts = pieces(self.policy, len(returns.rewards), trajectories.observations, trajectories.next_observations)
+            whole = [(trajectories, returns)]
+            cut = (
+                whole if len(parts) == 1 else [(rows_of(trajectories, rows), rows_of(returns, rows)) for rows in parts]
+            )
+            batches = [make_batch(*each, self.choices, self.device, shift, self.windows) for each in cut]
             with codes_checked(self.policy, trajectories):
-                loss, grad_norm = self.update(batch)
-                td_errors, metrics = self.metrics.measure(self.policy.q_net, batch, loss, self.objective.bounds)
-            if batch.masks is not None and not self.sees_masks and self.metrics.updates % legality.INTERVAL == 1:
-                self.legality = self.legality or Legality(self.policy)
-                self.legality.update(batch)
+                loss, grad_norm = self.update(*batches)
+                td_errors, metrics = self.metrics.measure(self.policy.q_net, batches, loss, self.objective.bounds)
+            self._learn_legality(batches[0])
             metrics["grad_norm"] = grad_norm
             gaps = loss.gaps[:, -1].sum(dim=-1)  # of the steps that were drawn
             self.unread.append(_Result(td_errors, gaps, metrics, trajectories.indices, returns, self.objective))
@@ -152,19 +158,52 @@ class Learner:
             model.logger.record("train/loss", fmean(self.losses))
             self.losses.clear()
 
-    def update(self, batch: Batch) -> tuple[Loss, th.Tensor]:
-        """One gradient step, in which nothing waits for a GPU. It returns the loss, and the gradient's norm."""
-        settings, policy = self.settings, self.policy
-        if settings.compile and self.device.type == "cuda":
+    def update(self, *batches: Batch) -> tuple[Loss, th.Tensor]:
+        """One gradient step, in which nothing waits for a GPU. It returns the loss, and the gradient's norm.
+
+        :param batches: the pieces of one batch. Only one is in memory at a time.
+        """
+        if self.settings.compile and self.device.type == "cuda":
             th.compiler.cudagraph_mark_step_begin()
-        with self.precision():
-            endings = settings.terminal_value, settings.lost_life_value
-            targets = self._fast(td_targets)(policy, batch, settings.double_q, *endings)
-            gap_values = None
-            if (settings.gap_weight or batch.options is not None) and not settings.online_gap:
-                gap_values = self._fast(step_values)(policy.q_net_target, batch)
-            loss = self._fast(td_loss)(policy.q_net, batch, targets, self.objective, settings.gap_weight, gap_values)
-        return loss, clipped_step(policy.optimizer, loss.total, settings.max_grad_norm)
+        clear_gradients(self.policy.optimizer)
+        n_samples, losses = sum(len(batch.rewards) for batch in batches), []
+        for batch in batches:
+            with self.precision():
+                loss = self._choice_loss(batch) if isinstance(self.policy.q_net, ChoiceNetwork) else self._loss(batch)
+            total = loss.total if len(batches) == 1 else loss.total * len(batch.rewards) / n_samples
+            total.backward()
+            losses.append(loss._replace(total=total.detach()))
+        loss = joined(losses)
+        return loss, clipped_step(self.policy.optimizer, loss.total, self.settings.max_grad_norm)
+
+    def _loss(self, batch: Batch) -> Loss:
+        settings, policy = self.settings, self.policy
+        endings = settings.terminal_value, settings.lost_life_value
+        targets = self._fast(td_targets)(policy, batch, settings.double_q, *endings)
+        gap_values = None
+        if (settings.gap_weight or batch.options is not None) and not settings.online_gap:
+            gap_values = self._fast(step_values)(policy.q_net_target, batch)
+        return self._fast(td_loss)(policy.q_net, batch, targets, self.objective, settings.gap_weight, gap_values)
+
+    def _choice_loss(self, batch: Batch) -> Loss:
+        settings, policy = self.settings, self.policy
+        network: Any = policy.q_net
+        endings = settings.terminal_value, settings.lost_life_value
+        targets = self._fast(choice_targets)(policy, batch, settings.double_q, *endings)
+        gaps = None
+        if settings.gap_weight and not settings.online_gap:
+            gaps = self._fast(choice_gaps)(policy.q_net_target, batch)
+        unit = targets.new_full((), max(self.usual_error or 1, _LEAST_ERROR))
+        loss = self._fast(choice_loss)(network, batch, targets, self.objective, settings.gap_weight, unit, gaps)
+        if loss.gains is not None:
+            network.weigh(loss.gains, th.ones_like(loss.gains, dtype=th.bool) if batch.is_new is None else batch.is_new)
+        return loss
+
+    def _learn_legality(self, batch: Batch) -> None:
+        if batch.masks is not None and not self.sees_masks:
+            self.legality = self.legality or Legality(self.policy)
+            if self.legality.is_due(self.metrics.updates):
+                self.legality.update(batch)
 
     def read_results(self, model: Any) -> None:
         """Reads the results that are still on the device, which raises if one of them isn't finite."""

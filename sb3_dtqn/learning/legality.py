@@ -11,9 +11,10 @@ from torch.nn import functional as F
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.learning.batch import Batch
 from sb3_dtqn.nets.policies import QPolicy
-from sb3_dtqn.sb3.torch import clipped_step
+from sb3_dtqn.sb3.torch import clear_gradients, clipped_step
 
-INTERVAL = 4  # it learns from one batch in so many, and is tested on one step in so many
+_INTERVAL = 4  # it learns from one batch in so many, and is tested on one step in so many
+_INTERVAL_ONCE_RIGHT = 32
 _LEARNING_RATE = 2e-3
 _SURE = 2.0  # a logit; about nine chances in ten
 _REMEMBERED = 400  # the share of misses is over about so many tests
@@ -39,12 +40,19 @@ class Legality(nn.Module):
         self.register_buffer("options", th.from_numpy(choices.options), persistent=False)
         self.register_buffer("owners", th.repeat_interleave(th.from_numpy(choices.sizes)), persistent=False)
         self.to(policy.device)
+        self.is_right = False  # whether it has lately made next to no mistakes
         self.optimizer = th.optim.Adam(self.network.parameters(), _LEARNING_RATE, fused=True)
+
+    def is_due(self, count: int) -> bool:
+        """:param count: of the updates or the steps so far"""
+        return count % (_INTERVAL_ONCE_RIGHT if self.is_right else _INTERVAL) == 1
 
     def update(self, batch: Batch) -> None:
         assert batch.masks is not None
         self.train()
         loss = F.binary_cross_entropy_with_logits(self.network(batch.observations), batch.masks[:, -1].float())
+        clear_gradients(self.optimizer)
+        loss.backward()
         clipped_step(self.optimizer, loss, max_grad_norm=None)
 
     @th.no_grad()
@@ -56,6 +64,7 @@ class Legality(nn.Module):
         self.tests += len(masks)
         self.misses.lerp_(th.full_like(self.misses, 1 - is_legal.mean()), len(masks) / self.tests)
         self.tests.clamp_(max=_REMEMBERED)
+        self.is_right = self.misses.item() < _MOST_MISSES / 20
 
     @th.no_grad()
     def guess(self, observations: Any) -> th.Tensor:

@@ -47,13 +47,14 @@ class Metrics:
         self.strikes, self.low, self.high, self.warned = 0.0, np.inf, -np.inf, False
 
     def measure(
-        self, network: nn.Module, batch: Batch, loss: Loss, bounds: tuple[float, float]
+        self, network: nn.Module, batches: list[Batch], loss: Loss, bounds: tuple[float, float]
     ) -> tuple[th.Tensor, dict[str, th.Tensor]]:
         """Each sample's error (batch,), and the update's metrics by name. All are left on the device."""
+        batch = batches[0]
         if self.updates % _DORMANT_INTERVAL == 0:
             self.dormant = dormant_share(network, batch.observations)
         self.updates += 1
-        values = loss.values.gather(-1, batch.columns)
+        values = loss.values.gather(-1, th.cat([each.columns for each in batches]))
         clipped = (loss.targets < bounds[0]) | (loss.targets > bounds[1])
         by_sample = batch.mean_over_steps(th.stack([(values - loss.targets).abs(), values, clipped.float()]))
         metrics = dict(zip(("td_error", "q_mean", "clipped_targets"), by_sample.mean(dim=1), strict=True))

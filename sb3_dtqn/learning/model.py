@@ -29,7 +29,9 @@ from sb3_dtqn.learning.requirements import (
     check_observations,
     fitted_to_lists,
     has_own_buffer,
+    may_have_choices,
     policy_arguments,
+    with_choices,
 )
 from sb3_dtqn.learning.reward_scale import RewardScale
 from sb3_dtqn.learning.settings import DQNSettings, DTQNSettings
@@ -153,8 +155,9 @@ class Model(DQN, AnyDiscreteActions):
             self.action_masking = True  # masks of other kinds show only once the environment has been reset
         check_actions(settings, self.action_space, self.policy_class)
         if issubclass(self.policy_class, AutoPolicy):  # the choice is saved, and so never made twice
-            actions = self.action_space if settings.action_parts is None else None
+            actions = self.action_space if may_have_choices(settings, self.policy_class) else None
             self.policy_kwargs = self.policy_class.choose(self.observation_space, self.policy_kwargs, actions)
+        self.policy_kwargs = with_choices(settings, self.policy_class, self.action_space)
         self.replay_buffer_kwargs = buffer_arguments(settings, windows)
         check_observations(settings, self.observation_space, self.env, windows)
         self.policy_kwargs = policy_arguments(settings, self.policy_class, self.env)

@@ -14,9 +14,9 @@ from sb3_dtqn.envs.usable import check_not_normalised
 from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
 from sb3_dtqn.learning.settings import DTQNSettings
 from sb3_dtqn.migrations.envs import without_unseen_lists
+from sb3_dtqn.nets.guessing import referred_keys
 from sb3_dtqn.nets.history import check_window
-from sb3_dtqn.nets.picking import Picks
-from sb3_dtqn.nets.policies import QPolicy
+from sb3_dtqn.nets.policies import HistoryPolicy, QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.sb3.rollouts import is_reshaped
 from sb3_dtqn.spaces import MAX_CHANNELS, ListSpace, OneOfSpace, is_shiftable, is_sprites, parts_of, reads_alike
@@ -75,6 +75,20 @@ def policy_arguments(settings: DTQNSettings, policy: type, env: VecEnv | None) -
     return given
 
 
+def may_have_choices(settings: DTQNSettings, policy: type) -> bool:
+    """Whether a ``ChoiceNetwork`` can serve. An older agent has ``choices=False``, and keeps the head that it had."""
+    is_ours = issubclass(policy, QPolicy) and not issubclass(policy, HistoryPolicy)
+    is_older = settings.policy_kwargs.get("choices") is False
+    return is_ours and bool(settings.dueling) and settings.action_parts is None and not is_older
+
+
+def with_choices(settings: DTQNSettings, policy: type, actions: spaces.Space) -> dict[str, Any]:
+    """The policy's keywords, which ask for a ``ChoiceNetwork`` where actions pick, or are several choices."""
+    given, sizes = settings.policy_kwargs, Choices(actions).sizes.tolist()
+    is_wanted = may_have_choices(settings, policy) and (given.get("picks") or len(sizes) > 1)
+    return {"choices": sizes, **given} if is_wanted else given
+
+
 def _parts_of_actions(settings: DTQNSettings, env: VecEnv | None) -> Any:
     if not isinstance(settings.action_parts, str):
         return np.array(settings.action_parts, dtype=object).tolist()  # as it comes back from a saved model
@@ -104,7 +118,7 @@ def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv 
             f"{settings.replay_buffer_class.__name__} can't normalise observations that are stacked outside "
             "VecNormalize: make that the outermost wrapper, or use SequentialReplayBuffer"
         )
-    check_memory(f"batch_size={settings.batch_size}", 4 * settings.batch_size * spaces.flatdim(space))
+    check_memory(f"batch_size={settings.batch_size}", 4 * settings.batch_size * _least_numbers(space))
     if settings.random_shift and not is_shiftable(space):
         given = "HistoryPolicy's windows" if windows else "sprites" if is_sprites(space) else space
         raise ValueError(
@@ -115,6 +129,12 @@ def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv 
         check_window(space)
         if normalize is not None and normalize.norm_obs:
             raise ValueError("HistoryPolicy scales its own inputs: give VecNormalize norm_obs=False")
+
+
+def _least_numbers(space: spaces.Space) -> int:
+    """In one observation of a batch, whose lists come without their padding."""
+    parts = parts_of(space).values()
+    return sum(part.shape[1] if isinstance(part, ListSpace) else spaces.flatdim(part) for part in parts)
 
 
 def keep_masks(buffer: SequentialReplayBuffer) -> None:
@@ -142,6 +162,6 @@ def fitted_to_lists(path: Any, env: VecEnv) -> tuple[VecEnv, dict[str, Any]]:
         else {}
     )
     if (picks := saved["policy_kwargs"].get("picks")) and not saved.get("habit_noise"):
-        picked = parts.get(Picks.read(picks).key or next(iter(parts)))
-        taken |= {"action_space": env.action_space} if isinstance(picked, ListSpace) else {}
+        if any(isinstance(parts[key], ListSpace) for key in referred_keys(picks, parts)):
+            taken["action_space"] = env.action_space
     return env, taken

@@ -20,6 +20,7 @@ class Sampler(NamedTuple):
     scale: RewardScale
     windows: bool  # whether to learn from every step of a history window
     normalize: VecNormalize | None
+    cuts_lists: bool = False  # whether the network takes lists without their padding
 
     def sample(self, buffer: Any, batch_size: int, remaining: float, tolerance: float) -> tuple[Trajectories, Returns]:
         """``remaining`` is the share of training that is left. ``tolerance`` is as in ``sample_trajectories``."""
@@ -30,7 +31,7 @@ class Sampler(NamedTuple):
         if type(buffer).sample is SequentialReplayBuffer.sample or needs_trajectories:
             beta = 1 - (1 - settings.priority_beta) * remaining if settings.prioritized_replay else None
             drawn = buffer.sample_trajectories(
-                batch_size, settings.n_steps, beta, self.normalize, self.windows, tolerance
+                batch_size, settings.n_steps, beta, self.normalize, self.windows, tolerance, self.cuts_lists
             )
         else:  # it samples in its own way
             drawn, gamma = _transitions(buffer, batch_size, self.normalize, gamma)

@@ -2,11 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.learning.batch import Batch
 from sb3_dtqn.learning.objectives import Objective
+from sb3_dtqn.nets.choices import ChoiceNetwork
 
 
 class Loss(NamedTuple):
@@ -16,6 +18,15 @@ class Loss(NamedTuple):
     values: th.Tensor  # (batch, steps, columns): the Q-values of all options
     targets: th.Tensor  # (batch, steps, choices): what those of the options that were taken should be
     gaps: th.Tensor  # (batch, steps, choices): how far those options trail the best ones
+    gains: th.Tensor | None = None  # (batch,), for ``ChoiceNetwork.weigh``
+
+
+def joined(losses: list[Loss]) -> Loss:
+    """Of the pieces of one batch."""
+    if len(losses) == 1:
+        return losses[0]
+    totals, values, targets, gaps, _ = zip(*losses, strict=True)
+    return Loss(th.stack(totals).sum(), th.cat(values), th.cat(targets), th.cat(gaps))
 
 
 @th.no_grad()
@@ -30,8 +41,15 @@ def td_targets(
     """
     next_q = _next_values(policy.q_net_target, batch)
     ranks = _next_values(policy.q_net, batch) if double_q else next_q
-    best = _by_choice(ranks, batch, batch.next_masks).argmax(dim=-1, keepdim=True)
-    next_value = _by_choice(next_q, batch).gather(-1, best).mean(dim=(-2, -1))
+    best = by_choice(ranks, batch, batch.next_masks).argmax(dim=-1, keepdim=True)
+    next_value = by_choice(next_q, batch).gather(-1, best).mean(dim=(-2, -1))
+    return bootstrapped(next_value, batch, terminal_value, lost_life_value)
+
+
+def bootstrapped(
+    next_value: th.Tensor, batch: Batch, terminal_value: float, lost_life_value: float | None
+) -> th.Tensor:
+    """The returns, given the values of the successors (batch, steps)."""
     final_value: Any = terminal_value
     if lost_life_value is not None and batch.lost_life is not None:
         final_value = th.where(batch.lost_life[:, None], lost_life_value, terminal_value)
@@ -70,20 +88,27 @@ def td_loss(
 
 def action_gaps(values: th.Tensor, batch: Batch) -> th.Tensor:
     """How far each option that was taken trails the best legal one: (batch, steps, columns) -> (.., .., choices)."""
-    best = _by_choice(values, batch, batch.masks).amax(dim=-1)
+    best = by_choice(values, batch, batch.masks).amax(dim=-1)
     return (best - values.gather(-1, batch.columns)).clamp(min=0)
 
 
-def _by_choice(values: th.Tensor, batch: Batch, masks: th.Tensor | None = None) -> th.Tensor:
+def by_choice(values: th.Tensor, batch: Batch, masks: th.Tensor | None = None) -> th.Tensor:
     """(..., columns) -> (..., choices, options), where an illegal option is worth less than any other."""
     if masks is not None:
         values = values.masked_fill(~masks, -th.inf)
     return values[..., None, :] if batch.options is None else values[..., batch.options]
 
 
-def q_values(network: Any, observations: Any) -> th.Tensor:
+def preferences(network: Any, observations: Any, masks: np.ndarray | None = None) -> th.Tensor:
+    """What to choose by, (batch, columns). A later choice's values depend on which earlier options are legal."""
+    if masks is not None and isinstance(network, ChoiceNetwork):
+        return network(observations, th.from_numpy(masks).to(network.device))
+    return network(observations).float()
+
+
+def q_values(network: Any, observations: Any, masks: np.ndarray | None = None) -> th.Tensor:
     """(batch, columns), without the habit that a network may add for choosing among them."""
-    values = network(observations).float()
+    values = preferences(network, observations, masks)
     habit = getattr(network, "habit", None)
     return values if habit is None else values - habit
 

@@ -1,4 +1,4 @@
-"""A model of format 1 never saw a Dict's lists, nor one before format 3 its ``OneOf`` parts. They were left out."""
+"""A model of format 1 never saw a Dict's lists, nor one before format 3 its ``OneOf`` and ``Graph`` parts."""
 
 from collections.abc import Collection
 from typing import Any
@@ -25,6 +25,6 @@ class _WithoutLists(VecEnvWrapper):
 def without_unseen_lists(env: VecEnv, seen: Collection[str]) -> VecEnv:
     """:param seen: the keys of the model's observations"""
     parts = getattr(env.observation_space, "spaces", {})
-    encoded = {key for key, part in parts.items() if hasattr(part, "sequence") or hasattr(part, "one_of")}
+    encoded = {key for key, part in parts.items() if vars(part).keys() & {"sequence", "one_of", "graph"}}
     kept = [(key, part) for key, part in parts.items() if key in seen or key not in encoded]
     return env if len(kept) == len(parts) else _WithoutLists(env, spaces.Dict(kept))

@@ -7,13 +7,16 @@ from typing import Any
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor
-from sb3_dtqn.nets.grids import board_of
+from sb3_dtqn.nets.graphs import MOST_PICTURED, describes_nodes
+from sb3_dtqn.nets.guessing import describe_guess, guess_picks, referred_keys
 from sb3_dtqn.nets.kinds import KINDS, Reading, kind_of, read, read_keys
-from sb3_dtqn.nets.picking import Picks
+from sb3_dtqn.nets.picks import EXTRA_ACTIONS
 from sb3_dtqn.nets.pixels import image_stem
 from sb3_dtqn.nets.policies import QPolicy
 from sb3_dtqn.nets.scaling import NumberOptions
+from sb3_dtqn.nets.settings import Layers
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.nets.structured import (
     DictDTQNExtractor,
@@ -22,11 +25,11 @@ from sb3_dtqn.nets.structured import (
     TokenDTQNExtractor,
     VectorExtractor,
 )
-from sb3_dtqn.spaces import ListSpace, as_box, is_numeric, is_sb3_image, is_sprites, n_codes, window_length
+from sb3_dtqn.spaces import as_box, is_numeric, is_sb3_image, is_sprites, is_square_of_links, n_codes, window_length
 
 _FEW_CODES = 32  # so few are quickly learned one by one, even if they are counts
-_EXTRA_ACTIONS = 2
-_MOST_CELLS = 128  # on a larger board, a token for each cell makes updates too slow to choose unasked
+_GRAPHS = ("graph", "matrix")
+LIST_LAYERS = dict(depth=2, heads=4)
 _OCTAVES = 4
 _MOST_WAVED = 32  # numbers in a vector; the waves of more would slow its first layer
 _EXTRACTORS = {
@@ -76,15 +79,18 @@ def _with_choice(
     readings = _read_parts(space, given)
     if stored:
         readings = {key: _distrusting(reading, _stated(given, key)) for key, reading in readings.items()}
-    if kwargs.get("picks") is None and isinstance(actions, spaces.Discrete) and given.get("readout") != "flatten":
-        kwargs.update(_guess_picks(readings, given, actions))
-    picked = ""
-    if kwargs.get("picks"):
-        picks = Picks.read(kwargs["picks"])
-        if (key := picks.key if None not in readings else None) in readings:
-            readings[key] = _for_picking(readings[key], _stated(given, key))
-        one = "cell" if key in readings and readings[key].kind == "grid" else "row"
-        picked = "" if picks.sure else f" It guesses that each action picks a {one}{f' of {key!r}' if key else ''}."
+        choices = None if actions is None else Choices(actions)
+        readings = {key: _as_matrix(key, readings, _stated(given, key), choices) for key in readings}
+        if kwargs.get("picks") is None and choices is not None and given.get("readout") != "flatten":
+            kwargs.update(guess_picks(readings, given, choices))
+    referred = referred_keys(kwargs.get("picks"), readings)
+    for key in referred:
+        readings[key] = _for_picking(readings[key], _stated(given, key))
+    if stored:
+        readings = {key: _with_position(reading, _stated(given, key)) for key, reading in readings.items()}
+        if any(reading.kind in _GRAPHS or getattr(reading.options, "as_list", False) for reading in readings.values()):
+            given = {**_for_lists(given), **given}
+    picked = describe_guess(kwargs.get("picks"), readings)
     extractor, settings, what = _choose(space, readings, given)
     if stored and extractor is VectorExtractor and _is_short_box(space):
         settings.setdefault("octaves", _OCTAVES)
@@ -119,25 +125,32 @@ def _stated(given: dict[str, Any], key: str | None) -> Mapping[str, Any]:
     return given if key is None else given.get("keys", {}).get(key, {})
 
 
-def _guess_picks(readings: dict[Any, Reading], given: dict[str, Any], actions: spaces.Discrete) -> dict[str, Any]:
-    """A table or board with as many tokens as there are actions, give or take a few such as "pass", or else a list."""
-    sized, lists = [], []
-    for key, (space, kind, options) in list(readings.items()):
-        stated, shape = _stated(given, key), as_box(space).shape if kind in ("rows", "grid") else ()
-        if isinstance(space, ListSpace):
-            lists += [key] if actions.n > 2 else []
-        elif kind == "rows" and 0 <= actions.n - shape[0] <= _EXTRA_ACTIONS:
-            sized.append(key)
-        elif kind == "grid" and not {"patch_size", "stride"} & stated.keys():
-            may_be_counts = not stated.keys() & {"kind", "codes"} and (options.standardise or not options.codes)
-            cells = prod(board_of(space, options.channel_axis)[:2])
-            if 0 <= actions.n - cells <= _EXTRA_ACTIONS and cells <= _MOST_CELLS:
-                sized.append(key)
-            elif may_be_counts and len(shape) == 2 and shape[1] < shape[0] <= actions.n <= shape[0] + _EXTRA_ACTIONS:
-                readings[key] = read(space, {"kind": "rows", "standardise": True})
-                sized.append(key)
-    candidates = sized or lists
-    return {"picks": {"key": candidates[0], "sure": False}} if len(candidates) == 1 else {}
+def _as_matrix(key: Any, readings: dict[Any, Reading], stated: Mapping[str, Any], choices: Choices | None) -> Reading:
+    """A square of zeros and ones may be a graph, unless the actions pick its cells or it is as large as a picture."""
+    space = readings[key].space
+    says_how = stated.keys() - Layers.model_fields.keys() - {"size", "features_dim", "standardise"}
+    if not is_square_of_links(space) or says_how or stated.get("readout") == "flatten":
+        return readings[key]
+    n_nodes = as_box(space).shape[0]
+    sizes = [] if choices is None else [*choices.sizes.tolist(), len(choices)]
+    picks_cells, picks_nodes = (any(0 <= size - n <= EXTRA_ACTIONS for size in sizes) for n in (n_nodes**2, n_nodes))
+    if picks_cells or (n_nodes > MOST_PICTURED and not picks_nodes):
+        return readings[key]
+    others = {other: reading.space for other, reading in readings.items() if not is_square_of_links(reading.space)}
+    return read(
+        space, {"kind": "matrix", "nodes": [other for other in others if describes_nodes(others[other], n_nodes)]}
+    )
+
+
+def _with_position(reading: Reading, stated: Mapping[str, Any]) -> Reading:
+    if reading.kind != "rows" or not reading.options.as_list or stated.keys() & {"position", "learn_position"}:
+        return reading
+    return reading._replace(options=reading.options.but(learn_position=True))
+
+
+def _for_lists(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The layers for lists and graphs. In the second block a token learns what the others have seen in the first."""
+    return dict(LIST_LAYERS) if given.get("width", 4) % 4 == 0 else {"depth": 2}
 
 
 def _for_picking(reading: Reading, stated: Mapping[str, Any]) -> Reading:

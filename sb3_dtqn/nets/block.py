@@ -117,9 +117,9 @@ class GatedBlock(nn.Module):
         self.out_norm = nn.LayerNorm(width)
 
     def forward(self, x: th.Tensor, context: Any = None) -> th.Tensor:
-        """``context`` goes to the attention. It is a bias for the logits, or the ``Scene`` of tokens with places."""
+        """``context`` goes to the attention. It is a bias for the logits, a ``Scene`` or ``Pairs``."""
         if self.attends:
             gathered = self.attention(self.attention_norm(x), context)
-            x = self.attention_gate(x[:, : gathered.shape[1]] if isinstance(context, tuple) else x, gathered)
+            x = self.attention_gate(x[:, : gathered.shape[1]] if hasattr(context, "attending") else x, gathered)
         x = self.ff_gate(x, self.ff(self.ff_norm(x)))
         return self.out_norm(x)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gymnasium import spaces
 
 from sb3_dtqn.checks import check_choice
+from sb3_dtqn.nets.graphs import GraphTokenizer, MatrixTokenizer
 from sb3_dtqn.nets.grids import GridTokenizer
 from sb3_dtqn.nets.pixels import ImageTokenizer
 from sb3_dtqn.nets.rows import RowTokenizer, VectorTokenizer
@@ -19,10 +20,12 @@ from sb3_dtqn.spaces import is_numeric
 
 # Unless the user names one, a space is of the first kind that fits it.
 KINDS: dict[str, type[Tokenizer]] = {
+    "graph": GraphTokenizer,
     "image": ImageTokenizer,
     "grid": GridTokenizer,
     "rows": RowTokenizer,
     "vector": VectorTokenizer,
+    "matrix": MatrixTokenizer,
 }
 
 

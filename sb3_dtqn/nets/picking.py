@@ -1,4 +1,4 @@
-"""Actions that pick a row of a table, an item of a list or a cell of a board, and take their value from its token."""
+"""Actions that pick a token, for an update that wants a head for each action: stock DQN's, or an older agent's."""
 
 from typing import Any
 
@@ -9,34 +9,14 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 from torch.nn import functional as F
 
-from sb3_dtqn.checks import check_choice
+from sb3_dtqn.actions import Choices
 from sb3_dtqn.nets.discrete import from_zero
-from sb3_dtqn.nets.grids import GridTokenizer
-from sb3_dtqn.nets.history import HistoryExtractor
+from sb3_dtqn.nets.picks import wire
 from sb3_dtqn.nets.q_network import QHeadNetwork
-from sb3_dtqn.nets.transformer import Transformer
-from sb3_dtqn.typed import Flag, Natural, Settings
 
 _HIDDEN = 64
 _LAST = 4  # so many actions are counted from the end, where "pass" stays however long the lists get
 _TOLD_APART = 256  # the later actions on a list share what is particular to them
-
-
-class Picks(Settings, title="picks"):
-    key: str | None = None
-    """The key of a Dict whose tokens are picked."""
-    first: Natural | None = None
-    """How many other actions come before the one that picks token 0. By default, those with a number below 0."""
-    extra: Natural | None = None
-    """How many other actions come last. For a table or a board, the sizes tell."""
-    sure: Flag = True
-    """With False, each action also learns what is particular to it, in case it picks nothing after all."""
-
-    @staticmethod
-    def read(given: Any) -> "Picks":
-        if not isinstance(given, str | dict) and given is not True:
-            raise ValueError(f"picks must be True, False, a key of the observation, or a dict, not {given!r}")
-        return Picks(**(given if isinstance(given, dict) else {} if given is True else {"key": given}))
 
 
 class PickingNetwork(QHeadNetwork):
@@ -49,36 +29,25 @@ class PickingNetwork(QHeadNetwork):
 
     def __init__(self, *args: Any, picks: Any, dueling: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        extractor, space, n_outputs = self.features_extractor, self.action_space, self.head.n_outputs
+        extractor: Any = self.features_extractor
+        space, n_outputs = self.action_space, self.head.n_outputs
         if not isinstance(space, spaces.Discrete) or self.action_parts is not None:
-            raise ValueError(
-                f"picks needs Discrete actions and no action_parts, and these are {space}: pass picks=False"
-            )
-        if not isinstance(extractor, Transformer) or extractor.attending or isinstance(extractor, HistoryExtractor):
-            raise ValueError(f"picks needs the extractor for rows, grids or Dicts, not {type(extractor).__name__}")
-        self.given, self.dueling, picks = picks, dueling, Picks.read(picks)
-        if picks.key is None and len(extractor.keys) > 1:
-            raise ValueError(f"picks must name the key whose tokens are picked, one of {extractor.keys}")
-        check_choice("picks", picks.key or extractor.keys[0], extractor.keys)
-        self.part = extractor.keys.index(picks.key) if picks.key else 0
-        tokenizer, n = extractor.tokenizers[self.part], int(space.n)
-        below_zero = min(-int(space.start), n - (1 if getattr(tokenizer, "flagged", False) else tokenizer.n_tokens))
-        self.first = max(below_zero, 0) if picks.first is None else picks.first
-        self.n_picks = min(n - self.first - (picks.extra or 0), tokenizer.n_tokens)
-        if self.n_picks < (1 if getattr(tokenizer, "flagged", False) else tokenizer.n_tokens):
-            raise ValueError(f"picks needs an action for each token of {tokenizer.cut}, and {space} has too few")
-        if isinstance(tokenizer, GridTokenizer) and tokenizer.layout != tokenizer.board[:2]:
-            raise ValueError("picks needs a token for each cell: give the extractor neighbours=True or patch_size=1")
+            raise ValueError(f"picks on {space} needs DTQN, with dueling=True and no action_parts: pass picks=False")
+        self.given, self.dueling, wiring = picks, dueling, wire(picks, extractor, Choices(space))
+        if wiring.acting or len(wiring.picked) != 1:
+            raise ValueError(f"picks={picks!r} needs DTQN, with dueling=True: name one key to pick from")
+        tokenizer, n = extractor.tokenizers[wiring.picked[0]], int(space.n)
+        self.part, self.first, self.n_picks = wiring.picks[0][0]
 
         self.q_net[-1] = nn.Linear([self.features_dim, *self.net_arch][-1], _HIDDEN + dueling * n_outputs)
         self.from_token, self.out = nn.Linear(extractor.config.width, _HIDDEN), nn.Linear(_HIDDEN, n_outputs)
         for parameter in (*self.out.parameters(), *(each.data[_HIDDEN:] for each in self.q_net[-1].parameters())):
             parameter.data *= self.head.initial_scale
         # What is particular to each action. If they surely pick, those that do share row 0.
-        columns, size = th.arange(n), _TOLD_APART if getattr(tokenizer, "flagged", False) else n
+        columns, size = th.arange(n), _TOLD_APART if tokenizer.varies else n
         rows = th.where(columns < n - _LAST, (columns + 1).clamp(max=size), size + n - columns)
         is_pick = (columns >= self.first) & (columns < self.first + self.n_picks)
-        self.register_buffer("own_rows", rows * ~is_pick if picks.sure else rows, persistent=False)
+        self.register_buffer("own_rows", rows * ~is_pick if wiring.sure[0] else rows, persistent=False)
         self.own = nn.Parameter(th.zeros(size + _LAST + 1, _HIDDEN))
 
     def outputs(self, obs: PyTorchObs) -> th.Tensor:

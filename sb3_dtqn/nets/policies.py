@@ -17,6 +17,7 @@ from torch import nn
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.checks import check_count, check_flag
 from sb3_dtqn.migrations.models import upgrade_policy_arguments
+from sb3_dtqn.nets.choices import ChoiceNetwork
 from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtractor, ProjectionDTQNExtractor
 from sb3_dtqn.nets.history import HistoryExtractor
 from sb3_dtqn.nets.limits import check_weights, dense_weights
@@ -32,6 +33,7 @@ class QPolicy(DQNPolicy):
     """SB3's ``DQNPolicy`` with fused AdamW, and no hidden layers after an extractor that has its own.
 
     :param picks: whether action ``i`` picks token ``i``, and takes its value from it: True, a Dict's key, or ``Picks``
+    :param choices: the sizes that a ``ChoiceNetwork`` is built for, which ``DTQN`` sets
     :param kwargs: the other arguments of ``DQNPolicy``, and those of ``QHeadNetwork``, which ``DTQN`` sets
     """
 
@@ -51,6 +53,7 @@ class QPolicy(DQNPolicy):
         optimizer_class: type[th.optim.Optimizer] = th.optim.AdamW,
         optimizer_kwargs: dict[str, Any] | None = None,
         picks: Any = False,
+        choices: Any = None,
         **kwargs: Any,
     ) -> None:
         extractor = features_extractor_class or self.extractor
@@ -66,6 +69,7 @@ class QPolicy(DQNPolicy):
         kwargs = upgrade_policy_arguments(kwargs)
         self.head_kwargs = {name: kwargs.pop(name) for name in HEAD_ARGUMENTS if name in kwargs}
         self.head_kwargs |= {"picks": picks} if picks else {}
+        self.head_kwargs |= {"choices": choices} if choices else {}
         super().__init__(
             observation_space,
             action_space,
@@ -84,7 +88,9 @@ class QPolicy(DQNPolicy):
         arguments = network_arguments(self)
         widths = [arguments["features_dim"], *arguments["net_arch"], Choices(self.action_space).n_columns]
         check_weights(f"net_arch={arguments['net_arch']} with {widths[-1]} actions", dense_weights(widths))
-        head = {name: value for name, value in self.head_kwargs.items() if name == "picks" or not plain}
+        head = {name: value for name, value in self.head_kwargs.items() if name not in HEAD_ARGUMENTS or not plain}
+        if "choices" in head:
+            return ChoiceNetwork(**arguments, **head, plain=plain).to(self.device)
         network = PickingNetwork if "picks" in head else self.network
         return network(**arguments, **head).to(self.device)
 

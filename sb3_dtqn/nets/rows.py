@@ -12,13 +12,15 @@ from torch import nn
 
 from sb3_dtqn.nets.limits import check_weights, dense_weights
 from sb3_dtqn.nets.scaling import NumberOptions, Standardised, needs_standardising
-from sb3_dtqn.nets.tokens import Tokenizer, Tokens, check_batch, rows_in_use
+from sb3_dtqn.nets.tokens import SPREAD, Tokenizer, Tokens, check_batch, rows_in_use
 from sb3_dtqn.sb3.torch import has_free_shapes
 from sb3_dtqn.spaces import ListSpace, as_box, has_axes, is_numeric, is_sb3_image
 from sb3_dtqn.typed import Flag, Natural
 
 _ORDER_SCALES = (0.5, 2.0, 8.0, 32.0)  # rows; an item knows its distance from each end of the list at these scales
-_SPREAD, _FARTHEST = 50.0, 2_000.0  # a standard deviation of positions, and their limit, in the unit of places
+_FARTHEST = 2_000.0  # in the unit of places
+_MIXING_PACE = 0.25  # noise in the mixture would bend distances that were right from the start
+MOST_AXES = 8
 
 
 def row_embedding(chosen: np.ndarray, width: int) -> Standardised:
@@ -26,6 +28,19 @@ def row_embedding(chosen: np.ndarray, width: int) -> Standardised:
     return Standardised(
         nn.Sequential(nn.Linear(len(chosen), 2 * width), nn.ReLU(), nn.Linear(2 * width, width)), chosen
     )
+
+
+class LearnedPlaces(nn.Module):
+    """Each of the first columns starts as an axis. It learns to mix them, since two lists may order theirs otherwise."""
+
+    def __init__(self, columns: int, axes: int) -> None:
+        super().__init__()
+        self.mixing = nn.Parameter(th.eye(columns, axes) / _MIXING_PACE)
+
+    def forward(self, standardised: th.Tensor) -> th.Tensor:
+        """(..., columns) -> (..., axes)"""
+        with th.autocast(standardised.device.type, enabled=False):
+            return (standardised @ self.mixing * (_MIXING_PACE * SPREAD)).clamp(-_FARTHEST, _FARTHEST)
 
 
 class RowTokenizer(Tokenizer):
@@ -38,6 +53,8 @@ class RowTokenizer(Tokenizer):
         """A row of a table that holds only this number is ignored. None makes every row count."""
         position: Annotated[Sequence[Natural], Field(max_length=3), "up to three column numbers"] = ()
         """The columns that say where a thing is. Attention then knows where each is relative to the others."""
+        learn_position: Flag = False
+        """Without `position`, attention learns which columns are one."""
         as_list: Flag = False
         """Whether a table is read as a `Sequence` is: the rows are pooled, and one knows its order only roughly."""
 
@@ -48,7 +65,11 @@ class RowTokenizer(Tokenizer):
         super().__init__()
         self.cut, self.flagged, space = self.describe(space, options), isinstance(space, ListSpace), as_box(space)
         self.shape, self.layout, self.padding = space.shape, space.shape[:1], options.padding
-        self.as_list, self.n_axes = options.as_list, len(options.position)
+        self.as_list, self.n_axes, self.varies = options.as_list, len(options.position), self.flagged
+        self.learns_places = options.learn_position and not options.position
+        if self.learns_places:
+            self.n_axes = min(self.shape[1] - self.flagged, MOST_AXES)
+            self.places = LearnedPlaces(self.shape[1] - self.flagged, self.n_axes)
         self.register_buffer("position", th.tensor(options.position, dtype=th.long), persistent=False)
         self.ordered, self.n_summary = options.ordered and not self.as_list, int(self.as_list)
         self.readout = "set" if self.as_list else "flatten" if self.ordered else "attention"
@@ -87,10 +108,12 @@ class RowTokenizer(Tokenizer):
         return np.ascontiguousarray(observations[:, : rows_in_use(observations[..., -1] > 0, step)])
 
     def _places(self, rows: th.Tensor) -> th.Tensor:
-        """All axes share one unit, so that distances keep their proportions."""
+        if self.learns_places:
+            return self.places(self.embed.standardise(rows))
+        # All axes share one unit, so that distances keep their proportions.
         variance = self.embed.running_var[self.position].mean()
         centred = rows[..., self.position] - self.embed.running_mean[self.position]
-        return (centred * (_SPREAD * th.where(variance > 0, variance, 1).rsqrt())).clamp(-_FARTHEST, _FARTHEST)
+        return (centred * (SPREAD * th.where(variance > 0, variance, 1).rsqrt())).clamp(-_FARTHEST, _FARTHEST)
 
     fits = staticmethod(has_axes)
 

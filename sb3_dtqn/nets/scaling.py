@@ -74,13 +74,18 @@ class Standardised(nn.Module):
         """:param valid: (...), false for what the statistics should leave out"""
         if not self.active:
             return self.layer(numbers)
-        # A number that has never varied, beyond rounding, keeps its units.
-        varies = self.running_var > 1e-12 * self.running_mean.square()
-        scaled = (numbers - self.running_mean) * (th.where(varies, self.running_var, 1).rsqrt() / _LINEAR_RANGE)
-        outputs = self.layer(th.where(self.chosen, _LINEAR_RANGE * scaled.asinh(), numbers))
+        outputs = self.layer(self.standardise(numbers))
         if self.training and outputs.requires_grad:
             outputs.register_hook(lambda _: self._learn(numbers.detach(), valid))
         return outputs
+
+    def standardise(self, numbers: th.Tensor) -> th.Tensor:
+        if not self.active:
+            return numbers
+        # A number that has never varied, beyond rounding, keeps its units.
+        varies = self.running_var > 1e-12 * self.running_mean.square()
+        scaled = (numbers - self.running_mean) * (th.where(varies, self.running_var, 1).rsqrt() / _LINEAR_RANGE)
+        return th.where(self.chosen, _LINEAR_RANGE * scaled.asinh(), numbers)
 
     def _learn(self, numbers: th.Tensor, valid: th.Tensor | None) -> None:
         """Merges the batch's moments into the running ones, without waiting for a GPU."""

@@ -14,6 +14,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_dtqn.checks import check_choice
+from sb3_dtqn.nets.graphs import MatrixTokenizer, describes_nodes
 from sb3_dtqn.nets.grids import GridTokenizer
 from sb3_dtqn.nets.kinds import KINDS, Reading, read, read_keys
 from sb3_dtqn.nets.readouts import make_dense
@@ -23,6 +24,7 @@ from sb3_dtqn.nets.settings import Dense, resolve
 from sb3_dtqn.nets.tokens import PartOptions, Tokenizer, Tokens
 from sb3_dtqn.nets.transformer import WHOLE, Transformer
 from sb3_dtqn.sb3.torch import accept_compiled_names
+from sb3_dtqn.spaces import as_box
 from sb3_dtqn.typed import Keywords, Natural, Widths
 
 
@@ -88,10 +90,26 @@ class DictDTQNExtractor(_Narrow):
         for key, reading in readings.items():
             stated = options.keys.get(key, {}).get("channel_axis")
             _show_guess(key, reading, stated, f"keys={{{key!r}: dict(channel_axis=...)}}")
-        return {key: reading.build(width) for key, reading in readings.items()}
+        return {key: _build(reading, readings, width) for key, reading in readings.items()}
 
     def tokenize(self, observations: Any) -> list[Tokens]:
-        return [each(observations[key]) for key, each in zip(self.keys, self.tokenizers, strict=True)]
+        return [
+            each(observations[key], *(observations[other] for other in getattr(each, "node_keys", ())))
+            for key, each in zip(self.keys, self.tokenizers, strict=True)
+        ]
+
+
+def _build(reading: Reading, readings: Mapping[str, Reading], width: int) -> Tokenizer:
+    """A matrix takes the numbers of its nodes from other keys."""
+    if reading.kind != "matrix":
+        return reading.build(width)
+    n_nodes, numbers = as_box(reading.space).shape[0], 0
+    for key in reading.options.nodes:
+        check_choice("nodes", key, readings)
+        if not describes_nodes(readings[key].space, n_nodes):
+            raise ValueError(f"nodes names {key!r}, but {readings[key].space} has no row for each of {n_nodes} nodes")
+        numbers += spaces.flatdim(readings[key].space) // n_nodes
+    return MatrixTokenizer(reading.space, width, reading.options, numbers)
 
 
 class _Own(Tokenizer):
@@ -101,13 +119,14 @@ class _Own(Tokenizer):
         super().__init__()
         self.module = make(space, width)
         with th.no_grad():  # on copies, so that neither the space's generator nor any statistics move
-            values, _, places, summary = deepcopy(self).eval()(_batch_of_one(deepcopy(space)))
+            values, _, places, summary, links = deepcopy(self).eval()(_batch_of_one(deepcopy(space)))
         if values.ndim != 3 or values.shape[::2] != (1, width):
             raise ValueError(
                 f"A tokenizer must give (batch, tokens, width), here (1, tokens, {width}), not {tuple(values.shape)}"
             )
         self.layout = (values.shape[1],)
-        self.n_axes, self.n_summary = (0 if each is None else each.shape[-1] for each in (places, summary))
+        sizes = (0 if each is None else each.shape[-1] for each in (places, summary, links))
+        self.n_axes, self.n_summary, self.n_links = sizes
 
     def forward(self, observations: Any) -> Tokens:
         tokens = self.module(observations)

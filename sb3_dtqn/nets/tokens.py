@@ -11,6 +11,8 @@ from torch import nn
 
 from sb3_dtqn.typed import Flag, Settings
 
+SPREAD = 50.0  # a standard deviation of positions, in the unit of places
+
 
 class Tokens(NamedTuple):
     """What a tokenizer makes of a batch of observations."""
@@ -19,6 +21,7 @@ class Tokens(NamedTuple):
     present: th.Tensor | None = None  # (batch, tokens), false for padding
     places: th.Tensor | None = None  # (batch, tokens, axes), in a unit in which the whole scene spans about 200
     summary: th.Tensor | None = None  # (batch, numbers), which go past attention to the dense layers
+    links: th.Tensor | None = None  # (batch, from, to, channels), zero between tokens that aren't linked
 
 
 class PartOptions(Settings):
@@ -37,6 +40,9 @@ class Tokenizer(nn.Module):
     readout = "flatten"  # unless the user names another
     n_axes = 0  # of its places
     n_summary = 0
+    n_links = 0  # their channels
+    varies = False  # whether the number of tokens does
+    learns_places = False  # whether it leaves to attention which of its axes are a position
 
     @staticmethod
     def fits(space: spaces.Space) -> bool:
@@ -55,6 +61,10 @@ class Tokenizer(nn.Module):
     def cut_padding(self, observations: np.ndarray, step: int) -> np.ndarray:
         """A batch on the host, without the rows that are padding in all of it. It keeps a multiple of ``step`` rows."""
         return observations
+
+    def count_tokens(self, observations: np.ndarray) -> int:
+        """The most that any observation of a batch on the host gives, once its padding is cut."""
+        return observations.shape[1] if self.varies else self.n_tokens
 
     @property
     def n_tokens(self) -> int:

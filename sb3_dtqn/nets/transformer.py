@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from sb3_dtqn.migrations.models import rename_weights
 from sb3_dtqn.nets.block import GatedBlock, SelfAttention
+from sb3_dtqn.nets.pairs import PairAttention, Pairs
 from sb3_dtqn.nets.readouts import ByPart, hiding, make_dense, make_readout
 from sb3_dtqn.nets.relative import RelativeAttention, Scene
 from sb3_dtqn.nets.settings import Blocks, Layers, resolve
@@ -48,7 +49,12 @@ class Transformer(BaseFeaturesExtractor):
             self.token_norm = nn.LayerNorm(config.width) if config.layer_norm else nn.Identity()
             self.positions = nn.Parameter(0.02 * th.randn(sum(self.n_positions), config.width))
         self.n_axes = max(each.n_axes for each in self.tokenizers)
-        attention = partial(RelativeAttention, axes=self.n_axes) if self.n_axes else SelfAttention
+        self.n_links = sum(each.n_links for each in self.tokenizers)
+        self.has_pairs = any(each.learns_places or each.n_links for each in self.tokenizers)
+        attention: Any = partial(RelativeAttention, axes=self.n_axes) if self.n_axes else SelfAttention
+        if self.has_pairs:
+            self.n_axes = max(self.n_axes, 1)
+            attention = partial(PairAttention, axes=self.n_axes, channels=self.n_links)
         self.attends = config.depth > 0 and getattr(config, "attention", True)
         shape = config.width, config.heads, config.ff_ratio * config.width, config.gate, config.dropout
         self.blocks = nn.Sequential(
@@ -107,8 +113,13 @@ class Transformer(BaseFeaturesExtractor):
             for block in self.blocks:
                 tokens = block(tokens, bias)
             return tokens, present
-        # Only the first `attending` tokens go on. The first block lets them attend to the rest too.
         assert present is not None
+        if self.has_pairs:
+            pairs = Pairs(present, places, _joined_links(parts) if self.n_links else None)
+            for block in self.blocks:
+                tokens = block(tokens, pairs)
+            return tokens, present
+        # Only the first `attending` tokens go on. The first block lets them attend to the rest too.
         for block in self.blocks:
             tokens = block(tokens, Scene(places, present, self.attending))
             present, places = present[:, : self.attending], places[:, : self.attending]
@@ -142,9 +153,22 @@ def _joined(parts: Sequence[Tokens], n_axes: int) -> tuple[th.Tensor, th.Tensor 
     if n_axes or any(part.present is not None for part in parts):
         present = _side_by_side([th.ones_like(v[..., 0], dtype=th.bool) if p is None else p for v, p, *_ in parts])
     if n_axes:
-        own = [values[..., :0].float() if at is None else at for values, _, at, _ in parts]
+        own = [values[..., :0].float() if at is None else at for values, _, at, *_ in parts]
         places = _side_by_side([at if at.shape[2] == n_axes else F.pad(at, (0, n_axes - at.shape[2])) for at in own])
     return _side_by_side([part.values for part in parts]), present, places
+
+
+def _joined_links(parts: Sequence[Tokens]) -> th.Tensor:
+    """(batch, tokens, tokens, channels). Each graph has its own channels, and no link leaves it."""
+    if len(parts) == 1 and parts[0].links is not None:
+        return parts[0].links
+    links, before, after = [], 0, sum(part.values.shape[1] for part in parts)
+    for part in parts:
+        after -= part.values.shape[1]
+        if part.links is not None:
+            links.append(F.pad(part.links, (0, 0, before, after, before, after)))
+        before += part.values.shape[1]
+    return th.cat(links, dim=-1)
 
 
 def _accept_older_names(module: nn.Module, state: dict[str, th.Tensor], prefix: str, *_: object) -> None:

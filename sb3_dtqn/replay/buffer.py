@@ -27,7 +27,7 @@ from sb3_dtqn.sb3.buffers import adopt_owner, find_owner
 from sb3_dtqn.sb3.rollouts import is_reshaped
 from sb3_dtqn.spaces import as_stored, parts_of, window_length
 
-FORMAT = 1
+FORMAT = 2  # the first kept lists with their padding
 _LARGEST_COPY = 2**30  # bytes of observations to decompress for one who reads the attribute
 
 
@@ -105,6 +105,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         self.priorities: Priorities | None = None  # made by the first prioritized draw
         # How far each step's action trailed the best one when it was last measured, and inf until then.
         self.gaps = np.full((self.buffer_size, self.n_envs), np.inf, np.float32)
+        self.is_new = np.zeros(self.gaps.shape, bool)  # from ``add`` until an update has learned from the step
 
     @cached_property
     def choices(self) -> Choices:
@@ -179,7 +180,7 @@ class SequentialReplayBuffer(ReplayBuffer):
             done=done,
             **extras,
         )
-        self.gaps[self.pos] = np.inf
+        self.gaps[self.pos], self.is_new[self.pos] = np.inf, True
         if self.priorities:
             self.priorities.set(self.pos * self.n_envs + np.arange(self.n_envs), self.priorities.largest)
         self._follow_store()
@@ -221,6 +222,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         env: VecNormalize | None = None,
         every_step: bool = False,
         tolerance: float | None = None,
+        cut_lists: bool = False,
     ) -> Trajectories:
         """Runs of up to ``n_steps`` steps. The other samplers give these in SB3's forms.
 
@@ -228,14 +230,15 @@ class SequentialReplayBuffer(ReplayBuffer):
         :param env: normalises observations and rewards
         :param every_step: under ``HistoryWrapper``, learn from each step of the window, not only the newest
         :param tolerance: a run stops before a step whose gap is larger than this, or hasn't been measured
+        :param cut_lists: leave out the padding of lists, as far as all of the batch have it
         """
         if beta is None:
-            return self._trajectories(*self._draw(batch_size), n_steps, env, every_step, tolerance)
+            return self._trajectories(*self._draw(batch_size), n_steps, env, every_step, tolerance, cut_lists)
         self._check_filled()
         indices, probabilities = self._get_priorities().draw(batch_size)
         weights = ((probabilities.min() / probabilities) ** beta).astype(np.float32)
         slots, envs = np.divmod(indices, self.n_envs)
-        return self._trajectories(slots, envs, n_steps, env, every_step, tolerance)._replace(weights=weights)
+        return self._trajectories(slots, envs, n_steps, env, every_step, tolerance, cut_lists)._replace(weights=weights)
 
     def _trajectories(
         self,
@@ -245,6 +248,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         env: VecNormalize | None,
         every_step: bool = False,
         tolerance: float | None = None,
+        cut_lists: bool = False,
     ) -> Trajectories:
         past = window_length(self.observation_space) - 1 if every_step else 0
         if past < 0:
@@ -259,7 +263,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         lengths = within.sum(axis=1)
         last = first + lengths - 1
         return Trajectories(
-            **self._states(first, last, envs, env),
+            **self._states(first, last, envs, env, cut_lists),
             actions=self.store.get("action", steps[:, : past + 1], envs[:, None]),
             rewards=self._normalize_reward(self.store.get("reward", steps, envs[:, None]), env),
             lengths=lengths,
@@ -269,6 +273,7 @@ class SequentialReplayBuffer(ReplayBuffer):
             masks=self._masks("masks", steps[:, : past + 1], envs) if self.keep_masks else None,
             lost_life=self.store.get("lost_life", last, envs) if self.keep_lives else None,
             gaps=gaps,
+            is_new=self.is_new[slots, envs],
         )
 
     def _masks(self, column: str, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
@@ -326,6 +331,7 @@ class SequentialReplayBuffer(ReplayBuffer):
     def set_gaps(self, indices: np.ndarray, gaps: np.ndarray) -> None:
         """Notes how far the actions of these steps trail the best ones, by the Q-values of now."""
         self.gaps.reshape(-1)[indices] = gaps
+        self.is_new.reshape(-1)[indices] = False
 
     def set_newest_gaps(self, gaps: np.ndarray) -> None:
         self.gaps[self.pos - 1] = gaps
@@ -364,11 +370,12 @@ class SequentialReplayBuffer(ReplayBuffer):
         )
 
     def _states(
-        self, first: np.ndarray, last: np.ndarray, envs: np.ndarray, env: VecNormalize | None
+        self, first: np.ndarray, last: np.ndarray, envs: np.ndarray, env: VecNormalize | None, cut_lists: bool = False
     ) -> dict[str, Any]:
         is_dict = isinstance(self.observation_space, spaces.Dict)
         env = None if is_reshaped(env, self.observation_space) else env
-        sides = zip(("observations", "next_observations"), self.store.observations(first, last, envs), strict=True)
+        both = self.store.observations(first, last, envs, cut_lists)
+        sides = zip(("observations", "next_observations"), both, strict=True)
         return {name: self._normalize_obs(values if is_dict else values[""], env) for name, values in sides}
 
     def _tensors(self, values: Any) -> Any:

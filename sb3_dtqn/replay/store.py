@@ -32,10 +32,11 @@ class Layout:
         self.shape, self.dtype = shape, np.dtype(space.dtype)
         self.nbytes = prod(shape) * self.dtype.itemsize
         self.inline = self.nbytes <= _INLINE_BYTES
-        self.axis = 0 if isinstance(space, ListSpace) else stack_axis(shape)  # a wrong guess only costs space
+        self.is_list = isinstance(space, ListSpace)
+        self.axis = 0 if self.is_list else stack_axis(shape)  # a wrong guess only costs space
         self.order = (self.axis, *(axis for axis in range(len(shape)) if axis != self.axis))
         splits = not self.inline and self.nbytes // shape[self.axis] >= _INLINE_BYTES // 2
-        splits = splits and not isinstance(space, ListSpace)
+        splits = splits and not self.is_list
         self.n_frames = shape[self.axis] if splits else 1
 
     @property
@@ -44,6 +45,8 @@ class Layout:
         return (self.dtype, self.shape) if self.inline else (np.dtype("<u4"), (self.n_frames, 2))
 
     def split(self, observation: np.ndarray) -> list[bytes]:
+        if self.is_list:  # its padding isn't stored
+            return [observation[: np.flatnonzero(observation[:, -1]).max(initial=0) + 1].tobytes()]
         frames = observation.transpose(self.order)
         return [frame.tobytes() for frame in frames] if self.n_frames > 1 else [frames.tobytes()]
 
@@ -181,22 +184,37 @@ class StepStore:
     def get(self, column: str, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
         return self.columns[column][steps % self.capacity, envs]
 
-    def observations(self, first: np.ndarray, last: np.ndarray, envs: np.ndarray) -> list[Observations]:
+    def observations(
+        self, first: np.ndarray, last: np.ndarray, envs: np.ndarray, cut_lists: bool = False
+    ) -> list[Observations]:
         """The observations of the ``first`` steps and the next observations of the ``last``, each (len(envs), ...)."""
-        return self.read(("obs", first, envs), ("next", last, envs))
+        return self.read(("obs", first, envs), ("next", last, envs), cut_lists=cut_lists)
 
-    def read(self, *requests: tuple[str, np.ndarray, np.ndarray]) -> list[Observations]:
+    def read(self, *requests: tuple[str, np.ndarray, np.ndarray], cut_lists: bool = False) -> list[Observations]:
         """For each (side, steps, environments), what is stored as their ``"obs"`` or ``"next"``."""
         results: list[Observations] = [{} for _ in requests]
         segments = np.concatenate([steps for _, steps, _ in requests], dtype=np.int64) // self.segment_steps
         for key, layout in self.layouts.items():
             parts = [self.get(f"{side}/{key}", steps, envs) for side, steps, envs in requests]
             if not layout.inline:
-                stacks = layout.join(self._frames(segments.repeat(layout.n_frames), np.concatenate(parts), layout))
+                spans = np.concatenate(parts)
+                if layout.is_list:
+                    stacks = self._lists(segments, spans[:, 0], layout, cut_lists)
+                else:
+                    stacks = layout.join(self._frames(segments.repeat(layout.n_frames), spans, layout))
                 parts = np.split(stacks, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
             for result, part in zip(results, parts, strict=True):
                 result[key] = part
         return results
+
+    def _lists(self, segments: np.ndarray, spans: np.ndarray, layout: Layout, cut: bool) -> np.ndarray:
+        """(lists, rows, columns). With ``cut`` it has only as many rows as the longest of them."""
+        decompress = zstandard.ZstdDecompressor().decompress
+        places = zip(segments.tolist(), spans.tolist(), strict=True)
+        lists = [decompress(self.segments[number].data[start:end]) for number, (start, end) in places]
+        size = max(map(len, lists), default=layout.nbytes) if cut else layout.nbytes
+        padded = bytearray().join(each.ljust(size, b"\0") for each in lists)
+        return np.frombuffer(padded, layout.dtype).reshape(-1, size * layout.shape[0] // layout.nbytes, layout.shape[1])
 
     def _frames(self, segments: np.ndarray, spans: np.ndarray, layout: Layout) -> np.ndarray:
         """The bytes of each frame. Overlapping stacks share most of theirs, so each is decompressed only once."""

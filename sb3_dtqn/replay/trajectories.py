@@ -26,6 +26,7 @@ class Trajectories(NamedTuple):
     lost_life: np.ndarray | None = None  # (batch,), whether the last step lost one, if lives are kept
     masks: np.ndarray | None = None  # (batch, steps, actions), what was legal before each step
     gaps: np.ndarray | None = None  # like the rewards, if a tolerance was given: inf where a return must stop
+    is_new: np.ndarray | None = None  # (batch,), whether no update has learned from the drawn step yet
 
 
 class Returns(NamedTuple):

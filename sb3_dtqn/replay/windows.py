@@ -35,7 +35,9 @@ class WindowStore(StepStore):
         newest, next_newest = ({key: rows[:, -1] for key, rows in side.items()} for side in (obs, next_obs))
         super().append(newest, next_newest, **values)
 
-    def observations(self, first: np.ndarray, last: np.ndarray, envs: np.ndarray) -> list[Observations]:
+    def observations(
+        self, first: np.ndarray, last: np.ndarray, envs: np.ndarray, cut_lists: bool = False
+    ) -> list[Observations]:
         past, lanes = np.concatenate([first, last])[:, None] + np.arange(1 - self.length, 1), np.tile(envs, 2)
         # A step is in the window if each one after it follows on.
         follows = self.get("follows", past[:, 1:], lanes[:, None])

@@ -32,12 +32,16 @@ def _rename_compiled(module: th.nn.Module, state: dict[str, th.Tensor], prefix: 
             state[prefix + name.removeprefix(prefix).replace("_orig_mod.", "")] = state.pop(name)
 
 
+def clear_gradients(optimizer: th.optim.Optimizer) -> None:
+    """As its ``zero_grad``, which spends longer on profiling hooks than on this."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
 def clipped_step(optimizer: th.optim.Optimizer, loss: th.Tensor, max_grad_norm: float | None) -> th.Tensor:
-    """Descends the loss, unless it or its gradient isn't finite. Returns the gradient's norm before clipping."""
+    """Descends the loss's gradient, unless either isn't finite. Returns the gradient's norm before clipping."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    for parameter in parameters:
-        parameter.grad = None
-    loss.backward()
     max_grad_norm = inf if max_grad_norm is None else max_grad_norm
     norm = th.stack(th._foreach_norm([p.grad for p in parameters if p.grad is not None])).norm()
     if loss.is_cuda and all(group.get("fused") for group in optimizer.param_groups):  # others ignore the hooks

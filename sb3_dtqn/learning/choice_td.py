@@ -1,0 +1,81 @@
+"""Targets and the loss for a ``ChoiceNetwork``. Like those of td.py, they are pure functions."""
+
+from typing import Any
+
+import torch as th
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_dtqn.learning.batch import Batch
+from sb3_dtqn.learning.objectives import Objective
+from sb3_dtqn.learning.td import Loss, bootstrapped, by_choice
+
+_SMALL_BATCH = 4  # the mean error of so few samples says little of the others'
+_OWN_PENALTY = 0.1  # so that own terms are left only with what no token can tell
+A_WEIGHT = 1.0
+
+
+@th.no_grad()
+def choice_targets(
+    policy: DQNPolicy, batch: Batch, double_q: bool, terminal_value: float, lost_life_value: float | None = None
+) -> th.Tensor:
+    """The Q-value that each step should have, (batch, 1)."""
+    target: Any = policy.q_net_target
+    if double_q:
+        masks = None if batch.next_masks is None else batch.next_masks[:, 0]
+        ranks = by_choice(policy.q_net(batch.next_observations, masks), batch, masks)
+        state, columns = target.encode(batch.next_observations), target.options[:, 0] + ranks.argmax(dim=-1)
+        next_value = target.values(state.outputs) - target.gaps(state, columns, masks)[0].gather(1, columns).sum(dim=1)
+    else:
+        next_value = target.values(target.outputs(batch.next_observations))
+    return bootstrapped(next_value[:, None], batch, terminal_value, lost_life_value)
+
+
+@th.no_grad()
+def choice_gaps(network: Any, batch: Batch) -> th.Tensor:
+    """How far each option that was taken trails the best legal one, (batch, choices)."""
+    columns, masks = batch.columns[:, 0], None if batch.masks is None else batch.masks[:, 0]
+    return network.gaps(network.encode(batch.observations), columns, masks)[0].gather(1, columns)
+
+
+def choice_loss(
+    network: Any,
+    batch: Batch,
+    targets: th.Tensor,
+    objective: Objective,
+    gap_weight: float,
+    usual_error: th.Tensor,
+    gaps: th.Tensor | None = None,
+) -> Loss:
+    """How far the network is from the targets (batch, 1).
+
+    A histogram holds only V. The gaps are plain numbers, which can be far finer than its bins.
+
+    :param usual_error: the unit in which the gaps' squared error counts
+    :param gaps: (batch, choices), by which the targets are lowered; by default the network's own
+    """
+    columns, masks = batch.columns[:, 0], None if batch.masks is None else batch.masks[:, 0]
+    state = network.encode(batch.observations)
+    with th.autocast(state.outputs.device.type, enabled=False):
+        all_gaps = network.gaps(state, columns, masks)  # (versions, batch, columns)
+        taken = all_gaps.take_along_dim(columns[None], dim=2)  # (versions, batch, choices)
+        gaps = (taken[0].detach() if gaps is None else gaps).clamp(min=0)
+        targets, trailing = targets[:, 0] - gap_weight * gaps.sum(dim=1), taken.sum(dim=2)
+        value = objective.values(state.outputs.detach())
+        errors = value - trailing - targets  # (versions, batch)
+        weights = th.ones_like(targets) if batch.weights is None else batch.weights
+
+        # While values are rising, all errors share a part. That is left to V, or it would narrow the gaps.
+        shared = (errors.detach() @ weights / weights.sum())[:, None] * (len(targets) > _SMALL_BATCH)
+        squares = (errors - shared).square() / (2 * usual_error)
+        if objective.n_outputs == 1:
+            losses = objective.losses(state.outputs - trailing[0, :, None], targets)
+        else:
+            losses = objective.losses(state.outputs, targets + trailing[0].detach()) + A_WEIGHT * squares[0]
+        gains = None
+        if network.guesses:
+            penalty = (trailing[0] - trailing[1]).square() / (2 * usual_error if objective.n_outputs > 1 else 2)
+            losses, gains = losses + _OWN_PENALTY * penalty, (squares[1] - squares[0]).detach() / usual_error
+
+        values = value[:, None] - all_gaps[0].detach()
+        option_targets = values.gather(1, columns) - errors[0, :, None].detach()
+    return Loss((weights * losses).mean(), values[:, None], option_targets[:, None], gaps[:, None], gains)

@@ -1,0 +1,298 @@
+"""The head for actions that pick a token, belong to one, or are made of several choices.
+
+    Q(s, a) = V(s) - the sum over choices k of gap_k(s, a_k | a_1 .. a_k-1)
+
+A gap is how far an option trails the best legal one, given the earlier choices. So any joint values can be learned,
+taking the best option of each choice in turn gives the best action, and its value is V, which needs no search at all.
+"""
+
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch as th
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import nn
+from torch.nn import functional as F
+
+from sb3_dtqn.actions import Choices
+from sb3_dtqn.nets.discrete import from_zero
+from sb3_dtqn.nets.picks import Pick, wire
+from sb3_dtqn.nets.q_network import QHeadNetwork
+
+_HIDDEN = 64
+_LAST = 2  # so many options are counted from the end, where "pass" stays however long a list gets
+_PROOF, _DOUBT = 4.0, 2.0  # standard errors of their gain, at which own terms come into use and go out of it
+_REMEMBERED = 3_000  # that gain is over about so many steps
+_ILLEGAL = -1e9
+
+
+class State(NamedTuple):
+    """What the network makes of a batch of observations, before any choice."""
+
+    outputs: th.Tensor  # (batch, the head's outputs), of V
+    features: th.Tensor  # (batch, features)
+    queries: th.Tensor  # (batch, choices, hidden)
+    tokens: dict[int, th.Tensor]  # (batch, tokens, hidden), for each part that is picked from
+    present: dict[int, th.Tensor]  # (batch, tokens), likewise
+
+
+class _Run(NamedTuple):
+    """Consecutive choices that are alike, and so are computed together."""
+
+    choices: slice
+    columns: slice
+    picks: tuple[Pick, ...]
+
+    @property
+    def n_options(self) -> int:
+        return (self.columns.stop - self.columns.start) // (self.choices.stop - self.choices.start)
+
+    def split(self, by_column: th.Tensor) -> th.Tensor:
+        """(..., columns) -> (..., this run's choices, options)"""
+        return by_column[..., self.columns].unflatten(-1, (-1, self.n_options))
+
+
+class ChoiceNetwork(QHeadNetwork):
+    """Gaps are differences between advantages, and an option's advantage is the sum of up to three terms.
+
+    1. One from the token that it may pick, for each list.
+    2. Where each item acts, one for the option's number, which all items share.
+    3. One of its own, as in a plain network.
+
+    Own terms tie an agent to the order and the length of its lists, and without them it fails where actions pick
+    nothing. So if ``picks`` is a guess they are always learned, but the agent acts on them only while they clearly
+    help to predict steps that it hasn't learned from.
+
+    :param choices: the number of options of each choice that the weights are for. Lists may since have grown.
+    :param plain: no choice knows the earlier ones, and own terms are always used
+    """
+
+    own_rows: th.Tensor  # (columns,): of ``own``, whose row 0 stands for none
+    choice_rows: th.Tensor  # (choices,), likewise
+    running_gain: th.Tensor  # the sums of the own terms' gains, and of their squares
+    running_own: th.Tensor  # (1,): 1 while own terms are used. SB3 copies "running_" buffers to a target network.
+
+    def __init__(self, *args: Any, choices: Any, picks: Any = False, plain: bool = False, **kwargs: Any) -> None:
+        kwargs.pop("dueling", None)
+        super().__init__(*args, **kwargs)
+        self.built_for, self.given, self.plain = list(choices), picks, plain
+        self.choices = Choices(self.action_space)
+        self.wiring = wiring = wire(picks, self.features_extractor, self.choices)
+        self._check_sizes()
+        self.runs, self.steps = self._runs(together=True), self._runs(together=False)
+
+        n_features = [self.features_dim, *self.net_arch][-1]
+        self.q_net[-1] = nn.Linear(n_features, _HIDDEN + self.head.n_outputs)
+        for parameter in self.q_net[-1].parameters():
+            parameter.data[_HIDDEN:] *= 0.01
+        width = self.features_extractor.config.width if wiring.picked or wiring.acting else 0
+        self.from_option = nn.ModuleDict({str(part): nn.Linear(width, _HIDDEN) for part in wiring.picked})
+        self.from_item = nn.ModuleDict({str(part): nn.Linear(width, _HIDDEN, bias=False) for part in wiring.acting})
+        # Row 0 of these two is common to all choices.
+        self.pointers = nn.Parameter(th.zeros(1 + len(choices), len(wiring.picked), _HIDDEN))
+        self.pointers.data[0].normal_(std=0.01)
+        self.identities = nn.Parameter(th.zeros(1 + len(choices), _HIDDEN))
+        self.own = nn.Parameter(th.zeros(1 + sum(choices), n_features + _HIDDEN + 1))
+        self.shared = nn.Parameter(th.zeros(1 + choices[0], _HIDDEN + 1)) if wiring.acting else None
+        if len(choices) > 1 or wiring.acting:
+            self.own_embeddings = nn.Parameter(th.randn(len(self.own), _HIDDEN))
+            self.shared_embeddings = nn.Parameter(th.randn(1 + choices[0], _HIDDEN))
+            self.from_earlier = nn.Parameter(th.zeros(_HIDDEN, _HIDDEN))
+
+        self.register_buffer("own_rows", self._own_rows(), persistent=False)
+        numbers = th.arange(len(self.choices)) + 1
+        self.register_buffer("choice_rows", numbers * (numbers <= len(choices)), persistent=False)
+        self.guesses = not all(wiring.sure) and bool(wiring.picked or wiring.acting)
+        self.register_buffer("running_gain", th.zeros(2))
+        self.register_buffer("running_own", th.full((1,), float(plain)))
+
+    def _check_sizes(self) -> None:
+        sizes, tokenizers = self.choices.sizes.tolist(), getattr(self.features_extractor, "tokenizers", [])
+        may_multiply = any(tokenizers[part].varies for part in self.wiring.acting)
+        may_grow = [any(tokenizers[pick.part].varies for pick in picks) for picks in self.wiring.picks]
+        if (len(sizes) != len(self.built_for) and not may_multiply) or any(
+            size != before and not grows for size, before, grows in zip(sizes, self.built_for, may_grow, strict=False)
+        ):
+            raise ValueError(
+                f"The network is for choices of sizes {self.built_for}, not {sizes}. "
+                "Only those that refer to a list or a graph can change"
+            )
+
+    def _runs(self, together: bool) -> list[_Run]:
+        sizes, wiring = self.choices.sizes.tolist(), self.wiring
+        runs, column = [], 0
+        for _, group in groupby(
+            range(len(sizes)), lambda k: (sizes[k], wiring.picks[k], wiring.sure[k], together or k)
+        ):
+            members = list(group)
+            first, n_columns = members[0], len(members) * sizes[members[0]]
+            runs.append(_Run(slice(first, members[-1] + 1), slice(column, column + n_columns), wiring.picks[first]))
+            column += n_columns
+        return runs
+
+    def _own_rows(self) -> th.Tensor:
+        rows = th.zeros(self.choices.n_columns, dtype=th.long)
+        first = 1
+        for step, before in zip(self.steps, self.built_for, strict=False):
+            own, last = rows[step.columns], min(_LAST, before)
+            own[: before - last] = (first + th.arange(before - last))[: len(own)]
+            own[-last:] = (first + th.arange(before - last, before))[-len(own) :]
+            first += before
+        return rows
+
+    def encode(self, obs: PyTorchObs) -> State:
+        extractor: Any = self.features_extractor
+        tokens, present = {}, {}
+        if self.wiring.picked or self.wiring.acting:
+            obs = obs if self.starts is None else from_zero(obs, self.starts)
+            parts = extractor.tokenize(preprocess_obs(obs, self.observation_space, self.normalize_images))
+            encoded, valid = extractor.encode(parts)
+            features, lengths = extractor.read(parts, encoded, valid), [part.values.shape[1] for part in parts]
+            valid = th.ones_like(encoded[..., 0], dtype=th.bool) if valid is None else valid
+            tokens, present = dict(enumerate(encoded.split(lengths, 1))), dict(enumerate(valid.split(lengths, 1)))
+        else:
+            features = self.extract_features(obs, extractor)
+        features = self.q_net[:-1](features) if self.net_arch else features
+        context, outputs = self.q_net[-1](features).float().split([_HIDDEN, self.head.n_outputs], dim=-1)
+
+        queries = context[:, None] + self._by_choice(self.identities)
+        for part in self.wiring.acting:
+            items = self.from_item[str(part)](tokens[part]) * present[part][..., None]
+            queries = queries + F.pad(items, (0, 0, 0, len(self.choices)))[:, : len(self.choices)]
+        options = {part: self.from_option[str(part)](tokens[part]).float() for part in self.wiring.picked}
+        return State(outputs, features.float(), queries, options, present)
+
+    def _by_choice(self, table: th.Tensor) -> th.Tensor:
+        """Each choice's row. They lie around row 0, which therefore suits a choice that is new."""
+        common, own = table[:1], table[1:]
+        if self.wiring.acting and all(self.wiring.sure):
+            return common.expand(len(self.choices), *common.shape[1:])
+        return th.cat([common, common + own - own.mean(dim=0)])[self.choice_rows]
+
+    def _own_weights(self) -> th.Tensor:
+        """Where items act, these hold only what sets one choice apart, so that all else is left to the shared term."""
+        if self.shared is None:
+            return self.own
+        by_choice = self.own[1:].unflatten(0, (len(self.built_for), -1))
+        return F.pad((by_choice - by_choice.mean(dim=0)).flatten(0, 1), (0, 0, 1, 0))
+
+    def _advantages(self, state: State, run: _Run, queries: th.Tensor, with_own: th.Tensor) -> th.Tensor:
+        """(versions, batch, choices, options)
+
+        :param queries: (batch, choices, hidden), or that for each version
+        :param with_own: (versions,), true for one that uses all own terms
+        """
+        rows = run.split(self.own_rows)
+        hidden, size = queries.relu(), rows.shape[1]
+        weights = self._own_weights()[rows] * (rows > 0)[..., None]
+        by_features, by_hidden, biases = weights.split([state.features.shape[1], _HIDDEN, 1], dim=-1)
+        own = (state.features @ by_features.flatten(0, 1).T).unflatten(-1, rows.shape) + biases[..., 0]
+        own = own + th.einsum("...kh,koh->...ko", hidden, by_hidden)
+
+        advantages, has_token = own * self._has_own(state, run, with_own), self._has_token(state, run)
+        pointers = self._by_choice(self.pointers)[run.choices]
+        for part, first, count in run.picks:
+            tokens, present = state.tokens[part][:, None, :count], state.present[part][:, None, :count]
+            pointer = pointers[:, self.wiring.picked.index(part), None]  # (choices, 1, hidden)
+            picked = ((queries[..., None, :] + tokens).relu_() * pointer).sum(dim=-1) * present
+            advantages = advantages + F.pad(picked, (first, size))[..., :size]
+        if self.shared is not None:
+            numbers = self.own_rows[:size]
+            weights = self.shared[numbers] * (numbers > 0)[:, None]
+            shared = F.linear(hidden, weights[:, :-1], weights[:, -1])
+            advantages = advantages + (shared * ~has_token if all(self.wiring.sure) else shared)
+        return advantages
+
+    def _has_token(self, state: State, run: _Run) -> th.Tensor:
+        """(batch, 1, options)"""
+        size = run.n_options
+        has_token = state.outputs.new_zeros((state.outputs.shape[0], size), dtype=th.bool)
+        for part, first, count in run.picks:
+            has_token = has_token | F.pad(state.present[part][:, :count], (first, size))[:, :size]
+        return has_token[:, None]
+
+    def _has_own(self, state: State, run: _Run, with_own: th.Tensor) -> th.Tensor:
+        """(versions, batch, 1, options). An option that has no other term always has its own."""
+        has_other = self._has_token(state, run) | (self.shared is not None)
+        return ~has_other | (with_own[:, None, None, None] & (not self.wiring.sure[run.choices.start]))
+
+    def _traces(self, state: State, run: _Run, options: th.Tensor, with_own: th.Tensor) -> th.Tensor:
+        """What later choices learn of these options (batch, choices): (versions, batch, choices, hidden)."""
+        traces = state.queries[:, run.choices]
+        for part, first, count in run.picks:
+            tokens = (state.tokens[part] * state.present[part][..., None])[:, :count]
+            is_chosen = (options - first)[..., None] == th.arange(tokens.shape[1], device=options.device)
+            traces = traces + is_chosen.float() @ tokens
+        if self.shared is not None and not (run.picks and all(self.wiring.sure)):
+            traces = traces + F.embedding(self.own_rows[options], self.shared_embeddings)
+        rows = self.own_rows[self.options[run.choices, 0] + options]
+        has_own = self._has_own(state, run, with_own)[:, :, 0].gather(-1, options.expand(len(with_own), -1, -1))
+        return (traces + F.embedding(rows, self.own_embeddings) * has_own[..., None]).relu() @ self.from_earlier
+
+    def gaps(self, state: State, columns: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
+        """Of all options, given the earlier ones that were taken: (versions, batch, columns).
+
+        The first version has all own terms. If ``picks`` is a guess, a second one is without them.
+
+        :param columns: (batch, choices), of the options that were taken
+        """
+        with_own, queries = th.arange(1 + self.guesses, device=columns.device) == 0, state.queries
+        if len(self.choices) > 1:
+            options = columns - self.options[:, 0]
+            traces = th.cat([self._traces(state, run, options[:, run.choices], with_own) for run in self.runs], dim=2)
+            counts = th.arange(len(self.choices), device=columns.device).clamp(min=1)[:, None]
+            queries = queries + (traces.cumsum(dim=2) - traces) / counts
+        gaps = []
+        for run in self.runs:
+            advantages = self._advantages(state, run, queries[..., run.choices, :], with_own)
+            gaps.append((_legal(advantages, run, masks).amax(dim=-1, keepdim=True) - advantages).flatten(2))
+        return th.cat(gaps, dim=2)
+
+    def _greedy_gaps(self, state: State, masks: th.Tensor | None) -> th.Tensor:
+        """Of all options, given that each earlier choice takes its best legal one: (batch, columns)."""
+        gaps, earlier = [], th.zeros_like(state.queries[:, :1])
+        with_own = self.running_own > 0
+        for k, step in enumerate(self.steps):
+            advantages = self._advantages(state, step, state.queries[:, step.choices] + earlier / max(k, 1), with_own)[
+                0
+            ]
+            best, option = _legal(advantages, step, masks).max(dim=-1)
+            gaps.append(best - advantages[:, 0])
+            if k + 1 < len(self.steps):
+                earlier = earlier + self._traces(state, step, option, with_own)[0]
+        return th.cat(gaps, dim=1)
+
+    def forward(self, obs: PyTorchObs, masks: th.Tensor | None = None) -> th.Tensor:
+        """Each option's Q-value (batch, columns), with the best legal options of the other choices."""
+        state = self.encode(obs)
+        with th.autocast(state.outputs.device.type, enabled=False):  # bfloat16 would round small gaps away
+            if self.plain:
+                with_own = self.running_own > 0
+                each = [self._advantages(state, run, state.queries[:, run.choices], with_own) for run in self.runs]
+                return state.outputs + th.cat([advantages[0].flatten(1) for advantages in each], dim=1)
+            return self._with_habit(self.values(state.outputs)[:, None] - self._greedy_gaps(state, masks))
+
+    def outputs(self, obs: PyTorchObs) -> th.Tensor:
+        """The head's outputs for V, (batch, outputs). No action has any."""
+        return self.q_net(self.extract_features(obs, self.features_extractor)).float()[:, _HIDDEN:]
+
+    @th.no_grad()
+    def weigh(self, gains: th.Tensor, is_new: th.Tensor) -> None:
+        """Decides whether to act on own terms.
+
+        :param gains: (batch,), by how much they lower the loss
+        :param is_new: (batch,), true for the samples that count. On others, having fitted noise would be a gain.
+        """
+        gains = th.where(is_new & gains.isfinite(), gains, 0)
+        decay = (-is_new.sum() / _REMEMBERED).exp()
+        self.running_gain.mul_(th.stack([decay, decay**2])).add_(th.stack([gains.sum(), gains.square().sum()]))
+        total, squares = self.running_gain
+        self.running_own.copy_(total > th.where(self.running_own > 0, _DOUBT, _PROOF) * squares.sqrt())
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {**super()._get_constructor_parameters(), "choices": self.built_for, "picks": self.given}
+
+
+def _legal(advantages: th.Tensor, run: _Run, masks: th.Tensor | None) -> th.Tensor:
+    return advantages if masks is None else advantages.masked_fill(~run.split(masks), _ILLEGAL)
