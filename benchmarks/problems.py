@@ -102,7 +102,7 @@ PROBLEMS = {
     "Best of 120": Problem(BestRatio, 4_000, 0.7, 500, score=lambda totals: np.mean(totals == 1)),
     "Coincidence": Problem(Coincidence, 8_000, None, 1000),
     "Coincidence, no picks": Problem(Coincidence, 8_000, None, 1000, settings=dict(policy_kwargs=dict(picks=False))),
-    "Dials": Problem(Dials, 20_000, None),
+    "Dials": Problem(Dials, 50_000, 0.9),
     "FrozenLake": Problem("FrozenLake-v1", 50_000, 0.7, 1000),
     "CliffWalking": Problem(lambda: gym.make("CliffWalking-v1", max_episode_steps=200), 30_000, -13, 1),
     "Blackjack": Problem("Blackjack-v1", 50_000, -0.06, 100_000, few_states=True),

@@ -8,8 +8,13 @@ import jax
 import jumanji
 import numpy as np
 from jumanji.environments.logic.minesweeper.generator import UniformSamplingGenerator
+from structures import shortest_tour
 
 CITIES, SIDE, MINES = 20, 6, 4
+
+
+def _nearest(places: np.ndarray, here: Any, allowed: np.ndarray) -> Any:
+    return np.where(allowed, np.linalg.norm(places - places[here], axis=1), np.inf).argmin()
 
 
 class Puzzle(gym.Env):
@@ -43,12 +48,13 @@ class Puzzle(gym.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         self.state, (seen, self.mask, *_) = self.compiled()[0](int(self.np_random.integers(2**31)))
-        return np.asarray(seen), {}
+        self.seen = np.asarray(seen)
+        return self.seen, {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         self.state, shown = self.compiled()[1](self.state, int(action))
-        seen, self.mask, reward, over = map(np.asarray, shown)
-        return seen, float(reward), bool(over), False, {}
+        self.seen, self.mask, reward, over = map(np.asarray, shown)
+        return self.seen, float(reward), bool(over), False, {}
 
     def action_masks(self) -> np.ndarray:
         return np.asarray(self.mask)
@@ -68,6 +74,13 @@ class Salesman(Puzzle):
         marked = (np.arange(CITIES) == city for city in (observation.position, observation.trajectory[0]))
         return jax.numpy.column_stack([observation.coordinates, *marked, observation.action_mask])
 
+    def rule(self) -> Any:
+        """The nearest city."""
+        return _nearest(self.seen[:, :2], self.seen[:, 2].argmax(), self.action_masks())
+
+    def optimum(self) -> float:
+        return -shortest_tour(self.seen[:, :2])
+
 
 class Deliveries(Puzzle):
     """Vehicle routing. A row has a place and a demand, whether it is the van's place, the depot and still to be
@@ -86,6 +99,10 @@ class Deliveries(Puzzle):
         return jax.numpy.column_stack(
             [observation.coordinates, observation.demands, *marked, observation.unvisited_nodes, room]
         )
+
+    def rule(self) -> Any:
+        """The nearest customer whose load fits, or else the depot."""
+        return _nearest(self.seen[:, :2], self.seen[:, 3].argmax(), self.action_masks() & (np.arange(CITIES + 1) > 0))
 
 
 class Minesweeper(Puzzle):

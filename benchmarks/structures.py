@@ -3,6 +3,7 @@
 A rule and an optimum look at the environment's own attributes. Higher is better in all of them.
 """
 
+from functools import cache
 from itertools import combinations, pairwise
 from typing import Any
 
@@ -171,7 +172,7 @@ class JobShop(gym.Env):
     """
 
     observation_space = spaces.Graph(spaces.Box(0, 10_000, (8,)), None)
-    RULES = ("most work left", "most operations left", "shortest operation", "first come", "flow due date")
+    RULES = ("flow due date over work left", "most work left", "most operations left", "shortest next", "first come")
 
     def __init__(self, size: int = 6) -> None:
         self.size, self.action_space = size, spaces.Discrete(size)
@@ -226,7 +227,7 @@ class JobShop(gym.Env):
 
     def rule(self, name: str = RULES[0]) -> Any:
         flow_due = self.times.sum(axis=1) - self.job_work + self.next_times
-        keys = -self.job_work, self.done, self.next_times, self.job_free, flow_due / np.maximum(self.job_work, 1)
+        keys = flow_due / np.maximum(self.job_work, 1), -self.job_work, self.done, self.next_times, self.job_free
         return np.where(self.action_masks(), keys[self.RULES.index(name)], np.inf).argmin()
 
     def optimum(self) -> float:
@@ -243,8 +244,92 @@ class JobShop(gym.Env):
         return -_solve(model, solver)
 
 
+class WeightedCut(gym.Env):
+    """Each pair of 20 nodes is linked with a chance of 0.3, and a weight from 0 to 1. All start on one side.
+
+    Each of ten steps moves a node to the other side, and pays what that adds to the weight between the sides.
+    """
+
+    observation_space = spaces.Graph(spaces.Discrete(2), spaces.Box(0, 1, (1,)))
+    action_space = spaces.Discrete(20)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        upper = np.triu(self.np_random.random((20, 20)) * (self.np_random.random((20, 20)) < 0.3), 1)
+        self.weights, self.ends, self.moved = upper + upper.T, np.argwhere(upper), np.zeros(20, int)
+        return self.observe(), {}
+
+    def observe(self) -> Any:
+        return spaces.GraphInstance(
+            self.moved.copy(), self.weights[tuple(self.ends.T)][:, None].astype(np.float32), self.ends
+        )
+
+    def action_masks(self) -> np.ndarray:
+        return self.moved == 0
+
+    def gains(self) -> np.ndarray:
+        return self.weights @ (1 - 2 * self.moved)
+
+    def step(self, action: int) -> Step:
+        reward, self.moved[action] = float(self.gains()[action]), 1
+        return self.observe(), reward, self.moved.sum() == 10, False, {}
+
+    def rule(self) -> Any:
+        """The node that adds most at once."""
+        return np.where(self.action_masks(), self.gains(), -np.inf).argmax()
+
+    def optimum(self) -> float:
+        """By trying every half of the nodes."""
+        halves = _halves()
+        return float(((halves @ self.weights) * (1 - halves)).sum(axis=1).max())
+
+
+@cache
+def _halves() -> np.ndarray:
+    sides = (np.arange(2**19)[:, None] >> np.arange(20)) & 1
+    return sides[sides.sum(axis=1) == 10].astype(float)
+
+
+class DominatingSet(gym.Env):
+    """A graph like ``IndependentSet``'s, as a plain matrix. A pick costs 1, and covers a node and its neighbours."""
+
+    observation_space = spaces.Dict(links=spaces.MultiBinary((20, 20)), covered=spaces.MultiBinary(20))
+    action_space = spaces.Discrete(20)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        upper = np.triu(self.np_random.random((20, 20)) < 0.2, 1)
+        self.reach, self.covered = upper | upper.T | np.eye(20, dtype=bool), np.zeros(20, bool)
+        return self.observe(), {}
+
+    def observe(self) -> Any:
+        return {
+            "links": (self.reach & ~np.eye(20, dtype=bool)).astype(np.int8),
+            "covered": self.covered.astype(np.int8),
+        }
+
+    def action_masks(self) -> np.ndarray:
+        return (self.reach & ~self.covered).any(axis=1)
+
+    def step(self, action: int) -> Step:
+        self.covered |= self.reach[action]
+        return self.observe(), -1.0, bool(self.covered.all()), False, {}
+
+    def rule(self) -> Any:
+        """The node that covers most of what is left."""
+        return (self.reach & ~self.covered).sum(axis=1).argmax()
+
+    def optimum(self) -> float:
+        model, solver = _solver()
+        chosen = [model.new_bool_var("") for _ in self.reach]
+        for row in self.reach:
+            model.add_bool_or(chosen[node] for node in np.flatnonzero(row))
+        model.minimize(sum(chosen))
+        return -_solve(model, solver)
+
+
 def l2d_instances() -> list[dict[str, np.ndarray]]:
-    """The hundred 6x6 job shops that L2D was tested on (Zhang et al., arXiv 2010.12367), from their seed."""
+    """A hundred 6x6 job shops, drawn as L2D draws its test set (Zhang et al., arXiv 2010.12367), and with its seed."""
     random = np.random.RandomState(200)
     return [
         dict(times=random.randint(1, 99, (6, 6)), routes=random.random_sample((6, 6)).argsort(1)) for _ in range(100)

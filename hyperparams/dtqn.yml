@@ -33,7 +33,7 @@ default:
   n_timesteps: 100000
   n_envs: 8
   train_freq: 1
-  batch_size: 128
+  batch_size: auto
   learning_rate: lin_2e-3
   buffer_size: 200000
   learning_starts: 200

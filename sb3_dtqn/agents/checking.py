@@ -162,7 +162,8 @@ def _check_sizes(builder: Builder, env: VecEnv) -> None:
     space, arguments = env.observation_space, builder.arguments
     parts = space.values() if isinstance(space, gym.spaces.Dict) else [space]
     size = sum(prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts)
-    check_memory(f"batch_size={arguments.get('batch_size', 32)}", arguments.get("batch_size", 32) * 4 * size)
+    if (batch_size := arguments.get("batch_size", 32)) != "auto":
+        check_memory(f"batch_size={batch_size}", batch_size * 4 * size)
     check_memory(f"n_envs={builder.spec.entry.n_envs}", builder.spec.entry.n_envs * 4 * size)
     buffer = arguments.get("replay_buffer_class")
     compressed = issubclass(buffer, SequentialReplayBuffer) if buffer else builder.spec.algo == "dtqn"

@@ -11,7 +11,6 @@ from sb3_dtqn.learning.td import Loss, bootstrapped, by_choice
 
 _SMALL_BATCH = 4  # the mean error of so few samples says little of the others'
 _OWN_PENALTY = 0.1  # so that own terms are left only with what no token can tell
-A_WEIGHT = 1.0
 
 
 @th.no_grad()
@@ -70,7 +69,7 @@ def choice_loss(
         if objective.n_outputs == 1:
             losses = objective.losses(state.outputs - trailing[0, :, None], targets)
         else:
-            losses = objective.losses(state.outputs, targets + trailing[0].detach()) + A_WEIGHT * squares[0]
+            losses = objective.losses(state.outputs, targets + trailing[0].detach()) + squares[0]
         gains = None
         if network.guesses:
             penalty = (trailing[0] - trailing[1]).square() / (2 * usual_error if objective.n_outputs > 1 else 2)

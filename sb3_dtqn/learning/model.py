@@ -31,6 +31,7 @@ from sb3_dtqn.learning.requirements import (
     has_own_buffer,
     may_have_choices,
     policy_arguments,
+    suitable_batch_size,
     with_choices,
 )
 from sb3_dtqn.learning.reward_scale import RewardScale
@@ -133,6 +134,8 @@ class Model(DQN, AnyDiscreteActions):
         elif name in ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction"):
             ends = self.exploration_initial_eps, self.exploration_final_eps
             self.exploration_schedule = LinearSchedule(*ends, self.exploration_fraction)
+        elif name == "batch_size" and value == "auto":
+            self.batch_size = suitable_batch_size(self.q_net.features_extractor)
         elif name == "train_freq":
             self._convert_train_freq()
         elif name == "loss" and value in ("huber", "mse"):
@@ -165,6 +168,7 @@ class Model(DQN, AnyDiscreteActions):
             warnings.filterwarnings("ignore", "`n_steps=")  # SB3 says that a custom buffer ignores it
             super()._setup_model()
         check_first_action(self)
+        self._follow_assignment("batch_size", self.batch_size)
         if self.action_masking is None and has_own_buffer(settings):
             self.replay_buffer.looks_for_masks = True
 

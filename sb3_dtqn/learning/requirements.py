@@ -21,6 +21,15 @@ from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.sb3.rollouts import is_reshaped
 from sb3_dtqn.spaces import MAX_CHANNELS, ListSpace, OneOfSpace, is_shiftable, is_sprites, parts_of, reads_alike
 
+_BATCH_SIZE = 128
+_BATCH_SIZE_FOR_LISTS = 32  # each item costs about as much as a whole vector, and new steps teach more than old ones
+
+
+def suitable_batch_size(extractor: Any) -> int:
+    """For ``batch_size="auto"``."""
+    has_lists = any(each.varies or each.n_axes for each in getattr(extractor, "tokenizers", []))
+    return _BATCH_SIZE_FOR_LISTS if has_lists else _BATCH_SIZE
+
 
 def has_own_buffer(settings: DTQNSettings) -> bool:
     return issubclass(settings.replay_buffer_class, SequentialReplayBuffer)
@@ -118,7 +127,8 @@ def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv 
             f"{settings.replay_buffer_class.__name__} can't normalise observations that are stacked outside "
             "VecNormalize: make that the outermost wrapper, or use SequentialReplayBuffer"
         )
-    check_memory(f"batch_size={settings.batch_size}", 4 * settings.batch_size * _least_numbers(space))
+    batch_size = _BATCH_SIZE if settings.batch_size == "auto" else settings.batch_size
+    check_memory(f"batch_size={batch_size}", 4 * batch_size * _least_numbers(space))
     if settings.random_shift and not is_shiftable(space):
         given = "HistoryPolicy's windows" if windows else "sprites" if is_sprites(space) else space
         raise ValueError(

@@ -67,6 +67,8 @@ class DQNSettings(Settings):
 
 
 class DTQNSettings(DQNSettings, title="DTQN"):
+    batch_size: Annotated[Count, at_most(1_000_000, 1_000)] | Literal["auto"] = 32  # type: ignore[assignment]
+    """How many stored steps an update learns from. `"auto"` is 32 for lists and graphs, and 128 for all else."""
     double_q: Flag = False
     """The online network chooses the action that the target network values."""
     dueling: Flag = True

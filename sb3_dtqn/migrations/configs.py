@@ -18,5 +18,5 @@ EARLIER_DEFAULTS: dict[str, dict[str, object]] = {
         online_gap=False,
         n_bins=101,
     ),
-    "0.2.0": dict(gap_weight=0.7),
+    "0.2.0": dict(batch_size=128, gap_weight=0.7),
 }

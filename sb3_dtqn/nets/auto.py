@@ -29,7 +29,6 @@ from sb3_dtqn.spaces import as_box, is_numeric, is_sb3_image, is_sprites, is_squ
 
 _FEW_CODES = 32  # so few are quickly learned one by one, even if they are counts
 _GRAPHS = ("graph", "matrix")
-LIST_LAYERS = dict(depth=2, heads=4)
 _OCTAVES = 4
 _MOST_WAVED = 32  # numbers in a vector; the waves of more would slow its first layer
 _EXTRACTORS = {
@@ -150,7 +149,7 @@ def _with_position(reading: Reading, stated: Mapping[str, Any]) -> Reading:
 
 def _for_lists(given: Mapping[str, Any]) -> dict[str, Any]:
     """The layers for lists and graphs. In the second block a token learns what the others have seen in the first."""
-    return dict(LIST_LAYERS) if given.get("width", 4) % 4 == 0 else {"depth": 2}
+    return {"depth": 2, "heads": 4} if given.get("width", 4) % 4 == 0 else {"depth": 2}
 
 
 def _for_picking(reading: Reading, stated: Mapping[str, Any]) -> Reading:
