@@ -164,6 +164,8 @@ def _check_sizes(builder: Builder, env: VecEnv) -> None:
     size = sum(prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts)
     if (batch_size := arguments.get("batch_size", 32)) != "auto":
         check_memory(f"batch_size={batch_size}", batch_size * 4 * size)
+    elif builder.spec.algo != "dtqn":
+        raise ValueError(f"Only DTQN takes batch_size=auto: give {builder.spec.algo} a number")
     check_memory(f"n_envs={builder.spec.entry.n_envs}", builder.spec.entry.n_envs * 4 * size)
     buffer = arguments.get("replay_buffer_class")
     compressed = issubclass(buffer, SequentialReplayBuffer) if buffer else builder.spec.algo == "dtqn"

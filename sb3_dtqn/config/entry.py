@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dtqn.config.packaged import register
 from sb3_dtqn.envs.make import MAX_ENVS
-from sb3_dtqn.learning.settings import DQNSettings, DTQNSettings, Schedule
+from sb3_dtqn.learning.settings import BatchSize, DQNSettings, DTQNSettings, Schedule
 from sb3_dtqn.typed import Count, Flag, Keywords, Settings, at_most, check_keys, copied
 
 MAX_FRAME_STACK = 4096
@@ -58,6 +58,7 @@ class Entry(ZooSettings, DQNSettings):
     model_config = ConfigDict(extra="allow")
     policy: Any
     learning_rate: _Rate = 0.0  # type: ignore[assignment]
+    batch_size: BatchSize = 32  # type: ignore[assignment]
     clip_range: _Rate = 0.0
     n_quantiles: Annotated[Count, at_most(10_000, 4_000)] = 1
 

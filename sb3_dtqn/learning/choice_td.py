@@ -7,7 +7,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.learning.batch import Batch
 from sb3_dtqn.learning.objectives import Objective
-from sb3_dtqn.learning.td import Loss, bootstrapped, by_choice
+from sb3_dtqn.learning.td import Loss, bootstrapped, by_choice, q_values
 
 _SMALL_BATCH = 4  # the mean error of so few samples says little of the others'
 _OWN_PENALTY = 0.1  # so that own terms are left only with what no token can tell
@@ -19,13 +19,17 @@ def choice_targets(
 ) -> th.Tensor:
     """The Q-value that each step should have, (batch, 1)."""
     target: Any = policy.q_net_target
+    observations, masks = batch.next_observations, None if batch.next_masks is None else batch.next_masks[:, 0]
     if double_q:
-        masks = None if batch.next_masks is None else batch.next_masks[:, 0]
-        ranks = by_choice(policy.q_net(batch.next_observations, masks), batch, masks)
-        state, columns = target.encode(batch.next_observations), target.options[:, 0] + ranks.argmax(dim=-1)
-        next_value = target.values(state.outputs) - target.gaps(state, columns, masks)[0].gather(1, columns).sum(dim=1)
+        ranks = by_choice(q_values(policy.q_net, observations, masks), batch, masks)
+        state, columns = target.encode(observations), target.options[:, 0] + ranks.argmax(dim=-1)
+        gaps = target.gaps(state, columns, masks)[0]
+        next_value = target.values(state.outputs) + target.lead(gaps, masks)[:, 0] - gaps.gather(1, columns).sum(dim=1)
+    elif batch.options is None:
+        values = q_values(target, observations, masks)
+        next_value = values.gather(1, by_choice(values, batch, masks).argmax(dim=-1))[:, 0]
     else:
-        next_value = target.values(target.outputs(batch.next_observations))
+        next_value = target.values(target.outputs(observations))
     return bootstrapped(next_value[:, None], batch, terminal_value, lost_life_value)
 
 
@@ -58,7 +62,9 @@ def choice_loss(
         all_gaps = network.gaps(state, columns, masks)  # (versions, batch, columns)
         taken = all_gaps.take_along_dim(columns[None], dim=2)  # (versions, batch, choices)
         gaps = (taken[0].detach() if gaps is None else gaps).clamp(min=0)
-        targets, trailing = targets[:, 0] - gap_weight * gaps.sum(dim=1), taken.sum(dim=2)
+        targets = targets[:, 0] - gap_weight * gaps.sum(dim=1)
+        leads = network.lead(all_gaps, masks)
+        trailing = taken.sum(dim=2) - leads[..., 0]  # (versions, batch): V - Q
         value = objective.values(state.outputs.detach())
         errors = value - trailing - targets  # (versions, batch)
         weights = th.ones_like(targets) if batch.weights is None else batch.weights
@@ -75,6 +81,6 @@ def choice_loss(
             penalty = (trailing[0] - trailing[1]).square() / (2 * usual_error if objective.n_outputs > 1 else 2)
             losses, gains = losses + _OWN_PENALTY * penalty, (squares[1] - squares[0]).detach() / usual_error
 
-        values = value[:, None] - all_gaps[0].detach()
+        values = value[:, None] + (leads - all_gaps)[0].detach()
         option_targets = values.gather(1, columns) - errors[0, :, None].detach()
     return Loss((weights * losses).mean(), values[:, None], option_targets[:, None], gaps[:, None], gains)

@@ -15,6 +15,7 @@ from sb3_dtqn.typed import Count, Flag, Fraction, Natural, Number, Settings, Siz
 Schedule = Annotated[Callable[[float], float], "a function of the share of the run that is left"]
 Rate = Annotated[float, Field(ge=0, le=1e6), "a number from 0 to 1,000,000"]
 Frequency = Annotated[Sequence[Count | Literal["step", "episode"]], "a pair such as (1, 'episode')"]
+BatchSize = Annotated[Count, at_most(1_000_000, 1_000)] | Literal["auto"]
 # Each acts only where the other setting has that value.
 _NEEDS = dict(
     n_bins=("loss", "hl_gauss"),
@@ -67,7 +68,7 @@ class DQNSettings(Settings):
 
 
 class DTQNSettings(DQNSettings, title="DTQN"):
-    batch_size: Annotated[Count, at_most(1_000_000, 1_000)] | Literal["auto"] = 32  # type: ignore[assignment]
+    batch_size: BatchSize = 32  # type: ignore[assignment]
     """How many stored steps an update learns from. `"auto"` is 32 for lists and graphs, and 128 for all else."""
     double_q: Flag = False
     """The online network chooses the action that the target network values."""

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 
@@ -99,14 +98,14 @@ def by_choice(values: th.Tensor, batch: Batch, masks: th.Tensor | None = None) -
     return values[..., None, :] if batch.options is None else values[..., batch.options]
 
 
-def preferences(network: Any, observations: Any, masks: np.ndarray | None = None) -> th.Tensor:
-    """What to choose by, (batch, columns). A later choice's values depend on which earlier options are legal."""
+def preferences(network: Any, observations: Any, masks: Any = None) -> th.Tensor:
+    """What to choose by, (batch, columns). Only a ``ChoiceNetwork``'s values depend on what is legal."""
     if masks is not None and isinstance(network, ChoiceNetwork):
-        return network(observations, th.from_numpy(masks).to(network.device))
+        return network(observations, th.as_tensor(masks, device=network.options.device))
     return network(observations).float()
 
 
-def q_values(network: Any, observations: Any, masks: np.ndarray | None = None) -> th.Tensor:
+def q_values(network: Any, observations: Any, masks: Any = None) -> th.Tensor:
     """(batch, columns), without the habit that a network may add for choosing among them."""
     values = preferences(network, observations, masks)
     habit = getattr(network, "habit", None)

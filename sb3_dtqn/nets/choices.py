@@ -4,6 +4,7 @@
 
 A gap is how far an option trails the best legal one, given the earlier choices. So any joint values can be learned,
 taking the best option of each choice in turn gives the best action, and its value is V, which needs no search at all.
+A single choice differs in one way, which ``ChoiceNetwork.lead`` explains.
 """
 
 from itertools import groupby
@@ -271,7 +272,19 @@ class ChoiceNetwork(QHeadNetwork):
                 with_own = self.running_own > 0
                 each = [self._advantages(state, run, state.queries[:, run.choices], with_own) for run in self.runs]
                 return state.outputs + th.cat([advantages[0].flatten(1) for advantages in each], dim=1)
-            return self._with_habit(self.values(state.outputs)[:, None] - self._greedy_gaps(state, masks))
+            gaps = self._greedy_gaps(state, masks)
+            return self._with_habit(self.values(state.outputs)[:, None] + self.lead(gaps, masks) - gaps)
+
+    def lead(self, gaps: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
+        """How far the best action's value lies above V: (..., columns) -> (..., 1).
+
+        For one choice, V is the mean legal value, as in a dueling network. A bad outcome then counts against the action
+        that was thought best, and not only against the state. The leads of several choices would drift without bound.
+        """
+        if len(self.choices) > 1:
+            return th.zeros_like(gaps[..., :1])
+        legal = th.ones_like(gaps) if masks is None else masks
+        return th.where(legal > 0, gaps, 0).sum(dim=-1, keepdim=True) / legal.sum(dim=-1, keepdim=True).clamp(min=1)
 
     def outputs(self, obs: PyTorchObs) -> th.Tensor:
         """The head's outputs for V, (batch, outputs). No action has any."""
