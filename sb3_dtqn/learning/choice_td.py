@@ -76,11 +76,12 @@ def choice_loss(
             losses = objective.losses(state.outputs - trailing[0, :, None], targets)
         else:
             losses = objective.losses(state.outputs, targets + trailing[0].detach()) + squares[0]
-        gains = None
+        evidence = None
         if network.guesses:
-            penalty = (trailing[0] - trailing[1]).square() / (2 * usual_error if objective.n_outputs > 1 else 2)
-            losses, gains = losses + _OWN_PENALTY * penalty, (squares[1] - squares[0]).detach() / usual_error
+            own = trailing[1] - trailing[0]
+            losses = losses + _OWN_PENALTY * own.square() / (2 * usual_error if objective.n_outputs > 1 else 2)
+            evidence = th.stack([(squares[1] - squares[0]) / usual_error, own, trailing[0]]).detach()
 
         values = value[:, None] + (leads - all_gaps)[0].detach()
         option_targets = values.gather(1, columns) - errors[0, :, None].detach()
-    return Loss((weights * losses).mean(), values[:, None], option_targets[:, None], gaps[:, None], gains)
+    return Loss((weights * losses).mean(), values[:, None], option_targets[:, None], gaps[:, None], evidence)

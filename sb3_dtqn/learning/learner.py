@@ -195,8 +195,9 @@ class Learner:
             gaps = self._fast(choice_gaps)(policy.q_net_target, batch)
         unit = targets.new_full((), max(self.usual_error or 1, _LEAST_ERROR))
         loss = self._fast(choice_loss)(network, batch, targets, self.objective, settings.gap_weight, unit, gaps)
-        if loss.gains is not None:
-            network.weigh(loss.gains, th.ones_like(loss.gains, dtype=th.bool) if batch.is_new is None else batch.is_new)
+        if loss.evidence is not None:
+            is_new = th.ones_like(targets[:, 0], dtype=th.bool) if batch.is_new is None else batch.is_new
+            network.weigh(loss.evidence, is_new)
         return loss
 
     def _learn_legality(self, batch: Batch) -> None:

@@ -17,7 +17,7 @@ class Loss(NamedTuple):
     values: th.Tensor  # (batch, steps, columns): the Q-values of all options
     targets: th.Tensor  # (batch, steps, choices): what those of the options that were taken should be
     gaps: th.Tensor  # (batch, steps, choices): how far those options trail the best ones
-    gains: th.Tensor | None = None  # (batch,), for ``ChoiceNetwork.weigh``
+    evidence: th.Tensor | None = None  # (3, batch), for ``ChoiceNetwork.weigh``
 
 
 def joined(losses: list[Loss]) -> Loss:

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.nets.discrete import from_zero
+from sb3_dtqn.nets.graphs import GraphTokenizer
 from sb3_dtqn.nets.picks import Pick, wire
 from sb3_dtqn.nets.q_network import QHeadNetwork
 
@@ -25,6 +26,7 @@ _HIDDEN = 64
 _LAST = 2  # so many options are counted from the end, where "pass" stays however long a list gets
 _PROOF, _DOUBT = 4.0, 2.0  # standard errors of their gain, at which own terms come into use and go out of it
 _REMEMBERED = 3_000  # that gain is over about so many steps
+_SHARE_ON_GRAPHS = 0.05  # of the advantages' variance. A node's number seldom matters, so it must matter this much.
 _ILLEGAL = -1e9
 
 
@@ -71,7 +73,9 @@ class ChoiceNetwork(QHeadNetwork):
 
     own_rows: th.Tensor  # (columns,): of ``own``, whose row 0 stands for none
     choice_rows: th.Tensor  # (choices,), likewise
-    running_gain: th.Tensor  # the sums of the own terms' gains, and of their squares
+    running_gain: (
+        th.Tensor
+    )  # sums of the own terms' gains, the squares of those and of the terms, and squared advantages
     running_own: th.Tensor  # (1,): 1 while own terms are used. SB3 copies "running_" buffers to a target network.
 
     def __init__(self, *args: Any, choices: Any, picks: Any = False, plain: bool = False, **kwargs: Any) -> None:
@@ -105,7 +109,9 @@ class ChoiceNetwork(QHeadNetwork):
         numbers = th.arange(len(self.choices)) + 1
         self.register_buffer("choice_rows", numbers * (numbers <= len(choices)), persistent=False)
         self.guesses = not all(wiring.sure) and bool(wiring.picked or wiring.acting)
-        self.register_buffer("running_gain", th.zeros(2))
+        self.register_buffer("running_gain", th.zeros(4))
+        referred = [self.features_extractor.tokenizers[part] for part in (*wiring.picked, *wiring.acting)]
+        self.least_share = _SHARE_ON_GRAPHS * all(isinstance(each, GraphTokenizer) for each in referred)
         self.register_buffer("running_own", th.full((1,), float(plain)))
 
     def _check_sizes(self) -> None:
@@ -291,17 +297,18 @@ class ChoiceNetwork(QHeadNetwork):
         return self.q_net(self.extract_features(obs, self.features_extractor)).float()[:, _HIDDEN:]
 
     @th.no_grad()
-    def weigh(self, gains: th.Tensor, is_new: th.Tensor) -> None:
+    def weigh(self, evidence: th.Tensor, is_new: th.Tensor) -> None:
         """Decides whether to act on own terms.
 
-        :param gains: (batch,), by how much they lower the loss
+        :param evidence: (3, batch): by how much they lower the loss, what they add to Q, and Q - V
         :param is_new: (batch,), true for the samples that count. On others, having fitted noise would be a gain.
         """
-        gains = th.where(is_new & gains.isfinite(), gains, 0)
+        evidence = th.where(is_new & evidence.isfinite().all(dim=0), evidence, 0)
         decay = (-is_new.sum() / _REMEMBERED).exp()
-        self.running_gain.mul_(th.stack([decay, decay**2])).add_(th.stack([gains.sum(), gains.square().sum()]))
-        total, squares = self.running_gain
-        self.running_own.copy_(total > th.where(self.running_own > 0, _DOUBT, _PROOF) * squares.sqrt())
+        self.running_gain.mul_(th.stack([decay, *[decay**2] * 3]))
+        gain, noise, own, whole = self.running_gain.add_(th.cat([evidence[:1], evidence.square()]).sum(dim=1))
+        is_clear = gain > th.where(self.running_own > 0, _DOUBT, _PROOF) * noise.sqrt()
+        self.running_own.copy_(is_clear & (own >= self.least_share * whole))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), "choices": self.built_for, "picks": self.given}
