@@ -26,7 +26,7 @@ _HIDDEN = 64
 _LAST = 2  # so many options are counted from the end, where "pass" stays however long a list gets
 _PROOF, _DOUBT = 4.0, 2.0  # standard errors of their gain, at which own terms come into use and go out of it
 _REMEMBERED = 3_000  # that gain is over about so many steps
-_SHARE_ON_GRAPHS = 0.05  # of the advantages' variance. A node's number seldom matters, so it must matter this much.
+_SHARE_ON_GRAPHS = 0.1  # of the advantages' variance. A node's number seldom matters, so it must matter this much.
 _ILLEGAL = -1e9
 
 
