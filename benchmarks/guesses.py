@@ -29,7 +29,7 @@ def highway() -> gym.Env:
 
 
 class FollowACar(gym.Wrapper):
-    """The same road, where action ``i`` heads for the lane of car ``i``, and for its speed. Car 0 is the agent's own."""
+    """The same road, where action ``i`` heads for the lane and the speed of car ``i``. Car 0 is the agent's own."""
 
     def __init__(self) -> None:
         super().__init__(highway())

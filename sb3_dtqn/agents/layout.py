@@ -19,7 +19,7 @@ from sb3_dtqn.agents.trust import with_trusted_classes
 from sb3_dtqn.checks import check_choice, check_format
 from sb3_dtqn.config.values import from_json, to_json
 from sb3_dtqn.evaluation.published import game_name
-from sb3_dtqn.migrations.models import upgrade_agent_settings
+from sb3_dtqn.migrations.models import upgrade_agent_settings, with_older_head
 from sb3_dtqn.migrations.sprites import upgrade_sprites
 from sb3_dtqn.sb3.models import saved_attribute
 from sb3_dtqn.spaces import categories, parts_of
@@ -61,8 +61,9 @@ class Record:
     def plays(self, space: spaces.Space) -> bool:
         """Whether its columns mean the same in this action space, as far as its file tells."""
         theirs = choices_of(space)
-        if len(self.choices) == len(theirs) == 1:  # an agent that picks from a list takes any number of actions
-            return self.choices[0][0] == theirs[0][0]
+        # The network says which sizes can change. They can if they refer to a list.
+        if len(self.choices) == len(theirs) == 1 or (self.settings.get("policy_kwargs") or {}).get("picks"):
+            return all(own[0] == other[0] for own, other in zip(self.choices, theirs, strict=False))
         return self.choices in ([], theirs)
 
     def trusted_settings(self, path: str | Path, packages: Collection[str]) -> dict[str, Any]:
@@ -141,6 +142,8 @@ def read(path: str | Path) -> tuple[Record, Tensors]:
     settings = upgrade_agent_settings(record.settings, stored["format"])
     if stored["format"] < 3:
         settings = upgrade_sprites(settings, record.env)
+        if record.algo == "dtqn" and str(settings["policy"]).startswith("sb3_dtqn."):
+            settings["policy_kwargs"] = with_older_head(settings.get("policy_kwargs"))  # its actions aren't known
     return replace(record, settings=settings), tensors
 
 

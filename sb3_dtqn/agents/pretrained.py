@@ -28,7 +28,6 @@ from sb3_dtqn.config.spec import RunSpec
 from sb3_dtqn.evaluation.published import game_name
 from sb3_dtqn.learning.dtqn import DTQN
 from sb3_dtqn.migrations.models import own_value_range, recipe_for_pixels, rename_weights
-from sb3_dtqn.nets.picking import PickingNetwork
 from sb3_dtqn.nets.q_network import HEAD_ARGUMENTS
 from sb3_dtqn.sb3.models import saved_attributes
 
@@ -138,6 +137,8 @@ def start_from_agent(spec: RunSpec, algorithm: Any, arguments: dict[str, Any], a
     network = replace(record, settings=network).trusted_settings(spec.trained_agent, spec.gym_packages)
     optimizer = {key: value for key, value in (arguments.get("policy_kwargs") or {}).items() if key in OPTIMIZER}
     policy, own = get_class_by_name(network["policy"]), network.get("policy_kwargs") or {}
+    if own.get("choices") and not own.get("picks"):  # other actions get a new head
+        own = {key: value for key, value in own.items() if key != "choices"}
     if "value_range" in arguments:
         arguments["value_range"] = own_value_range(arguments["value_range"], record.settings.get("value_range"))
     try:
@@ -181,7 +182,7 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, tensors: Tensors) -
             f"its weights don't fit the network here, at {(unfit or sorted(body(weights) - body(fresh)))[0]}"
         )
 
-    if n_actions != record.n_actions and not isinstance(model.q_net, PickingNetwork):
+    if n_actions != record.n_actions and not model.policy_kwargs.get("picks"):
         reason = f"it had {record.n_actions} actions and there are now {n_actions}"
     elif not record.plays(model.action_space):
         reason = "its actions were made of other choices"

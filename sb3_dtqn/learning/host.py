@@ -36,9 +36,9 @@ def without_padding(policy: DQNPolicy, observations: Any, step: int = 1) -> Any:
     return {**observations, **{key: each.cut_padding(observations[key], step) for key, each in tokenizers.items()}}
 
 
-def takes_cut_lists(policy: DQNPolicy) -> bool:
+def takes_cut_lists(policy: Any) -> bool:
     """Whether every list of the observations is read by a tokenizer that needs no padding."""
-    tokenizers = _tokenizers(policy.q_net.features_extractor)
+    tokenizers = _tokenizers(policy.q_net.features_extractor) if hasattr(policy, "q_net") else {}
     lists = [key or None for key, part in parts_of(policy.observation_space).items() if isinstance(part, ListSpace)]
     return all(key in tokenizers and tokenizers[key].varies for key in lists)
 

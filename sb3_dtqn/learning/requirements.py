@@ -171,7 +171,7 @@ def fitted_to_lists(path: Any, env: VecEnv) -> tuple[VecEnv, dict[str, Any]]:
         if reads_alike(env.observation_space, saved["observation_space"])
         else {}
     )
-    if (picks := saved["policy_kwargs"].get("picks")) and not saved.get("habit_noise"):
-        if any(isinstance(parts[key], ListSpace) for key in referred_keys(picks, parts)):
-            taken["action_space"] = env.action_space
+    referred = referred_keys(saved["policy_kwargs"].get("picks"), parts)
+    if any(isinstance(parts[key], ListSpace) for key in referred) and not saved.get("habit_noise"):
+        taken["action_space"] = env.action_space
     return env, taken

@@ -4,12 +4,20 @@ from collections.abc import Collection, Mapping
 from pkgutil import resolve_name
 from typing import Any
 
+from gymnasium.spaces import Discrete
+
 SQUASHED = "squashed"  # the ``value_range`` of a network that was trained under format 1's "auto"
 UNPADDED = "unpadded"  # follows the two ends of a ``value_range`` whose bins stop there, as they did before format 3
 
 
 def is_unpadded(value_range: Any) -> bool:
     return isinstance(value_range, list | tuple) and len(value_range) == 3 and value_range[2] == UNPADDED
+
+
+def with_older_head(policy_kwargs: Mapping[str, Any] | None, action_space: Any = None) -> dict[str, Any]:
+    """Before format 3, picks and several choices had a head for each option, and no ``ChoiceNetwork``."""
+    given = dict(policy_kwargs or {})
+    return {**given, "choices": False} if given.get("picks") or not isinstance(action_space, Discrete) else given
 
 
 def upgrade_agent_settings(settings: dict[str, Any], version: int) -> dict[str, Any]:
@@ -51,6 +59,8 @@ def upgrade_model(model: dict[str, Any]) -> None:
 
 
 def _upgrade_from_format_2(model: dict[str, Any]) -> None:
+    if resolve_name("sb3_dtqn.nets.policies:QPolicy") in model["policy_class"].__mro__:
+        model["policy_kwargs"] = with_older_head(model["policy_kwargs"], model["action_space"])
     if "reward_sizes" in model:  # nobody has watched its episodes, so no offset may be taken from its rewards
         model["reward_sizes"]["lengths_differ"] = True
     model["waited_steps"] = min(round(model.pop("waited", 0) * model["_total_timesteps"]), model["num_timesteps"])

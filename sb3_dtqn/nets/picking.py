@@ -55,18 +55,20 @@ class PickingNetwork(QHeadNetwork):
         obs = obs if self.starts is None else from_zero(obs, self.starts)
         parts = extractor.tokenize(preprocess_obs(obs, self.observation_space, self.normalize_images))
         tokens, present = extractor.encode(parts)
-        context = self.q_net(extractor.read(parts, tokens, present))[
-            :, None
-        ]  # (batch, 1, hidden + the value's outputs)
+        features = extractor.read(parts, tokens, present)
+        context = self.q_net(features)[:, None]  # (batch, 1, hidden + the value's outputs)
 
-        start = sum(part.values.shape[1] for part in parts[: self.part])
-        picked = slice(start, start + min(parts[self.part].values.shape[1], self.n_picks))
-        seen = th.ones_like(tokens[:, picked, :1]) if present is None else present[:, picked, None].to(tokens.dtype)
+        lengths = [part.values.shape[1] for part in parts]
+        present = th.ones_like(tokens[..., 0], dtype=th.bool) if present is None else present
+        tokens, present = (each.split(lengths, dim=1)[self.part][:, : self.n_picks] for each in (tokens, present))
         own = self.own[self.own_rows]  # (actions, hidden)
+        seen, hidden = (
+            F.pad(each, (0, 0, self.first, len(own)))[:, : len(own)]
+            for each in (present[..., None].to(tokens.dtype), self.from_token(tokens))
+        )
         # Only differences among the tokens present count, or actions that training never reached would stand apart.
-        common = seen.mT @ own[self.first :][: seen.shape[1]] / seen.sum(dim=1, keepdim=True).clamp(min=1)
-        hidden = (self.from_token(tokens[:, picked]) - common) * seen
-        hidden = F.pad(hidden, (0, 0, self.first, len(own) - self.first - seen.shape[1])) + own + context[..., :_HIDDEN]
+        common = seen.mT @ own / seen.sum(dim=1, keepdim=True).clamp(min=1)
+        hidden = (hidden - common) * seen + own + context[..., :_HIDDEN]
         outputs = self.out(hidden.relu()).float()
         return outputs + context[..., _HIDDEN:] if self.dueling else outputs
 

@@ -31,7 +31,7 @@ def row_embedding(chosen: np.ndarray, width: int) -> Standardised:
 
 
 class LearnedPlaces(nn.Module):
-    """Each of the first columns starts as an axis. It learns to mix them, since two lists may order theirs otherwise."""
+    """Each of the first columns starts as an axis. It learns to mix them, as two lists may differ in their order."""
 
     def __init__(self, columns: int, axes: int) -> None:
         super().__init__()

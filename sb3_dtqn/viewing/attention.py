@@ -10,6 +10,7 @@ from torch import nn
 
 from sb3_dtqn.envs.atari import PAPER_HEIGHT, SIDE
 from sb3_dtqn.nets.block import SelfAttention
+from sb3_dtqn.nets.pairs import PairAttention
 from sb3_dtqn.nets.pixels import PatchTokenizer, ProjectionTokenizer
 from sb3_dtqn.nets.readouts import AttentionPool, ByPart, SetPool
 from sb3_dtqn.nets.relative import RelativeAttention
@@ -48,9 +49,11 @@ class AttentionMap:
         self.layouts[key] = tokenizer.layout if len(tokenizer.layout) > 1 else tokens.values.shape[1:2]
         self.flow: th.Tensor | None = None  # (token, source): how much of each source attention has brought to a token
 
-    def _attend(self, attention: SelfAttention | RelativeAttention, inputs: tuple[Any, ...]) -> None:
+    def _attend(self, attention: SelfAttention | RelativeAttention | PairAttention, inputs: tuple[Any, ...]) -> None:
         if isinstance(attention, RelativeAttention):
             weights = attention.attend(*inputs)[0][0].mean(dim=1)
+        elif isinstance(attention, PairAttention):
+            weights = attention.attend(*inputs)[0][0].unflatten(1, (-1, attention.heads)).mean(dim=2).T
         else:
             tokens, bias = inputs
             query, key, _ = attention.project(tokens[:1])

@@ -28,19 +28,26 @@ from sb3_dtqn.checks import check_choice
 from sb3_dtqn.config.entry import apply_flags
 from sb3_dtqn.config.values import to_json
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.learning.host import takes_cut_lists
+from sb3_dtqn.nets.choices import ChoiceNetwork
 from sb3_dtqn.runs.folder import RunFolder
-from sb3_dtqn.spaces import ListSpace
+from sb3_dtqn.spaces import GraphSpace, ListSpace
 
 OPSET = 20
+_MASKS = "legal_actions"
 
 
 class _QValues(nn.Module):
     def __init__(self, model: Any, keys: list[str] | None) -> None:
         super().__init__()
         self.network, self.keys, self.has_quantiles = q_network(model), keys, hasattr(model, "quantile_net")
+        # A later choice's values depend on which earlier options are legal.
+        is_in_turn = isinstance(self.network, ChoiceNetwork) and len(self.network.choices) > 1
+        self.takes_masks = is_in_turn and bool(model.action_masking)
 
     def forward(self, inputs: list[th.Tensor]) -> th.Tensor:
-        values = self.network(dict(zip(self.keys, inputs, strict=True)) if self.keys else inputs[0])
+        observations = dict(zip(self.keys, inputs, strict=False)) if self.keys else inputs[0]
+        values = self.network(observations, inputs[-1]) if self.takes_masks else self.network(observations)
         return values.mean(dim=1) if self.has_quantiles else values
 
 
@@ -48,7 +55,9 @@ def export_onnx(model: Any, path: str | Path, preprocessing: Mapping[str, Any] |
     """Writes the Q-network of a ``DTQN``, DQN or QR-DQN as ONNX.
 
     The input is ``observations``, or one for each key of a Dict. The output is ``q_values``, with the options of each
-    choice in turn. The file's metadata has the sizes of the ``choices``, and the ``first_actions`` that they start at.
+    choice in turn. An agent that makes several choices under masks also takes those, as ``legal_actions``. A list may
+    have any number of rows from one on. The file's metadata has the sizes of the ``choices``, and the
+    ``first_actions`` that they start at.
 
     :param preprocessing: the settings that make the observations, for the metadata. By default they are the config's.
     """
@@ -63,22 +72,27 @@ def export_onnx(model: Any, path: str | Path, preprocessing: Mapping[str, Any] |
     space, choices = model.observation_space, Choices(model.action_space)
     starts = choices.starts.tolist()
     inputs: dict[str, Any] = dict(space) if isinstance(space, spaces.Dict) else {"observations": space}
+    network = _QValues(model, list(inputs) if isinstance(space, spaces.Dict) else None).eval()
+    inputs = {f"{name}_input" if name in ("q_values", _MASKS) else name: part for name, part in inputs.items()}
+    if network.takes_masks:
+        inputs[_MASKS] = spaces.Box(0, 1, (choices.n_columns,), np.bool_)  # type: ignore[arg-type]
+    is_free = {name: isinstance(part, ListSpace) and takes_cut_lists(model.policy) for name, part in inputs.items()}
     # A batch of two, since the exporter takes a size of one for a constant.
     examples = [th.from_numpy(np.zeros((2, *part.shape), part.dtype)).to(model.device) for part in inputs.values()]
     batch = th.export.Dim("batch")
+    sizes = [{0: batch, 1: th.export.Dim.DYNAMIC} if is_free[name] else {0: batch} for name in inputs]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the torchvision operators that it lacks
     with warnings.catch_warnings(), th.no_grad():
         warnings.simplefilter("ignore")  # about the exporter's own insides
         program = th.onnx.export(
-            _QValues(model, list(inputs) if isinstance(space, spaces.Dict) else None).eval(),
+            network,
             (examples,),
             opset_version=OPSET,
-            dynamic_shapes=([{0: batch}] * len(examples),),
+            dynamic_shapes=(sizes,),
             dynamo=True,
             verbose=False,
         )
     assert program is not None
-    inputs = {f"{name}_input" if name == "q_values" else name: part for name, part in inputs.items()}
     _tidy(program.model, list(inputs))
     metadata = {
         "choices": choices.sizes.tolist(),
@@ -92,12 +106,15 @@ def export_onnx(model: Any, path: str | Path, preprocessing: Mapping[str, Any] |
     import_module("onnx.checker").check_model(content, full_check=True)
     with atomic_write(path) as file:
         file.write(content)
-    described = (f"{name} {part.dtype} {('batch', *part.shape)}".replace("'", "") for name, part in inputs.items())
+    shapes = {name: ("rows", part.shape[1]) if is_free[name] else part.shape for name, part in inputs.items()}
+    described = (f"{name} {part.dtype} {('batch', *shapes[name])}".replace("'", "") for name, part in inputs.items())
     print(f"Saved {path}. It takes {', '.join(described)}, and gives q_values (batch, {choices.n_columns})")
     if getattr(model, "action_masking", False):
         print("It gives a value for illegal actions too, so mask those before you take the argmax")
-    if any(isinstance(part, ListSpace) for part in inputs.values()):
-        print("A list is a table with a row for each item, which ends in a 1, and then rows of zeros")
+    if any(type(part) is ListSpace for part in inputs.values()):
+        print("A list is a table with a row for each item, which ends in a 1. Rows of zeros may follow")
+    if any(isinstance(part, GraphSpace) for part in inputs.values()):
+        print("A graph is a table with a row for each node and then for each edge, as docs/sharing.md describes")
     if len(choices) > 1:
         print(f"The columns are the options of each choice in turn: take an argmax within runs of {choices.sizes}")
         if any(starts):

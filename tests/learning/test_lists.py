@@ -15,7 +15,7 @@ from examples.knapsack import Knapsack
 from sb3_dtqn import DTQN, AutoPolicy, HistoryWrapper, PadLists, load_agent, make_agent, usable_observations
 from sb3_dtqn.actions import Choices
 from sb3_dtqn.agents.save import save_agent
-from sb3_dtqn.nets.picking import PickingNetwork
+from sb3_dtqn.nets.choices import ChoiceNetwork
 from sb3_dtqn.viewing.attention import AttentionMap
 from tests.helpers import Toy, cli, images, small, update
 
@@ -103,7 +103,8 @@ def test_a_cells_value_comes_from_its_own_token():
     model.q_net.q_net[-1].weight.data.zero_()  # which leaves out the read-out
     board = np.zeros((6, 7, 1), np.float32)
     before, board[2, 5] = values(model, board), 1
-    changed = np.flatnonzero(values(model, board) != before)
+    moved = values(model, board) - before
+    changed = np.flatnonzero(np.abs(moved - moved[0, -1]) > 1e-6)  # their mean is V, so all move a little
     assert changed.tolist() == [7 * row + column for row in (1, 2, 3) for column in (4, 5, 6)]
 
 
@@ -117,13 +118,13 @@ def test_a_cells_value_comes_from_its_own_token():
         (spaces.Dict(jobs=LISTS["tuples"], clock=ITEM), 30, "a row of 'jobs'."),
         (spaces.Box(-9, 9, (8, 2)), 4, None),
         (spaces.Box(-1, 1, (6, 7), int), 7, None),
-        (LISTS["nested"], 5, None),
+        (LISTS["nested"], 5, "a row of 'others/0' or row of 'others/1'."),
     ],
 )
 def test_it_says_when_it_guesses_that_actions_pick_and_can_be_refused(space, n_actions, guess, capsys):
-    assert isinstance(agent(space, n_actions).q_net, PickingNetwork) == bool(guess)
-    assert (f"each action picks {guess}" in capsys.readouterr().out) == bool(guess)
-    assert not isinstance(agent(space, n_actions, picks=False).q_net, PickingNetwork)
+    assert isinstance(agent(space, n_actions).q_net, ChoiceNetwork) == bool(guess)
+    assert (f"whether an action picks {guess}" in capsys.readouterr().out) == bool(guess)
+    assert not isinstance(agent(space, n_actions, picks=False).q_net, ChoiceNetwork)
 
 
 @pytest.mark.parametrize(
@@ -214,9 +215,8 @@ def test_the_command_trains_resumes_scores_and_exports_it(make, monkeypatch, cap
         cli("export", run, "-o", name)
     model, shared = DTQN.load(f"{run}/Mine-v0.zip"), load_agent("agent.safetensors")
     seen = shared.get_env().reset()
-    (exported,) = onnxruntime.InferenceSession("agent.onnx").run(
-        None, seen if isinstance(seen, dict) else {"observations": seen}
-    )
+    inputs = seen if isinstance(seen, dict) else {"observations": seen, "legal_actions": np.ones((1, 10), bool)}
+    (exported,) = onnxruntime.InferenceSession("agent.onnx").run(None, inputs)
     for other in (values(shared, seen), exported):
         np.testing.assert_allclose(other, values(model, seen), atol=1e-4)
 
