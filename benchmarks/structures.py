@@ -117,7 +117,7 @@ class OneUnit(Units):
 
     def __init__(self) -> None:
         super().__init__(1)
-        self.action_space = spaces.Discrete(len(MOVES))  # type: ignore[assignment]
+        self.action_space = spaces.Discrete(len(MOVES))
 
     def observe(self) -> Any:
         return (self.coins - self.units).astype(np.float32)
@@ -309,7 +309,7 @@ class DominatingSet(gym.Env):
         }
 
     def action_masks(self) -> np.ndarray:
-        return (self.reach & ~self.covered).any(axis=1)
+        return self.reach @ ~self.covered
 
     def step(self, action: int) -> Step:
         self.covered |= self.reach[action]

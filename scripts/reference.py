@@ -7,9 +7,10 @@ import sb3_dtqn
 from sb3_dtqn.config.entry import ZooSettings
 from sb3_dtqn.learning.settings import DTQNSettings
 from sb3_dtqn.nets.extractors import DCQNSettings
+from sb3_dtqn.nets.graphs import MatrixTokenizer
 from sb3_dtqn.nets.grids import GridTokenizer
 from sb3_dtqn.nets.history import HistoryExtractor
-from sb3_dtqn.nets.picking import Picks
+from sb3_dtqn.nets.picks import Picks
 from sb3_dtqn.nets.pixels import PatchTokenizer, ProjectionTokenizer
 from sb3_dtqn.nets.rows import RowTokenizer
 from sb3_dtqn.nets.sprites import SpriteLayers
@@ -32,13 +33,14 @@ SECTIONS: list[tuple[str, str, list[type[Settings]]]] = [
     ("A config's entry", "Beside `policy` and the algorithm's arguments, an entry takes these.", [ZooSettings]),
     (
         "Layers",
-        "These and the next four tables' settings go in `features_extractor_kwargs`. `features_dim` replaces the "
+        "These and the next five tables' settings go in `features_extractor_kwargs`. `features_dim` replaces the "
         "last default width of `dense`. Networks without attention take only the first three.",
         [SpriteLayers],
     ),
     ("Images", "", [PatchTokenizer.Options, ProjectionTokenizer.Options, DCQNSettings]),
     ("Grids", "", [GridTokenizer.Options]),
     ("Tables and lists", "They take the first two settings of grids too.", [RowTokenizer.Options]),
+    ("Matrices", 'The kind `"matrix"` reads a square table as the links of a graph.', [MatrixTokenizer.Options]),
     ("Vectors", "", [VectorSettings]),
     ("Picks", "These go in `policy_kwargs=dict(picks=dict(...))`.", [Picks]),
 ]

@@ -56,7 +56,7 @@ def save_checkpoint(model: BaseAlgorithm, folder: CheckpointFolder, keep: int, r
     }
     if isinstance(buffer, SequentialReplayBuffer):
         store, state["buffer_settings"], state["priorities"] = buffer.store, buffer.settings(), buffer.priorities
-        state["gaps"] = buffer.gaps[: buffer.size()]
+        state["gaps"], state["is_new"] = buffer.gaps[: buffer.size()], buffer.is_new[: buffer.size()]
     else:
         store, state["buffer"] = None, buffer
 
@@ -163,6 +163,7 @@ def _restore_buffer(
                 buffer.restore(chunk)
         store, buffer.priorities = buffer.store, state["priorities"]
         buffer.gaps[: buffer.size()] = state.get("gaps", np.inf)  # without them, they are measured again
+        buffer.is_new[: buffer.size()] = state.get("is_new", False)
     if buffer.n_envs != model.n_envs:
         raise ValueError(
             f"This checkpoint's replay buffer is laid out for {buffer.n_envs} environments, not {model.n_envs}"

@@ -133,16 +133,10 @@ class Learner:
     def train(self, model: DQN, sample: Sample, gradient_steps: int, learning_rate: float | None = None) -> None:
         """What ``DQN.train`` does: so many updates, with their results in the model's log and replay buffer."""
         begin_updates(model, learning_rate)
-        shift = self.settings.random_shift if self.takes_images else None
         for _ in range(gradient_steps):
             trajectories, returns = sample()
             trajectories = cut_padding(self.policy, trajectories, _COMPILED_ROWS if self.settings.compile else 1)
-            parts = pieces(self.policy, len(returns.rewards), trajectories.observations, trajectories.next_observations)
-            whole = [(trajectories, returns)]
-            cut = (
-                whole if len(parts) == 1 else [(rows_of(trajectories, rows), rows_of(returns, rows)) for rows in parts]
-            )
-            batches = [make_batch(*each, self.choices, self.device, shift, self.windows) for each in cut]
+            batches = self._batches(trajectories, returns)
             with codes_checked(self.policy, trajectories):
                 loss, grad_norm = self.update(*batches)
                 td_errors, metrics = self.metrics.measure(self.policy.q_net, batches, loss, self.objective.bounds)
@@ -157,6 +151,15 @@ class Learner:
         if self.losses:
             model.logger.record("train/loss", fmean(self.losses))
             self.losses.clear()
+
+    def _batches(self, trajectories: Trajectories, returns: Returns) -> list[Batch]:
+        """One batch on the device, in as many pieces as its lists need."""
+        shift = self.settings.random_shift if self.takes_images else None
+        parts = pieces(self.policy, len(returns.rewards), trajectories.observations, trajectories.next_observations)
+        cut = [(trajectories, returns)]
+        if len(parts) > 1:
+            cut = [(rows_of(trajectories, rows), rows_of(returns, rows)) for rows in parts]
+        return [make_batch(drawn, sums, self.choices, self.device, shift, self.windows) for drawn, sums in cut]
 
     def update(self, *batches: Batch) -> tuple[Loss, th.Tensor]:
         """One gradient step, in which nothing waits for a GPU. It returns the loss, and the gradient's norm.

@@ -83,7 +83,8 @@ class ChoiceNetwork(QHeadNetwork):
         super().__init__(*args, **kwargs)
         self.built_for, self.given, self.plain = list(choices), picks, plain
         self.choices = Choices(self.action_space)
-        self.wiring = wiring = wire(picks, self.features_extractor, self.choices)
+        extractor: Any = self.features_extractor
+        self.wiring = wiring = wire(picks, extractor, self.choices)
         self._check_sizes()
         self.runs, self.steps = self._runs(together=True), self._runs(together=False)
 
@@ -91,7 +92,7 @@ class ChoiceNetwork(QHeadNetwork):
         self.q_net[-1] = nn.Linear(n_features, _HIDDEN + self.head.n_outputs)
         for parameter in self.q_net[-1].parameters():
             parameter.data[_HIDDEN:] *= 0.01
-        width = self.features_extractor.config.width if wiring.picked or wiring.acting else 0
+        width = extractor.config.width if wiring.picked or wiring.acting else 0
         self.from_option = nn.ModuleDict({str(part): nn.Linear(width, _HIDDEN) for part in wiring.picked})
         self.from_item = nn.ModuleDict({str(part): nn.Linear(width, _HIDDEN, bias=False) for part in wiring.acting})
         # Row 0 of these two is common to all choices.
@@ -110,7 +111,7 @@ class ChoiceNetwork(QHeadNetwork):
         self.register_buffer("choice_rows", numbers * (numbers <= len(choices)), persistent=False)
         self.guesses = not all(wiring.sure) and bool(wiring.picked or wiring.acting)
         self.register_buffer("running_gain", th.zeros(4))
-        referred = [self.features_extractor.tokenizers[part] for part in (*wiring.picked, *wiring.acting)]
+        referred = [extractor.tokenizers[part] for part in (*wiring.picked, *wiring.acting)]
         self.least_share = _SHARE_ON_GRAPHS * all(isinstance(each, GraphTokenizer) for each in referred)
         self.register_buffer("running_own", th.full((1,), float(plain)))
 

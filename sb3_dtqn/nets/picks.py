@@ -35,11 +35,11 @@ class Picks(Settings, title="picks"):
 
 
 class Pick(NamedTuple):
-    """Options ``first`` to ``first + count`` of a choice stand for the first tokens of a part of the observation."""
+    """Options ``first`` to ``first + n_tokens`` of a choice stand for the first tokens of a part of the observation."""
 
     part: int
     first: int
-    count: int
+    n_tokens: int
 
 
 class Wiring(NamedTuple):

@@ -75,7 +75,7 @@ def export_onnx(model: Any, path: str | Path, preprocessing: Mapping[str, Any] |
     network = _QValues(model, list(inputs) if isinstance(space, spaces.Dict) else None).eval()
     inputs = {f"{name}_input" if name in ("q_values", _MASKS) else name: part for name, part in inputs.items()}
     if network.takes_masks:
-        inputs[_MASKS] = spaces.Box(0, 1, (choices.n_columns,), np.bool_)  # type: ignore[arg-type]
+        inputs[_MASKS] = spaces.Box(0, 1, (choices.n_columns,), np.bool_)
     is_free = {name: isinstance(part, ListSpace) and takes_cut_lists(model.policy) for name, part in inputs.items()}
     # A batch of two, since the exporter takes a size of one for a constant.
     examples = [th.from_numpy(np.zeros((2, *part.shape), part.dtype)).to(model.device) for part in inputs.values()]
