@@ -9,6 +9,7 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.nets.grids import GridTokenizer
+from sb3_dtqn.nets.rows import RowTokenizer
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.nets.structured import DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, TokenDTQNExtractor
 from sb3_dtqn.nets.tokens import Tokenizer
@@ -47,7 +48,7 @@ def pieces(policy: DQNPolicy, batch_size: int, *observations: Any) -> list[slice
     """How to cut a batch so that attention over long lists fits in memory. Most batches stay whole."""
     tokenizers = _tokenizers(policy.q_net.features_extractor)
     n_tokens = 1
-    if any(each.varies or each.learns_places for each in tokenizers.values()):
+    if any(isinstance(each, RowTokenizer) or each.n_links for each in tokenizers.values()):
         for batch in observations:
             counts = (each.count_tokens(batch if key is None else batch[key]) for key, each in tokenizers.items())
             n_tokens = max(n_tokens, sum(counts))

@@ -26,6 +26,7 @@ from sb3_dtqn.learning.progress import Progress
 from sb3_dtqn.learning.requirements import (
     buffer_arguments,
     check_actions,
+    check_batch_size,
     check_observations,
     fitted_to_lists,
     has_own_buffer,
@@ -162,6 +163,7 @@ class Model(DQN, AnyDiscreteActions):
             self.policy_kwargs = self.policy_class.choose(self.observation_space, self.policy_kwargs, actions)
         self.policy_kwargs = with_choices(settings, self.policy_class, self.action_space)
         self.replay_buffer_kwargs = buffer_arguments(settings, windows)
+        check_batch_size(settings, self.observation_space, self.action_space)
         check_observations(settings, self.observation_space, self.env, windows)
         self.policy_kwargs = policy_arguments(settings, self.policy_class, self.env)
         with owning_buffers(self), warnings.catch_warnings():

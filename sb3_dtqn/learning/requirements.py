@@ -8,7 +8,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_dtqn.actions import Choices
-from sb3_dtqn.checks import check_choice, check_memory
+from sb3_dtqn.checks import check_choice, check_limit, check_memory
 from sb3_dtqn.envs.joystick import switches
 from sb3_dtqn.envs.usable import check_not_normalised
 from sb3_dtqn.learning.objectives import SWITCHABLE, Objective, make_objective
@@ -21,6 +21,7 @@ from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.sb3.rollouts import is_reshaped
 from sb3_dtqn.spaces import MAX_CHANNELS, ListSpace, OneOfSpace, is_shiftable, is_sprites, parts_of, reads_alike
 
+_LARGEST_BATCH, _MOST_OUTPUTS = 100_000, 250_000_000
 _BATCH_SIZE = 128
 _BATCH_SIZE_FOR_LISTS = 32  # each item costs about as much as a whole vector, and new steps teach more than old ones
 
@@ -127,8 +128,6 @@ def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv 
             f"{settings.replay_buffer_class.__name__} can't normalise observations that are stacked outside "
             "VecNormalize: make that the outermost wrapper, or use SequentialReplayBuffer"
         )
-    batch_size = _BATCH_SIZE if settings.batch_size == "auto" else settings.batch_size
-    check_memory(f"batch_size={batch_size}", 4 * batch_size * _least_numbers(space))
     if settings.random_shift and not is_shiftable(space):
         given = "HistoryPolicy's windows" if windows else "sprites" if is_sprites(space) else space
         raise ValueError(
@@ -139,6 +138,21 @@ def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv 
         check_window(space)
         if normalize is not None and normalize.norm_obs:
             raise ValueError("HistoryPolicy scales its own inputs: give VecNormalize norm_obs=False")
+
+
+def check_batch_size(settings: DTQNSettings, observations: spaces.Space, actions: spaces.Space) -> None:
+    """Before the network is built, since one for a hundred thousand actions takes gigabytes."""
+    size = _BATCH_SIZE if settings.batch_size == "auto" else settings.batch_size
+    check_memory(f"batch_size={size}", 4 * size * _least_numbers(observations))
+    check_limit("batch_size", size, _LARGEST_BATCH, 20_000 * size)
+    n_options, head = Choices(actions).n_columns, make_objective(settings.loss, settings.value_range, settings.n_bins)
+    n_outputs = size * n_options * (1 if settings.policy_kwargs.get("choices") else head.n_outputs)
+    if n_outputs > _MOST_OUTPUTS:
+        raise ValueError(
+            f"With {n_options:,} actions and batch_size={size}, an update would compute {n_outputs:,} outputs, and the "
+            f"limit is {_MOST_OUTPUTS:,}. Split the action into several choices, as a MultiDiscrete, or lower "
+            "batch_size or n_bins"
+        )
 
 
 def _least_numbers(space: spaces.Space) -> int:

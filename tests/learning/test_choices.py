@@ -288,3 +288,12 @@ def test_a_batch_of_long_lists_is_learned_from_in_pieces_with_the_same_result(pi
         gradients.append(th.cat([each.grad.ravel() for each in model.q_net.parameters() if each.grad is not None]))
     assert passes == [8, 1]
     th.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("n_actions", "settings", "message"),
+    [(100_000, {}, "100,000 actions.*several choices"), (2, dict(batch_size=500_000), "batch_size.*100,000")],
+)
+def test_an_update_that_could_never_be_made_is_refused_at_the_start(n_actions, settings, message):
+    with pytest.raises(ValueError, match=message):
+        make_agent(lambda: toy(ITEM, spaces.Discrete(n_actions)), **settings)
