@@ -91,10 +91,17 @@ def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
 
 
 def _playable(rows: np.ndarray, choices: Choices) -> np.ndarray:
-    if not (playable := rows[:, choices.options].any(axis=-1).all(axis=-1)).all():
+    playable = rows[:, choices.options].any(axis=-1)  # (n_envs, choices)
+    if not playable.any(axis=-1).all():
         raise ValueError(
-            f"No action is legal in environment {playable.argmin()}, though its episode hasn't ended. "
+            f"No action is legal in environment {playable.any(axis=-1).argmin()}, though its episode hasn't ended. "
             "Return terminated=True in such a state, or allow an action that passes"
+        )
+    if not playable.all():
+        env, choice = np.argwhere(~playable)[0]
+        raise ValueError(
+            f"No action is legal in environment {env}, since choice {choice} has no legal option. If that choice "
+            "doesn't apply now, as for an item that isn't there, allow one of its options and ignore it in step"
         )
     return rows
 

@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
-from sb3_dtqn.actions import Choices, is_discrete
 from sb3_dtqn.checks import check_count, check_limit
 from sb3_dtqn.envs.guard import guarded
 from sb3_dtqn.envs.gymnasium_vector import GymnasiumVecEnv
@@ -36,8 +35,8 @@ _EDGES_PER_NODE, _MOST_EDGES = 16, 1_000_000
 class PadLists(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """What ``usable_observations`` wraps an environment in. Use it yourself for long lists and large graphs.
 
-    :param max_length: the most items that a list, or nodes that a graph, may have. By default it is 256, or as many
-        as the actions could refer to if that is more.
+    :param max_length: the most items that a list, or nodes that a graph, may have. By default it is 256, or the
+        number of actions of a ``Discrete`` space if that is larger.
     :param max_edges: the most edges that a graph may have. By default it is 16 times ``max_length``.
     """
 
@@ -45,8 +44,7 @@ class PadLists(gym.Wrapper, gym.utils.RecordConstructorArgs):
         gym.utils.RecordConstructorArgs.__init__(self, max_length=max_length, max_edges=max_edges)
         gym.Wrapper.__init__(self, env)
         if max_length is None:
-            sizes = Choices(env.action_space).sizes if is_discrete(env.action_space) else np.zeros(1)
-            max_length = min(max(MAX_LENGTH, int(sizes.max()), len(sizes)), MAX_TOKENS)
+            max_length = min(max(MAX_LENGTH, int(np.max(getattr(env.action_space, "n", 0)))), MAX_TOKENS)
         check_count("max_length", max_length)
         check_tokens("max_length", max_length)
         self.max_length, self.max_edges, space = max_length, max_edges, env.observation_space

@@ -28,6 +28,7 @@ from sb3_dtqn.nets.structured import (
 from sb3_dtqn.spaces import as_box, is_numeric, is_sb3_image, is_sprites, is_square_of_links, n_codes, window_length
 
 _FEW_CODES = 32  # so few are quickly learned one by one, even if they are counts
+_LARGEST_OF_FRACTIONS = 32  # rows; a larger square of floats from 0 to 1 is more likely a picture than a graph
 _GRAPHS = ("graph", "matrix")
 _OCTAVES = 4
 _MOST_WAVED = 32  # numbers in a vector; the waves of more would slow its first layer
@@ -125,15 +126,17 @@ def _stated(given: dict[str, Any], key: str | None) -> Mapping[str, Any]:
 
 
 def _as_matrix(key: Any, readings: dict[Any, Reading], stated: Mapping[str, Any], choices: Choices | None) -> Reading:
-    """A square of zeros and ones may be a graph, unless the actions pick its cells or it is as large as a picture."""
+    """A square from 0 to 1 may be a graph, unless the actions can pick its cells or it is as large as a picture."""
     space = readings[key].space
     says_how = stated.keys() - Layers.model_fields.keys() - {"size", "features_dim", "standardise"}
     if not is_square_of_links(space) or says_how or stated.get("readout") == "flatten":
         return readings[key]
     n_nodes = as_box(space).shape[0]
     sizes = [] if choices is None else [*choices.sizes.tolist(), len(choices)]
-    picks_cells, picks_nodes = (any(0 <= size - n <= EXTRA_ACTIONS for size in sizes) for n in (n_nodes**2, n_nodes))
-    if picks_cells or (n_nodes > MOST_PICTURED and not picks_nodes):
+    may_pick_cells = any(size >= n_nodes**2 for size in sizes)
+    may_pick_nodes = any(0 <= size - n_nodes <= EXTRA_ACTIONS for size in sizes)
+    largest = _LARGEST_OF_FRACTIONS if as_box(space).dtype.kind == "f" else MOST_PICTURED
+    if may_pick_cells or (n_nodes > largest and not may_pick_nodes):
         return readings[key]
     others = {other: reading.space for other, reading in readings.items() if not is_square_of_links(reading.space)}
     return read(

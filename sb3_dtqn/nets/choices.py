@@ -23,7 +23,7 @@ from sb3_dtqn.nets.picks import Pick, wire
 from sb3_dtqn.nets.q_network import QHeadNetwork
 
 _HIDDEN = 64
-_LAST = 2  # so many options are counted from the end, where "pass" stays however long a list gets
+_LAST = 4  # at least so many options are counted from the end, where "pass" stays however long a list gets
 _PROOF, _DOUBT = 4.0, 2.0  # standard errors of their gain, at which own terms come into use and go out of it
 _REMEMBERED = 3_000  # that gain is over about so many steps
 _SHARE_ON_GRAPHS = 0.1  # of the advantages' variance. A node's number seldom matters, so it must matter this much.
@@ -38,6 +38,8 @@ class State(NamedTuple):
     queries: th.Tensor  # (batch, choices, hidden)
     tokens: dict[int, th.Tensor]  # (batch, tokens, hidden), for each part that is picked from
     present: dict[int, th.Tensor]  # (batch, tokens), likewise
+    own: th.Tensor  # (columns, features + hidden + 1): the weights of the own terms
+    pointers: th.Tensor  # (choices, parts, hidden): those of the tokens' terms
 
 
 class _Run(NamedTuple):
@@ -143,9 +145,12 @@ class ChoiceNetwork(QHeadNetwork):
         rows = th.zeros(self.choices.n_columns, dtype=th.long)
         first = 1
         for step, before in zip(self.steps, self.built_for, strict=False):
-            own, last = rows[step.columns], min(_LAST, before)
-            own[: before - last] = (first + th.arange(before - last))[: len(own)]
-            own[-last:] = (first + th.arange(before - last, before))[-len(own) :]
+            own, built = rows[step.columns], first + th.arange(before)
+            leading = max((pick.first for pick in step.picks), default=0)
+            trailing = max((len(own) - pick.first - pick.n_tokens for pick in step.picks), default=0)
+            last = max(min(max(_LAST, trailing), before - leading, len(own) - leading), 0)
+            front = min(before, len(own)) - last
+            own[:front], own[len(own) - last :] = built[:front], built[before - last :]
             first += before
         return rows
 
@@ -169,7 +174,8 @@ class ChoiceNetwork(QHeadNetwork):
             items = self.from_item[str(part)](tokens[part]) * present[part][..., None]
             queries = queries + F.pad(items, (0, 0, 0, len(self.choices)))[:, : len(self.choices)]
         options = {part: self.from_option[str(part)](tokens[part]).float() for part in self.wiring.picked}
-        return State(outputs, features.float(), queries, options, present)
+        own = self._own_weights()[self.own_rows] * (self.own_rows > 0)[:, None]
+        return State(outputs, features.float(), queries, options, present, own, self._by_choice(self.pointers))
 
     def _by_choice(self, table: th.Tensor) -> th.Tensor:
         """Each choice's row. They lie around row 0, which therefore suits a choice that is new."""
@@ -193,13 +199,13 @@ class ChoiceNetwork(QHeadNetwork):
         """
         rows = run.split(self.own_rows)
         hidden, size = queries.relu(), rows.shape[1]
-        weights = self._own_weights()[rows] * (rows > 0)[..., None]
+        weights = state.own[run.columns].unflatten(0, rows.shape)
         by_features, by_hidden, biases = weights.split([state.features.shape[1], _HIDDEN, 1], dim=-1)
         own = (state.features @ by_features.flatten(0, 1).T).unflatten(-1, rows.shape) + biases[..., 0]
         own = own + th.einsum("...kh,koh->...ko", hidden, by_hidden)
 
-        advantages, has_token = own * self._has_own(state, run, with_own), self._has_token(state, run)
-        pointers = self._by_choice(self.pointers)[run.choices]
+        advantages = own * self._has_own(state, run, with_own)
+        pointers = state.pointers[run.choices]
         for part, first, count in run.picks:
             tokens, present = state.tokens[part][:, None, :count], state.present[part][:, None, :count]
             pointer = pointers[:, self.wiring.picked.index(part), None]  # (choices, 1, hidden)
@@ -209,7 +215,7 @@ class ChoiceNetwork(QHeadNetwork):
             numbers = self.own_rows[:size]
             weights = self.shared[numbers] * (numbers > 0)[:, None]
             shared = F.linear(hidden, weights[:, :-1], weights[:, -1])
-            advantages = advantages + (shared * ~has_token if all(self.wiring.sure) else shared)
+            advantages = advantages + (shared * ~self._has_token(state, run) if all(self.wiring.sure) else shared)
         return advantages
 
     def _has_token(self, state: State, run: _Run) -> th.Tensor:

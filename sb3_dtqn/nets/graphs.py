@@ -34,7 +34,7 @@ class _Nodes(Tokenizer):
 
     def tokens(self, nodes: th.Tensor, present: th.Tensor, edges: th.Tensor) -> Tokens:
         """:param edges: (batch, from, to, channels)"""
-        # The first half ignores direction, so an undirected graph may list each edge once, either way round.
+        # The first half ignores direction, and the second is zero where each edge is listed both ways.
         links = th.cat([edges + edges.transpose(1, 2), edges - edges.transpose(1, 2)], dim=-1)
         numbers = th.cat([nodes, links.sum(dim=1)], dim=-1)
         places = self.places(self.embed.standardise(numbers)[..., : nodes.shape[-1]])
@@ -65,7 +65,9 @@ class GraphTokenizer(_Nodes):
         nodes, numbers, ends, is_edge, is_row = rows.float().split(self.columns, dim=-1)
         present = (is_row > is_edge)[..., 0]
         longest = max(int(present.sum(dim=1).max()), 1) if has_free_shapes(rows) else self.n_tokens
-        nodes, present = nodes[:, :longest], present[:, :longest]
+        # A traced graph can't raise. NaN at least keeps it from giving values for only some of the nodes.
+        is_too_large = present.sum(dim=1)[:, None, None] > self.n_tokens
+        nodes, present = th.where(is_too_large, th.nan, nodes[:, :longest]), present[:, :longest]
 
         channels = is_edge  # (batch, rows, channels), and zero in the rows that are no edge
         if self.embed_edges is not None:

@@ -67,8 +67,10 @@ def wire(given: Any, extractor: Any, choices: Choices) -> Wiring:
     picks, picked = [], set()
     for entry, size, start in zip(entries, choices.sizes.tolist(), choices.starts.tolist(), strict=True):
         parts = [] if entry is None or (entry.each and entry.key is None) else _parts(entry.key, extractor, "picks")
-        found = [pick_of(entry, extractor, part, size, start) for part in parts if entry]
-        picks.append(tuple(pick for pick in found if pick))
+        found = [_pick(entry, extractor, part, size, start) for part in parts if entry]
+        # A guess names its keys for all choices at once, so it may name a table that suits only some.
+        is_guess = entry is not None and not entry.sure and len(choices) > 1
+        picks.append(tuple(pick for pick in found if not is_guess or _suits(pick, extractor, size)))
         picked.update(parts)
     each = entries[0].each if entries[0] else False
     acting = _parts(None if each is True else each, extractor, "each") if each else []
@@ -94,16 +96,20 @@ def _parts(keys: str | Sequence[str] | None, extractor: Any, name: str) -> list[
     return [extractor.keys.index(key) for key in keys]
 
 
-def pick_of(picks: Picks, extractor: Any, part: int, size: int, start: int) -> Pick | None:
-    """For a choice with so many options, which are numbered from ``start``. A guess that can't be gives None."""
+def _pick(picks: Picks, extractor: Any, part: int, size: int, start: int) -> Pick:
+    """For a choice with so many options, which are numbered from ``start``."""
     tokenizer = extractor.tokenizers[part]
     fewest = 1 if tokenizer.varies else tokenizer.n_tokens
     first = max(min(-start, size - fewest), 0) if picks.first is None else picks.first
     count = min(size - first - (picks.extra or 0), tokenizer.n_tokens)
     if picks.sure and count < fewest:
         raise ValueError(f"picks needs an action for each token of {tokenizer.cut}, and a choice of {size} has too few")
-    fits = count >= fewest and (picks.sure or tokenizer.varies or size - count <= EXTRA_ACTIONS)
-    return Pick(part, first, count) if fits else None
+    return Pick(part, first, max(count, 0))
+
+
+def _suits(pick: Pick, extractor: Any, size: int) -> bool:
+    tokenizer = extractor.tokenizers[pick.part]
+    return tokenizer.varies or (pick.n_tokens == tokenizer.n_tokens and size - pick.n_tokens <= EXTRA_ACTIONS)
 
 
 def _check_acting(extractor: Any, parts: list[int], choices: Choices) -> None:

@@ -297,3 +297,40 @@ def test_a_batch_of_long_lists_is_learned_from_in_pieces_with_the_same_result(pi
 def test_an_update_that_could_never_be_made_is_refused_at_the_start(n_actions, settings, message):
     with pytest.raises(ValueError, match=message):
         make_agent(lambda: toy(ITEM, spaces.Discrete(n_actions)), **settings)
+
+
+# What a guess or a change of size must leave alone
+
+
+@pytest.mark.parametrize("extra", [1, 3, 6])
+def test_actions_that_pick_nothing_keep_their_values_in_a_larger_problem(extra):
+    model = trained(LIST, spaces.Discrete(1 + 5 + extra), picks=dict(first=1, extra=extra))
+    model.save("model")
+    (before,) = values(model, items(3))
+    for n in (3, 9):
+        (after,) = values(DTQN.load("model", toy(LIST, spaces.Discrete(1 + n + extra))), items(3))
+        kept = [0, 1, 2, 3, *range(-extra, 0)]
+        np.testing.assert_allclose(after[kept] - after[0], before[kept] - before[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("dueling", [True, False])
+@pytest.mark.parametrize(
+    ("space", "picks", "n_tokens"),
+    [(spaces.MultiBinary((5, 5)), dict(first=3), 25), (spaces.Box(0, 9, (6, 3)), dict(sure=False), 6)],
+)
+def test_a_users_picks_holds_with_many_other_actions(space, picks, n_tokens, dueling):
+    settings = dict(dueling=dueling, policy_kwargs=dict(picks=picks))
+    network = small(DTQN, toy(space, spaces.Discrete(29)), "AutoPolicy", **settings).q_net
+    assert (network.wiring.picks[0][0].n_tokens if dueling else network.n_picks) == n_tokens
+
+
+def test_a_choice_without_a_legal_option_is_named():
+    model = small(DTQN, toy(ITEM, spaces.MultiDiscrete([2, 2])))
+    with pytest.raises(ValueError, match="choice 1 has no legal option"):
+        model.predict(np.zeros(3), action_masks=np.array([1, 1, 0, 0], bool))
+
+
+def test_more_nodes_than_there_is_room_for_give_no_values():
+    model = small(DTQN, PadLists(toy(GRAPHS["numbers"], spaces.Discrete(4)), max_length=10), "AutoPolicy")
+    table = PadLists(Toy(GRAPHS["numbers"]), max_length=11).observation_space.pad(graph(11))
+    assert model.q_net(th.from_numpy(table)[None]).isnan().all()
