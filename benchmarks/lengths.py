@@ -50,9 +50,8 @@ def main() -> None:
     for case in CASES:
         with ProcessPoolExecutor(1) as process:
             seconds, megabytes = process.submit(measure, *case).result()
-        print(
-            f"| {case[0]} | {case[1]} | {case[2]} | {'named' if case[3] else 'learned'} | {seconds:.3f} | {megabytes:.0f} |"
-        )
+        position = "named" if case[3] else "learned"
+        print("", *case[:3], position, f"{seconds:.3f}", f"{megabytes:.0f}", "", sep=" | ")
 
 
 if __name__ == "__main__":

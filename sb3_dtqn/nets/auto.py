@@ -80,7 +80,8 @@ def _with_choice(
     if stored:
         readings = {key: _distrusting(reading, _stated(given, key)) for key, reading in readings.items()}
         choices = None if actions is None else Choices(actions)
-        readings = {key: _as_matrix(key, readings, _stated(given, key), choices) for key in readings}
+        if choices is not None or not kwargs.get("picks"):  # or nothing tells whether it means cells or nodes
+            readings = {key: _as_matrix(key, readings, _stated(given, key), choices) for key in readings}
         if kwargs.get("picks") is None and choices is not None and given.get("readout") != "flatten":
             kwargs.update(guess_picks(readings, given, choices))
     referred = referred_keys(kwargs.get("picks"), readings)
