@@ -25,6 +25,7 @@ from sb3_dtqn import (
     ProjectionDTQNExtractor,
     make_atari,
 )
+from sb3_dtqn.nets.choices import ChoiceNetwork
 from sb3_dtqn.nets.picking import PickingNetwork
 from sb3_dtqn.nets.policies import SpritePolicy
 from tests import pretend_device
@@ -61,9 +62,10 @@ def on_pixels(extractor):
     return agent(toy(images(4, 36, 36)), "CnnPolicy", policy_kwargs=policy_kwargs, random_shift=2)
 
 
-def picking():
-    model = agent(toy(LIST), policy_kwargs=dict(picks=True, features_extractor_kwargs=dict(position=[0, 1])))
-    assert isinstance(model.q_net, PickingNetwork)
+def picking(dueling):
+    network = dict(picks=True, features_extractor_kwargs=dict(position=[0, 1]))
+    model = agent(toy(LIST), policy_kwargs=network, dueling=dueling)
+    assert isinstance(model.q_net, ChoiceNetwork if dueling else PickingNetwork)
     return model
 
 
@@ -78,7 +80,10 @@ AGENTS = {
     "grid": lambda: agent(toy(BOARD)),
     "rows": lambda: agent(toy(TABLE)),
     "dict": lambda: agent(toy(MIXED)),
-    "list with picks": picking,
+    "list with picks": partial(picking, True),
+    "list with a head for each pick": partial(picking, False),
+    "actions of items": lambda: agent(toy(LIST, actions=spaces.MultiDiscrete([3, 3]))),
+    "graph": lambda: agent(toy(spaces.Graph(*[spaces.Box(0, 1, (2,))] * 2), actions=spaces.Discrete(4))),
     "choices": lambda: agent(toy(actions=spaces.MultiDiscrete([2, 3], start=[0, -1]))),
     "masks": lambda: agent(toy(kind=Masked), action_masking=True, double_q=True, gap_weight=0.5),
     "habits": lambda: agent(toy(), habit_noise=0.5),

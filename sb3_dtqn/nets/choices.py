@@ -34,12 +34,13 @@ class State(NamedTuple):
     """What the network makes of a batch of observations, before any choice."""
 
     outputs: th.Tensor  # (batch, the head's outputs), of V
-    features: th.Tensor  # (batch, features)
     queries: th.Tensor  # (batch, choices, hidden)
-    tokens: dict[int, th.Tensor]  # (batch, tokens, hidden), for each part that is picked from
-    present: dict[int, th.Tensor]  # (batch, tokens), likewise
-    own: th.Tensor  # (columns, features + hidden + 1): the weights of the own terms
-    pointers: th.Tensor  # (choices, parts, hidden): those of the tokens' terms
+    tokens: dict[Pick, th.Tensor]  # (batch, tokens, hidden), and zero for padding
+    present: dict[Pick, th.Tensor]  # (batch, tokens)
+    has_token: th.Tensor  # (batch, columns)
+    own: th.Tensor  # (batch, columns): the part of the own terms that no earlier choice changes
+    own_weights: th.Tensor  # (columns, hidden): those of the other part
+    pointers: th.Tensor  # (choices, parts, hidden): the weights of the tokens' terms
 
 
 class _Run(NamedTuple):
@@ -173,9 +174,20 @@ class ChoiceNetwork(QHeadNetwork):
         for part in self.wiring.acting:
             items = self.from_item[str(part)](tokens[part]) * present[part][..., None]
             queries = queries + F.pad(items, (0, 0, 0, len(self.choices)))[:, : len(self.choices)]
-        options = {part: self.from_option[str(part)](tokens[part]).float() for part in self.wiring.picked}
-        own = self._own_weights()[self.own_rows] * (self.own_rows > 0)[:, None]
-        return State(outputs, features.float(), queries, options, present, own, self._by_choice(self.pointers))
+        options = {
+            part: self.from_option[str(part)](tokens[part]).float() * present[part][..., None]
+            for part in self.wiring.picked
+        }
+        picks = dict.fromkeys(pick for run in self.runs for pick in run.picks)
+        picked = {pick: options[pick.part][:, : pick.n_tokens] for pick in picks}
+        seen = {pick: present[pick.part][:, : pick.n_tokens] for pick in picks}
+
+        weights = self._own_weights()[self.own_rows] * (self.own_rows > 0)[:, None]
+        by_features, by_hidden, biases = weights.split([features.shape[1], _HIDDEN, 1], dim=-1)
+        with th.autocast(outputs.device.type, enabled=False):
+            own = F.linear(features.float(), by_features, biases[:, 0])
+        has_token = th.cat([_has_token(run, seen, own) for run in self.runs], dim=1)
+        return State(outputs, queries, picked, seen, has_token, own, by_hidden, self._by_choice(self.pointers))
 
     def _by_choice(self, table: th.Tensor) -> th.Tensor:
         """Each choice's row. They lie around row 0, which therefore suits a choice that is new."""
@@ -197,52 +209,38 @@ class ChoiceNetwork(QHeadNetwork):
         :param queries: (batch, choices, hidden), or that for each version
         :param with_own: (versions,), true for one that uses all own terms
         """
-        rows = run.split(self.own_rows)
-        hidden, size = queries.relu(), rows.shape[1]
-        weights = state.own[run.columns].unflatten(0, rows.shape)
-        by_features, by_hidden, biases = weights.split([state.features.shape[1], _HIDDEN, 1], dim=-1)
-        own = (state.features @ by_features.flatten(0, 1).T).unflatten(-1, rows.shape) + biases[..., 0]
-        own = own + th.einsum("...kh,koh->...ko", hidden, by_hidden)
-
+        hidden, size = queries.relu(), run.n_options
+        weights = state.own_weights[run.columns].unflatten(0, (-1, size))  # (choices, options, hidden)
+        own = run.split(state.own) + th.einsum("...kh,koh->...ko", hidden, weights)
         advantages = own * self._has_own(state, run, with_own)
-        pointers = state.pointers[run.choices]
-        for part, first, count in run.picks:
-            tokens, present = state.tokens[part][:, None, :count], state.present[part][:, None, :count]
-            pointer = pointers[:, self.wiring.picked.index(part), None]  # (choices, 1, hidden)
-            picked = ((queries[..., None, :] + tokens).relu_() * pointer).sum(dim=-1) * present
-            advantages = advantages + F.pad(picked, (first, size))[..., :size]
+        for pick in run.picks:
+            pointer = state.pointers[run.choices, self.wiring.picked.index(pick.part), None]  # (choices, 1, hidden)
+            picked = ((queries[..., None, :] + state.tokens[pick][:, None]).relu_() * pointer).sum(dim=-1)
+            advantages = advantages + F.pad(picked * state.present[pick][:, None], (pick.first, size))[..., :size]
         if self.shared is not None:
             numbers = self.own_rows[:size]
             weights = self.shared[numbers] * (numbers > 0)[:, None]
             shared = F.linear(hidden, weights[:, :-1], weights[:, -1])
-            advantages = advantages + (shared * ~self._has_token(state, run) if all(self.wiring.sure) else shared)
+            advantages = advantages + (shared * ~run.split(state.has_token) if all(self.wiring.sure) else shared)
         return advantages
 
-    def _has_token(self, state: State, run: _Run) -> th.Tensor:
-        """(batch, 1, options)"""
-        size = run.n_options
-        has_token = state.outputs.new_zeros((state.outputs.shape[0], size), dtype=th.bool)
-        for part, first, count in run.picks:
-            has_token = has_token | F.pad(state.present[part][:, :count], (first, size))[:, :size]
-        return has_token[:, None]
-
     def _has_own(self, state: State, run: _Run, with_own: th.Tensor) -> th.Tensor:
-        """(versions, batch, 1, options). An option that has no other term always has its own."""
-        has_other = self._has_token(state, run) | (self.shared is not None)
+        """(versions, batch, choices, options). An option that has no other term always has its own."""
+        has_other = run.split(state.has_token) | (self.shared is not None)
         return ~has_other | (with_own[:, None, None, None] & (not self.wiring.sure[run.choices.start]))
 
     def _traces(self, state: State, run: _Run, options: th.Tensor, with_own: th.Tensor) -> th.Tensor:
         """What later choices learn of these options (batch, choices): (versions, batch, choices, hidden)."""
         traces = state.queries[:, run.choices]
-        for part, first, count in run.picks:
-            tokens = (state.tokens[part] * state.present[part][..., None])[:, :count]
-            is_chosen = (options - first)[..., None] == th.arange(tokens.shape[1], device=options.device)
+        for pick in run.picks:
+            tokens = state.tokens[pick]
+            is_chosen = (options - pick.first)[..., None] == th.arange(tokens.shape[1], device=options.device)
             traces = traces + is_chosen.float() @ tokens
         if self.shared is not None and not (run.picks and all(self.wiring.sure)):
             traces = traces + F.embedding(self.own_rows[options], self.shared_embeddings)
         rows = self.own_rows[self.options[run.choices, 0] + options]
-        has_own = self._has_own(state, run, with_own)[:, :, 0].gather(-1, options.expand(len(with_own), -1, -1))
-        return (traces + F.embedding(rows, self.own_embeddings) * has_own[..., None]).relu() @ self.from_earlier
+        has_own = self._has_own(state, run, with_own).gather(-1, options[..., None].expand(len(with_own), -1, -1, -1))
+        return (traces + F.embedding(rows, self.own_embeddings) * has_own).relu() @ self.from_earlier
 
     def gaps(self, state: State, columns: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
         """Of all options, given the earlier ones that were taken: (versions, batch, columns).
@@ -323,3 +321,12 @@ class ChoiceNetwork(QHeadNetwork):
 
 def _legal(advantages: th.Tensor, run: _Run, masks: th.Tensor | None) -> th.Tensor:
     return advantages if masks is None else advantages.masked_fill(~run.split(masks), _ILLEGAL)
+
+
+def _has_token(run: _Run, present: dict[Pick, th.Tensor], like: th.Tensor) -> th.Tensor:
+    """(batch, the run's columns)"""
+    size = run.n_options
+    has_token = th.zeros_like(like[:, :size], dtype=th.bool)
+    for pick in run.picks:
+        has_token = has_token | F.pad(present[pick], (pick.first, size))[:, :size]
+    return has_token.repeat(1, run.choices.stop - run.choices.start)

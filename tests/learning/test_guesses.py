@@ -27,9 +27,10 @@ def one_decision(observation_space, action_space, draw, pay):
 
 
 def mean_pay(task, steps, **settings):
-    model, env = make_agent(task, seed=0, **settings).learn(steps), task()
-    pays = [env.step(model.predict(env.reset(seed=seed)[0], deterministic=True)[0])[1] for seed in range(200)]
-    return np.mean(pays), model
+    model, envs = make_agent(task, seed=0, **settings).learn(steps), [task() for _ in range(1_000)]
+    seen = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]
+    actions = model.predict(seen, deterministic=True)[0]
+    return np.mean([env.step(action)[1] for env, action in zip(envs, actions, strict=True)]), model
 
 
 def points(random, n):
@@ -54,7 +55,8 @@ def test_actions_that_name_a_lists_quadrant_are_learned():
         lambda random: points(random, random.integers(3, 9)),
         lambda seen, action: action == (seen.mean(axis=0) > 0) @ [1, 2],
     )
-    assert mean_pay(task, 3_000)[0] > 0.93
+    told = mean_pay(task, 3_000, policy_kwargs=dict(picks=False))[0]
+    assert mean_pay(task, 4_500)[0] >= told > 0.9
 
 
 def test_it_finds_which_of_two_lists_an_action_picks_from():

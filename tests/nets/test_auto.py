@@ -29,7 +29,8 @@ CHOICES = [
     (spaces.Box(0, 1, (19, 19, 3), bool), "GridDTQNExtractor for a 19x19 grid with 3 channels of numbers"),
     (spaces.MultiBinary((6, 7, 2)), "GridDTQNExtractor for a 6x7 grid with 2 channels of numbers"),
     (spaces.Box(-1, 1, (6, 7), np.int8), "GridDTQNExtractor for a 6x7 grid with 1 channel of category codes"),
-    (spaces.Box(0, 1, (10, 10)), "GridDTQNExtractor for a 10x10 grid with 1 channel of numbers"),
+    (spaces.Box(0, 1, (10, 10)), "TokenDTQNExtractor for the links among 10 nodes, or a board"),
+    (spaces.Box(-1, 1, (10, 10)), "GridDTQNExtractor for a 10x10 grid with 1 channel of numbers"),
     (images(7, 7, 3), "GridDTQNExtractor for a 7x7 grid with 3 channels of category codes"),
     (spaces.Box(-INF, INF, (5, 5)), "RowDTQNExtractor for 5 ordered rows of 5"),
     (spaces.Box(-1, 1, (20, 16)), "RowDTQNExtractor for 20 ordered rows of 16"),
@@ -69,7 +70,15 @@ def test_the_choice_holds_every_guess_and_can_be_overruled(capsys):
             "board": dict(
                 kind="grid", channel_axis=0, codes=True, patch_size=3, stride=2, neighbours=False, standardise=False
             ),
-            "cars": dict(kind="rows", ordered=False, padding=0, position=(), as_list=False, standardise=True),
+            "cars": dict(
+                kind="rows",
+                ordered=False,
+                padding=0,
+                position=(),
+                learn_position=False,
+                as_list=False,
+                standardise=True,
+            ),
         },
     }
     assert "'cars' as 5 unordered rows" in capsys.readouterr().out

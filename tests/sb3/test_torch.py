@@ -20,6 +20,7 @@ def test_torch_says_whether_the_cpu_has_bfloat16():
 def test_foreach_norm_gives_each_tensors_norm():
     weights = [th.nn.Parameter(th.zeros(1)), th.nn.Parameter(th.zeros(1))]
     loss = (3 * weights[0] + 4 * weights[1]).sum()
+    loss.backward()
     assert clipped_step(th.optim.SGD(weights, lr=1), loss, max_grad_norm=None) == 5
     assert [weight.item() for weight in weights] == [-3, -4]
 
