@@ -29,7 +29,6 @@ CHOICES = [
     (spaces.Box(0, 1, (19, 19, 3), bool), "GridDTQNExtractor for a 19x19 grid with 3 channels of numbers"),
     (spaces.MultiBinary((6, 7, 2)), "GridDTQNExtractor for a 6x7 grid with 2 channels of numbers"),
     (spaces.Box(-1, 1, (6, 7), np.int8), "GridDTQNExtractor for a 6x7 grid with 1 channel of category codes"),
-    (spaces.Box(0, 1, (10, 10)), "TokenDTQNExtractor for the links among 10 nodes, or a board"),
     (spaces.Box(-1, 1, (10, 10)), "GridDTQNExtractor for a 10x10 grid with 1 channel of numbers"),
     (images(7, 7, 3), "GridDTQNExtractor for a 7x7 grid with 3 channels of category codes"),
     (spaces.Box(-INF, INF, (5, 5)), "RowDTQNExtractor for 5 ordered rows of 5"),
@@ -85,6 +84,22 @@ def test_the_choice_holds_every_guess_and_can_be_overruled(capsys):
     assert AutoPolicy.choose(space, chosen) == chosen and not capsys.readouterr().out
     own = small(DTQN, Toy(space["cars"]), AutoPolicy, policy_kwargs=dict(features_extractor_class=VectorExtractor))
     assert type(own.q_net.features_extractor) is VectorExtractor
+
+
+@pytest.mark.parametrize(
+    ("space", "n_actions", "expected"),
+    [
+        (spaces.Box(0, 1, (10, 10)), 4, "the links among 10 nodes, or a board"),
+        (spaces.MultiBinary((100, 100)), 100, "the links among 100 nodes"),
+        (spaces.MultiBinary((5, 5)), 25, "a 5x5 grid"),
+        (spaces.Box(0, 1, (64, 64)), 4, "image"),
+    ],
+)
+def test_a_square_from_0_to_1_is_also_a_graph_unless_its_cells_are_picked_or_it_is_large(
+    space, n_actions, expected, capsys
+):
+    AutoPolicy.choose(space, None, spaces.Discrete(n_actions))
+    assert expected in capsys.readouterr().out
 
 
 def test_a_window_is_sent_to_history_policy():
