@@ -12,8 +12,8 @@ import sb3_dtqn
 from sb3_dtqn.migrations.names import RENAMED
 from tests.helpers import BREAKOUT, ROOT, python
 
-LAYERS = "migrations checks files typed spaces actions sb3 nets envs replay learning evaluation checkpoints callbacks "
-LAYERS += "config agents runs viewing report study cli"
+LAYERS = "migrations checks files typed spaces graph_space actions sb3 nets envs replay learning evaluation "
+LAYERS += "checkpoints callbacks config agents runs viewing report study cli"
 
 # Saved models, buffers and configs name these. One that moves needs a line in `migrations.names.RENAMED`.
 STORED_NAMES = {
@@ -32,6 +32,7 @@ STORED_NAMES = {
     "learning.habits": "Habits",
     "learning.objectives": "HLGauss PaddedHLGauss SquashedHLGauss WideHLGauss",
     "callbacks.games": "GameCount",
+    "graph_space": "GraphSpace",
 }
 
 

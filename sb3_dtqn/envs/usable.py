@@ -14,9 +14,9 @@ from sb3_dtqn.envs.guard import guarded
 from sb3_dtqn.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_dtqn.envs.masks import FinalMasks, with_mask_of
 from sb3_dtqn.envs.unseen import UnseenWrapper
+from sb3_dtqn.graph_space import GraphSpace
 from sb3_dtqn.spaces import (
     MAX_TOKENS,
-    GraphSpace,
     ListSpace,
     OneOfSpace,
     as_stored,

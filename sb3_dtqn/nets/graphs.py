@@ -9,12 +9,13 @@ from gymnasium import spaces
 from torch import nn
 from torch.nn import functional as F
 
+from sb3_dtqn.graph_space import GraphSpace
 from sb3_dtqn.nets.grids import GridTokenizer
 from sb3_dtqn.nets.rows import MOST_AXES, LearnedPlaces, row_embedding
 from sb3_dtqn.nets.scaling import NumberOptions, Standardised
 from sb3_dtqn.nets.tokens import Tokenizer, Tokens, check_batch, rows_in_use
 from sb3_dtqn.sb3.torch import has_free_shapes
-from sb3_dtqn.spaces import GraphSpace, ListSpace, as_box
+from sb3_dtqn.spaces import ListSpace, as_box
 
 _EDGE_CHANNELS = 4  # that an edge's own numbers are brought down to
 _PICTURE_FEATURES = 64

@@ -28,10 +28,11 @@ from sb3_dtqn.checks import check_choice
 from sb3_dtqn.config.entry import apply_flags
 from sb3_dtqn.config.values import to_json
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.graph_space import GraphSpace
 from sb3_dtqn.learning.host import takes_cut_lists
 from sb3_dtqn.nets.choices import ChoiceNetwork
 from sb3_dtqn.runs.folder import RunFolder
-from sb3_dtqn.spaces import GraphSpace, ListSpace
+from sb3_dtqn.spaces import ListSpace
 
 OPSET = 20
 _MASKS = "legal_actions"
