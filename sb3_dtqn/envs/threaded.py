@@ -24,7 +24,7 @@ from sb3_dtqn.envs.atari import (
     lost_life,
 )
 from sb3_dtqn.envs.joystick import STRIP, strips
-from sb3_dtqn.sb3.wrappers import count_chosen, take_seeds
+from sb3_dtqn.sb3.wrappers import chosen, take_seeds
 
 
 class ThreadedAtari(VecEnv):
@@ -155,7 +155,7 @@ class ThreadedAtari(VecEnv):
         return self.action_names
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return [getattr(self, attr_name)] * count_chosen(self, indices)
+        return [getattr(self, attr_name)] * len(chosen(self, indices))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         setattr(self, attr_name, value)
@@ -167,4 +167,4 @@ class ThreadedAtari(VecEnv):
         return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return [wrapper_class is Monitor] * count_chosen(self, indices)
+        return [wrapper_class is Monitor] * len(chosen(self, indices))

@@ -4,6 +4,7 @@ A blank screen would be strange to the agent, and a fall in its score might show
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from math import sqrt
 from statistics import fmean
@@ -14,7 +15,9 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.envs.joystick import STRIP
+from sb3_dtqn.evaluation.batch import joined, playing_flags
 from sb3_dtqn.evaluation.play import EPSILON, MAX_STEPS, Games, Masks, Strategy, play
+from sb3_dtqn.learning.host import rows_of
 from sb3_dtqn.spaces import frame_layout, is_picture, is_sb3_image, is_sprites
 
 CONTROL = "agent, unrelated screens"
@@ -29,14 +32,15 @@ def has_screen(space: spaces.Space) -> bool:
     return is_picture(space) or is_sb3_image(space) or is_sprites(space)
 
 
-def filmed(player: Strategy) -> tuple[Strategy, list[Any]]:
-    """The same player, and a list that fills with the first observations of its games."""
+def filmed(env: VecEnv, player: Strategy) -> tuple[Strategy, list[Any]]:
+    """The same player, and a list that fills with the first observations of its games in the first environment."""
     film: list[Any] = []
 
     def choose(observations: Any, step: int, masks: Masks) -> np.ndarray:
-        parts = observations.values() if isinstance(observations, dict) else [observations]
-        if len(film) < min(_FILM_STEPS, _FILM_BYTES / sum(part.nbytes for part in parts)):
-            film.append(observations)
+        first = rows_of(observations, slice(1))
+        parts = first.values() if isinstance(first, dict) else [first]
+        if playing_flags(env)[0] and len(film) < min(_FILM_STEPS, _FILM_BYTES / sum(part.nbytes for part in parts)):
+            film.append(deepcopy(first))
         return player.choose(observations, step, masks)
 
     return replace(player, choose=choose), film
@@ -53,14 +57,14 @@ def play_control(
 ) -> Games:
     """Each game shows the film from a random place. The player sees its own past actions, and a Dict's other keys."""
     shows_action = env.has_attr("protocol") and env.get_attr("protocol", 0)[0].show_action
-    random, start = np.random.default_rng([seed, 3]), 0
+    random, starts = np.random.default_rng([seed, 3]), np.zeros(env.num_envs, int)
 
     def splice(own: Any, recorded: Any, space: Any) -> Any:
         if isinstance(own, dict):
             return {key: splice(own[key], recorded[key], space[key]) for key in own}
         if not has_screen(space):
             return own
-        shown = recorded.copy()
+        shown = recorded
         if is_sprites(space):
             shown[:, -1] = own[:, -1]
         elif shows_action:
@@ -69,9 +73,10 @@ def play_control(
         return shown
 
     def choose(observations: Any, step: int, masks: Masks) -> np.ndarray:
-        nonlocal start
-        start = start if step else int(random.integers(len(film)))
-        return player.choose(splice(observations, film[(start + step) % len(film)], env.observation_space), step, masks)
+        if step == 0:
+            starts[:] = random.integers(len(film), size=env.num_envs)
+        recorded = joined([film[place] for place in (starts + step) % len(film)])
+        return player.choose(splice(observations, recorded, env.observation_space), step, masks)
 
     return play(env, replace(player, choose=choose), n_games, epsilon, max_steps, seed, patience=PATIENCE)
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import inf
+from math import ceil, inf
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from sb3_dtqn.checks import check_count, check_fraction
 from sb3_dtqn.envs.masks import NO_MASKS, MaskReader, has_masks
 from sb3_dtqn.envs.repeat_penalty import monitored
 from sb3_dtqn.envs.threaded import ThreadedAtari
+from sb3_dtqn.evaluation.batch import playing_flags
 from sb3_dtqn.evaluation.starts import is_atari, start_games
 from sb3_dtqn.sb3.wrappers import running_score
 
@@ -162,7 +163,10 @@ def play(
     legal_actions = mask_reader(env, player.masked)
     while len(games.scores) < n_games and np.dot(games.lengths, games.capped) < patience:
         observations = start_games(env, first_seed + int(random.integers(N_SEEDS)))
-        playing = np.arange(env.num_envs) < n_games - len(games.scores)
+        playing = playing_flags(env)
+        playing[n_games - len(games.scores) :] = False
+        if patience < inf and (not games.scores or any(games.capped)):
+            playing[ceil(patience / max_steps) :] = False  # a whole batch of endless games would take far longer
         infos: Any = None
         dones = None
         for step in range(1, max_steps + 1):

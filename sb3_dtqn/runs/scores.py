@@ -16,6 +16,7 @@ from sb3_dtqn.agents.file import AgentFile
 from sb3_dtqn.checks import check_count
 from sb3_dtqn.config.values import to_json
 from sb3_dtqn.evaluation.baselines import play_baselines
+from sb3_dtqn.evaluation.batch import GameBatch, batch_size
 from sb3_dtqn.evaluation.control import CONTROL, drops_clearly, filmed, has_screen, play_control
 from sb3_dtqn.evaluation.play import Games, action_names, as_scored, play, uses_masks
 from sb3_dtqn.evaluation.starts import RandomOpening, is_atari, with_opening
@@ -48,6 +49,7 @@ def score_run(
     :param control: score an agent that sees a screen on unrelated ones too, even if ``held_games`` is 0
     :param env_changes: arguments of the environment that replace those of training
     """
+    check_count("the number of games", n_games)
     check_count("--held-episodes", held_games, minimum=0)
     model, env = folder.load_model(model_path, device), _changed_env(folder, env_changes or {})
     if env_changes and not reads_alike(wrap_as_in_training(model, env).observation_space, model.observation_space):
@@ -57,18 +59,23 @@ def score_run(
     if env_changes and env.action_space != model.action_space:
         model = folder.load_model(model_path, device, env)
     print(f"Model: {model_path}, after {model.num_timesteps:,} steps\nNetwork: {describe(model)}", flush=True)
-    env = with_opening(env) if opening else env
+    batch = env
+    if is_atari(env):  # other environments may be costly to make, or allow only one of themselves
+        others = [_changed_env(folder, env_changes or {}) for _ in range(batch_size(n_games) - 1)]
+        batch = GameBatch([env, *others])
+    if opening:
+        env, batch = with_opening(env), with_opening(batch)
     names = action_names(env)
-    player, film = filmed(as_scored(model, env))
-    agent = play(env, player, n_games, epsilon, max_steps, seed)
+    player, film = filmed(batch, as_scored(model, env))
+    agent = play(batch, player, n_games, epsilon, max_steps, seed)
     players = {"agent": agent}
     if held_games:
         with Console(stderr=True).status("Finding and scoring the best blind players"):
             players.update(play_baselines(env, n_games, held_games, max_steps, seed, uses_masks(model)))
     if (held_games or control) and has_screen(env.observation_space):
         with Console(stderr=True).status("Playing with unrelated screens"):
-            players[CONTROL] = play_control(env, as_scored(model, env), film, n_games, epsilon, max_steps, seed)
-    env.close()
+            players[CONTROL] = play_control(batch, as_scored(model, env), film, n_games, epsilon, max_steps, seed)
+    batch.close()
 
     changes = ", ".join(f"{name}={value!r}" for name, value in (env_changes or {}).items())
     played = f"{folder.args['env']}, changed from training by {changes}" if changes else folder.args["env"]

@@ -58,9 +58,9 @@ def take_seeds(env: VecEnv) -> Sequence[int | None]:
     return seeds
 
 
-def count_chosen(env: VecEnv, indices: VecEnvIndices) -> int:
-    """How many environments an ``indices`` argument stands for."""
-    return len(list(env._get_indices(indices)))
+def chosen(env: VecEnv, indices: VecEnvIndices) -> list[int]:
+    """The environments that an ``indices`` argument stands for."""
+    return list(env._get_indices(indices))
 
 
 def copy_normalization(source: VecEnv, target: VecEnv) -> None:

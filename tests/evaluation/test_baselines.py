@@ -123,7 +123,7 @@ def test_a_cache_that_cant_be_written_is_no_error(cache, monkeypatch):
 
 def test_the_control_replays_the_agents_own_screens_in_order_and_leaves_the_other_keys():
     env, seen = make_vec_env(lambda: Toy(SPACES["dict"])), []
-    player, film = filmed(Strategy(lambda *_: np.array([0])))
+    player, film = filmed(env, Strategy(lambda *_: np.array([0])))
     play(env, player, 4)
     games = play_control(env, Strategy(lambda shown, *_: seen.append(shown) or np.array([0])), film, 4)
     assert games.scores == [5] * 4 and len(seen) == len(film) == 20

@@ -131,7 +131,7 @@ def test_auto_policy_knows_sprites():
 
 def test_under_the_control_an_agent_sees_the_films_sprites_and_its_own_actions():
     env, seen, film = make_atari(BREAKOUT, observation="sprites", max_sprites=20), [], lists(3).short().numpy()
-    play_control(env, Strategy(lambda shown, *_: seen.append(shown[0]) or np.array([2])), [film], 1, 0, 6)
+    play_control(env, Strategy(lambda shown, *_: seen.append(shown[0]) or np.array([2])), [film[:1]], 1, 0, 6)
     assert (seen[-1][:-1] == film[0, :-1]).all() and seen[-1][-1, -20:].tolist() == [0, 0, 0, 1, 0] * 4
 
 

@@ -49,7 +49,7 @@ def test_a_frame_stack_keeps_its_depth_in_stacked_obs():
 def test_seed_leaves_a_seed_for_each_environment_and_indices_count_them():
     env = make_vec_env(Toy, 3, seed=7)
     assert (wrappers.take_seeds(env), wrappers.take_seeds(env)) == ([7, 8, 9], [None] * 3)
-    assert [wrappers.count_chosen(env, indices) for indices in (None, 2, [0, 1])] == [3, 1, 2]
+    assert [wrappers.chosen(env, indices) for indices in (None, 2, [0, 1])] == [[0, 1, 2], [2], [0, 1]]
 
 
 @pytest.mark.parametrize("norm_obs", [True, False])
