@@ -24,12 +24,14 @@ from sb3_dtqn.spaces import MAX_CHANNELS, ListSpace, OneOfSpace, is_shiftable, i
 _LARGEST_BATCH, _MOST_OUTPUTS = 100_000, 250_000_000
 _BATCH_SIZE = 128
 _BATCH_SIZE_FOR_LISTS = 32  # each item costs about as much as a whole vector, and new steps teach more than old ones
+_FEW_ROWS = 8
 
 
 def suitable_batch_size(extractor: Any) -> int:
     """For ``batch_size="auto"``."""
-    has_lists = any(each.varies or each.n_axes for each in getattr(extractor, "tokenizers", []))
-    return _BATCH_SIZE_FOR_LISTS if has_lists else _BATCH_SIZE
+    tokenizers = getattr(extractor, "tokenizers", [])
+    is_costly = any(each.varies or (each.n_axes and each.n_tokens > _FEW_ROWS) for each in tokenizers)
+    return _BATCH_SIZE_FOR_LISTS if is_costly else _BATCH_SIZE
 
 
 def has_own_buffer(settings: DTQNSettings) -> bool:

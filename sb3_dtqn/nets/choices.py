@@ -25,6 +25,7 @@ from sb3_dtqn.nets.q_network import QHeadNetwork
 _HIDDEN = 64
 _LAST = 4  # at least so many options are counted from the end, where "pass" stays however long a list gets
 _PROOF, _DOUBT = 4.0, 2.0  # standard errors of their gain, at which own terms come into use and go out of it
+_HINT, _NO_HINT = 1.0, 0.0  # the same for tables and boards, which never grow, so that own terms cost them little
 _REMEMBERED = 3_000  # that gain is over about so many steps
 _SHARE_ON_GRAPHS = 0.1  # of the advantages' variance. A node's number seldom matters, so it must matter this much.
 _ILLEGAL = -1e9
@@ -76,9 +77,7 @@ class ChoiceNetwork(QHeadNetwork):
 
     own_rows: th.Tensor  # (columns,): of ``own``, whose row 0 stands for none
     choice_rows: th.Tensor  # (choices,), likewise
-    running_gain: (
-        th.Tensor
-    )  # sums of the own terms' gains, the squares of those and of the terms, and squared advantages
+    running_gain: th.Tensor  # sums of the own terms' gains, and of the squares of gains, own terms and advantages
     running_own: th.Tensor  # (1,): 1 while own terms are used. SB3 copies "running_" buffers to a target network.
 
     def __init__(self, *args: Any, choices: Any, picks: Any = False, plain: bool = False, **kwargs: Any) -> None:
@@ -115,7 +114,10 @@ class ChoiceNetwork(QHeadNetwork):
         self.guesses = not all(wiring.sure) and bool(wiring.picked or wiring.acting)
         self.register_buffer("running_gain", th.zeros(4))
         referred = [extractor.tokenizers[part] for part in (*wiring.picked, *wiring.acting)]
-        self.least_share = _SHARE_ON_GRAPHS * all(isinstance(each, GraphTokenizer) for each in referred)
+        on_graphs = [isinstance(each, GraphTokenizer) for each in referred]
+        self.least_share = _SHARE_ON_GRAPHS * all(on_graphs)
+        needs_proof = any(on_graphs) or any(each.varies for each in referred)
+        self.to_begin, self.to_go_on = (_PROOF, _DOUBT) if needs_proof else (_HINT, _NO_HINT)
         self.register_buffer("running_own", th.full((1,), float(plain)))
 
     def _check_sizes(self) -> None:
@@ -312,7 +314,7 @@ class ChoiceNetwork(QHeadNetwork):
         decay = (-is_new.sum() / _REMEMBERED).exp()
         self.running_gain.mul_(th.stack([decay, *[decay**2] * 3]))
         gain, noise, own, whole = self.running_gain.add_(th.cat([evidence[:1], evidence.square()]).sum(dim=1))
-        is_clear = gain > th.where(self.running_own > 0, _DOUBT, _PROOF) * noise.sqrt()
+        is_clear = gain > th.where(self.running_own > 0, self.to_go_on, self.to_begin) * noise.sqrt()
         self.running_own.copy_(is_clear & (own >= self.least_share * whole))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
