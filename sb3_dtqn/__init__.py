@@ -5,7 +5,7 @@ import lazy_loader
 
 from sb3_dtqn.migrations.names import follow_renames
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Each name is imported at its first use, since PyTorch and the zoo take seconds that `--help` needn't wait for.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

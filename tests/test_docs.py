@@ -32,14 +32,16 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def commands(page):
+    """The benchmarks' commands, and the estimate of the paper's large networks, are too slow for a test."""
+    if page.name in ("results.md", "paper.md"):
+        return []
+    return re.findall(r"^sb3-dtqn (\w.*)", page.read_text(), re.MULTILINE)
+
+
 def run_commands(page):
-    """Cut short. The benchmarks' commands, and the estimate of the paper's large networks, are too slow for a test."""
-    lines = (
-        []
-        if page.name in ("results.md", "paper.md")
-        else re.findall(r"^sb3-dtqn (\w.*)", page.read_text(), re.MULTILINE)
-    )
-    for line in lines:
+    """Cut short."""
+    for line in commands(page):
         command, *flags = shlex.split(line, comments=True)
         with in_process():
             cli(command, *flags, *SHORT.get(command, "").split(), *(["-n", 64] if "--resume" in flags else []))
@@ -53,7 +55,7 @@ def shortened(learn):
     return short
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p) or examples(p)], ids=lambda page: page.name)
 def test_a_pages_commands_and_python_run_from_top_to_bottom(page, monkeypatch):
     for algorithm in (DTQN, OffPolicyAlgorithm, OnPolicyAlgorithm):
         monkeypatch.setattr(algorithm, "learn", shortened(algorithm.learn))

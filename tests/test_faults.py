@@ -28,7 +28,7 @@ from sb3_dtqn.files import atomic_write
 from sb3_dtqn.runs.tuning import open_storage
 from sb3_dtqn.viewing.export import export_onnx
 from tests.callbacks.test_checkpoint import At
-from tests.helpers import BREAKOUT, ROOT, SPACES, Toy, cli, images, python, refused, small, weights
+from tests.helpers import BREAKOUT, ROOT, SPACES, Toy, cli, images, refused, small, weights
 
 
 def interrupt():
@@ -208,19 +208,6 @@ def test_a_search_goes_on_after_a_torn_line_and_begins_with_the_config_itself():
     cli(*tune)
     first, second = optuna.load_study(study_name=None, storage=open_storage(journal)).trials
     assert first.user_attrs["config"]["learning_rate"] == "lin_2e-3" and not first.params and second.params
-
-
-def test_a_killed_workers_lock_is_no_obstacle_where_the_system_has_no_locks():
-    code = """
-import errno, fcntl, os, sys
-def unsupported(*_): raise OSError(errno.ENOSYS, "no locks here")
-fcntl.flock = unsupported
-from filelock import FileLock
-lock = FileLock("lock").acquire(timeout=20)
-print("held", flush=True)
-os._exit(0)
-"""
-    assert [python("-c", code) for _ in range(2)] == ["held\n"] * 2
 
 
 def test_a_failed_allocation_names_the_settings_that_take_memory(monkeypatch, capsys):

@@ -120,7 +120,10 @@ def test_installed_outside_the_checkout(source, tmp_path):
     assert (tmp_path / f"logs/dqn/{BREAKOUT}_1/{BREAKOUT}.zip").exists()
     snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     shortened = re.sub(r"learn\([\d_]+\)", "learn(600)", snippet)
-    shortened += "import sb3_dtqn; print(sb3_dtqn.__file__, sb3_dtqn.load_agent('trained/Breakout').num_timesteps)"
+    shortened += "import sb3_dtqn; print(sb3_dtqn.__file__, sb3_dtqn.load_agent('trained/Asteroids').num_timesteps)"
     output = python("-c", shortened, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
     assert "Score" in output and f"{site}/sb3_dtqn/__init__.py" in output
+    enjoy = ["enjoy", "trained/Asteroids", "-n", 5, "--video", "out.gif"]
+    python(site / "bin/sb3-dtqn", *enjoy, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
+    assert (tmp_path / "out.gif").stat().st_size > 1000
     assert (site / f"sb3_dtqn-{sb3_dtqn.__version__}.dist-info").exists()

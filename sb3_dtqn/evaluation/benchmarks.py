@@ -23,7 +23,7 @@ class Benchmark(NamedTuple):
     protocol_source: str
 
     def published(self) -> list[dict[str, Any]]:
-        """Each method's ``player``, ``source``, and those of the measures that are known."""
+        """A method's ``player``, ``source``, and where known its measures, and its ``hours`` on its ``hardware``."""
         with open(Path(__file__).with_suffix(".csv"), newline="") as file:
             rows = [row for row in csv.DictReader(file) if row.pop("benchmark") == self.name]
         return [

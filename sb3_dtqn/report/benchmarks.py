@@ -23,18 +23,18 @@ _ASPECTS = {
 def benchmark_tables(games: Cells) -> list[Table]:
     tables = []
     for benchmark in BENCHMARKS:
-        if not (envs := _find_games(benchmark, games)):
+        games_by_config = entrants(benchmark, games)
+        if not games_by_config:
             continue
-        entrants = poolable({env: games[env] for env in envs})
-        cells = {name: [games[env].get(name, EMPTY) for env in envs] for name, pooled in entrants.items() if pooled}
-        rows = [_score_row(benchmark, name, envs, own) for name, own in cells.items()]
-        if comparable(cell for own in cells.values() for cell in own):
+        rows = [score_row(benchmark, config, cells) for config, cells in games_by_config.items()]
+        cells = [cell for own in games_by_config.values() for cell in own.values()]
+        if comparable(cells):
             for column in benchmark.measures:
                 mark_best(rows, column)
-        rows += [
-            {**_blank(benchmark), **row, "player": f"{row['player']} (published)"} for row in benchmark.published()
-        ]
-        runs = [run for own in cells.values() for cell in own for run in cell.scored]
+        for method in benchmark.published():
+            row = {column: method.get(column) for column in _blank(benchmark)}
+            rows.append({**row, "player": f"{method['player']} (published)"})
+        runs = [run for cell in cells for run in cell.scored]
         protocol = _protocol_rows(benchmark, runs)
         budget = budget_note(runs)
         caption = f"{benchmark.explanation} {_BOLD} {INTERVALS}{sprite_note(runs)}"
@@ -48,6 +48,13 @@ def benchmark_tables(games: Cells) -> list[Table]:
             ),
         ]
     return [table for table in tables if table.rows]
+
+
+def entrants(benchmark: Benchmark, games: Cells) -> Cells:
+    """By config, and then by game. It is empty unless the study has all of the benchmark's games."""
+    envs = _find_games(benchmark, games)
+    configs = [config for config, pooled in poolable({env: games[env] for env in envs}).items() if pooled]
+    return {config: {env: games[env].get(config, EMPTY) for env in envs} for config in configs}
 
 
 def _find_games(benchmark: Benchmark, games: Cells) -> list[str]:
@@ -64,9 +71,9 @@ def _blank(benchmark: Benchmark) -> Row:
     return dict.fromkeys(["player", "seeds", main, "low", "high", *others, "source", "note"])
 
 
-def _score_row(benchmark: Benchmark, config: str, envs: list[str], cells: list[Cell]) -> Row:
-    scores = [[human_normalised(env, mean) for mean in cell.means] for env, cell in zip(envs, cells, strict=True)]
-    sources = sorted(sources_of(cell for cell in cells if cell.means))
+def score_row(benchmark: Benchmark, config: str, cells: dict[str, Cell]) -> Row:
+    scores = [[human_normalised(env, mean) for mean in cell.means] for env, cell in cells.items()]
+    sources = sorted(sources_of(cell for cell in cells.values() if cell.means))
     row = {**_blank(benchmark), "player": config, "seeds": min(map(len, scores)), "source": ", ".join(sources)}
     if not all(scores):
         return {**row, "note": f"no finished run on {scores.count([])} of the games"}

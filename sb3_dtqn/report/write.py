@@ -9,6 +9,7 @@ from sb3_dtqn.files import atomic_write
 from sb3_dtqn.report.aggregates import iqm_figure, profile_figure
 from sb3_dtqn.report.benchmarks import benchmark_tables
 from sb3_dtqn.report.cells import Cell, group, scored_runs
+from sb3_dtqn.report.compute import compute_picture
 from sb3_dtqn.report.curves import EVALUATION, STEPS, TIME, VIEWS, curves_figure, drawn_runs
 from sb3_dtqn.report.formats import render, to_csv
 from sb3_dtqn.report.methods import describe_methods
@@ -32,6 +33,7 @@ def write_report(root: Path, out: Path, single_seeds: bool = False) -> None:
 
     verdicts, profiles = [], []
     with styled():
+        compute = compute_picture(games, look)
         curves = [own for env, cells in games.items() if (own := _curves(env, cells, look, single_seeds))]
         for ranking in rankings:
             iqm = None
@@ -47,6 +49,7 @@ def write_report(root: Path, out: Path, single_seeds: bool = False) -> None:
         "methods": methods,
         "verdicts": verdicts,
         "leading_tables": leading,
+        "compute": compute,
         "curves": curves,
         "single_seeds": single_seeds,
         "profiles": profiles,
@@ -58,7 +61,7 @@ def write_report(root: Path, out: Path, single_seeds: bool = False) -> None:
     for table in [*leading, *tables.values()]:
         files[f"report_{table.name}.csv"] = to_csv(table)
         files[f"report_{table.name}.tex"] = render("table.tex", table=table)
-    for picture in [*chain(*curves), *profiles, *(iqm for _, iqm in verdicts if iqm)]:
+    for picture in filter(None, [compute, *chain(*curves), *profiles, *(iqm for _, iqm in verdicts)]):
         files[f"report_{picture.name}.pdf"] = picture.pdf
     for name, data in files.items():
         with atomic_write(out / name) as file:

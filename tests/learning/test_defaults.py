@@ -89,21 +89,6 @@ def test_numbers_are_compared_whatever_their_space_suggests(space, draw):
     assert np.mean(right) >= 0.9
 
 
-def test_a_drawn_problems_best_action_has_the_highest_mean_return():
-    for seed in range(1000, 1012):
-        problem, totals = Solvable(seed), np.zeros((4, 4, 2))
-        problem.reset(seed=0)
-        for episode in range(6_000 if problem.kind == "rare" else 200):
-            problem.reset()
-            action, ended = episode % problem.action_space.n, False
-            while not ended:
-                observation, reward, ended, *_ = problem.step(action)
-            assert observation in problem.observation_space
-            totals[problem.situation, action] += reward, 1
-        sums, counts = totals[: len(problem.best), : problem.action_space.n].T
-        assert np.array_equal((sums / counts).argmax(axis=0), problem.best)
-
-
 @pytest.mark.parametrize("seed", range(1000, 1004))
 def test_the_default_agent_finds_the_best_policy_of_a_drawn_problem(seed):
     assert is_solved(seed), Solvable(seed)

@@ -286,7 +286,7 @@ def test_units_change_nothing_once_learned_and_the_target_network_follows():
     assert model.q_net_target.features_extractor.dense.running_count == 4 * 8
 
 
-def test_the_update_compiles():
+def test_a_compiled_extractor_gives_the_same_features_and_keeps_its_statistics():
     extractor, rows = RowDTQNExtractor(table()), th.randn(4, 5, 3)
     expected = extractor(rows)
     features = th.compile(extractor, backend="eager")(rows)

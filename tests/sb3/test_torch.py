@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch as th
 
@@ -13,8 +15,9 @@ def test_fused_adam_divides_by_grad_scale_and_skips_on_found_inf(skip, momentum)
     assert (weight.item() == 1) == skip and optimizer.state[weight]["step"] == (not skip)
 
 
-def test_torch_says_whether_the_cpu_has_bfloat16():
-    assert not has_native_bf16(th.device("cpu")) or th.backends.cpu.get_cpu_capability() == "AVX512"
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="only Linux lists the processor's features there")
+def test_bfloat16_is_native_where_the_processor_says_so():
+    assert has_native_bf16(th.device("cpu")) == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
 
 
 def test_foreach_norm_gives_each_tensors_norm():

@@ -10,6 +10,7 @@ import pytest
 from sb3_dtqn.evaluation.benchmarks import ATARI_5, ATARI_100K
 from sb3_dtqn.evaluation.play import Games
 from sb3_dtqn.evaluation.published import published
+from sb3_dtqn.report import compute
 from sb3_dtqn.report.aggregates import iqm_figure, profile_figure
 from sb3_dtqn.report.benchmarks import benchmark_tables
 from sb3_dtqn.report.cells import group
@@ -303,6 +304,17 @@ def test_the_atari_100k_tables():
         ["0.001", "0.01", "yes"],
     ]
     assert "Runs here have them" in differences.caption
+
+
+def test_atari_100k_is_drawn_against_compute_beside_the_published_methods(monkeypatch):
+    figures = []
+    monkeypatch.setattr(compute, "to_picture", lambda figure, _, caption: figures.append(figure) or caption)
+    records = atari(ATARI_100K, "a", [[0.1, 0.2, 0.3]] * 25 + [[2.8] * 3], seconds=300.0, sprites=True)
+    caption = compute.compute_picture(group(records), looks(["a"]))
+    points = [line.get_xydata()[0].tolist() for line in figures[0].axes[0].lines]
+    assert points[0] == pytest.approx([5, 8.3 / 40]) and [600, 1.03] in points  # BBF takes ten hours
+    assert "learn from pixels" in caption and "see sprites" in caption
+    assert compute.compute_picture(group(records[3:]), looks(["a"])) is None
 
 
 @pytest.mark.parametrize(
