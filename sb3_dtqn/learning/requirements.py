@@ -16,7 +16,6 @@ from sb3_dtqn.learning.settings import DTQNSettings
 from sb3_dtqn.migrations.envs import without_unseen_lists
 from sb3_dtqn.nets.guessing import referred_keys
 from sb3_dtqn.nets.history import check_window
-from sb3_dtqn.nets.picks import FEW_ROWS
 from sb3_dtqn.nets.policies import HistoryPolicy, QPolicy
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.sb3.rollouts import is_reshaped
@@ -29,9 +28,8 @@ _BATCH_SIZE_FOR_LISTS = 32  # each item costs about as much as a whole vector, a
 
 def suitable_batch_size(extractor: Any) -> int:
     """For ``batch_size="auto"``."""
-    tokenizers = getattr(extractor, "tokenizers", [])
-    is_costly = any(each.varies or (each.n_axes and each.n_tokens > FEW_ROWS) for each in tokenizers)
-    return _BATCH_SIZE_FOR_LISTS if is_costly else _BATCH_SIZE
+    has_lists = any(each.varies or each.n_axes for each in getattr(extractor, "tokenizers", []))
+    return _BATCH_SIZE_FOR_LISTS if has_lists else _BATCH_SIZE
 
 
 def has_own_buffer(settings: DTQNSettings) -> bool:

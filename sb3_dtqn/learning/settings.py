@@ -69,7 +69,7 @@ class DQNSettings(Settings):
 
 class DTQNSettings(DQNSettings, title="DTQN"):
     batch_size: BatchSize = 32  # type: ignore[assignment]
-    """How many stored steps an update learns from. `"auto"` is 128, or 32 for lists, graphs and over 8 rows."""
+    """How many stored steps an update learns from. `"auto"` is 32 where the tokens are items or nodes, and else 128."""
     double_q: Flag = False
     """The online network chooses the action that the target network values."""
     dueling: Flag = True

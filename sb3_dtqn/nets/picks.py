@@ -11,7 +11,6 @@ from sb3_dtqn.nets.transformer import Transformer
 from sb3_dtqn.typed import Flag, Natural, Settings
 
 EXTRA_ACTIONS = 2  # such as "pass", that may follow those for the rows of a table
-FEW_ROWS = 8  # so short a table often has as many rows as there are actions by mere chance
 
 
 class Picks(Settings, title="picks"):
