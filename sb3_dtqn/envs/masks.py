@@ -75,7 +75,8 @@ def checked_mask(mask: Any, choices: Choices) -> np.ndarray:
     if (flat := _as_mask(mask, choices)) is None:
         raise ValueError(
             f"An action mask must hold True or False for each of the {choices.n_columns} options of {choices.space}, "
-            f"or be what that space's sample takes, not {mask!r}. If that is no mask, pass action_masking=False"
+            f"or be what that space's sample takes, not {mask!r}. If the environment has more actions than in "
+            "training, give it to DTQN.load or load_agent. If that is no mask, pass action_masking=False"
         )
     return flat
 

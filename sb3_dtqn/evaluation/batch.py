@@ -1,4 +1,4 @@
-"""Playing several scored games at once. A network takes hardly longer for a batch of screens than for one."""
+"""Playing several scored games at once. A small network takes hardly longer for ten screens than for one."""
 
 from collections.abc import Sequence
 from math import ceil
@@ -38,6 +38,7 @@ class GameBatch(VecEnv):
     def reset(self) -> VecEnvObs:
         self.playing[:] = True
         self.observations = [env.reset() for env in self.envs]
+        self.infos = self.reset_infos = [env.unwrapped.reset_infos[0] for env in self.envs]
         return joined(self.observations)
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -45,9 +46,10 @@ class GameBatch(VecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         rewards, dones = np.zeros(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
-        infos: list[dict] = [{} for _ in self.envs]
+        infos = list(self.infos)  # a game that is over keeps its last one, which may hold its mask
         for i in np.flatnonzero(self.playing):
             self.observations[i], (rewards[i],), (dones[i],), (infos[i],) = self.envs[i].step(self.actions[i : i + 1])
+        self.infos, self.reset_infos = infos, [env.unwrapped.reset_infos[0] for env in self.envs]
         return joined(self.observations), rewards, dones, infos
 
     def close(self) -> None:

@@ -4,7 +4,6 @@ A blank screen would be strange to the agent, and a fall in its score might show
 """
 
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 from math import sqrt
 from statistics import fmean
@@ -33,14 +32,16 @@ def has_screen(space: spaces.Space) -> bool:
 
 
 def filmed(env: VecEnv, player: Strategy) -> tuple[Strategy, list[Any]]:
-    """The same player, and a list that fills with the first observations of its games in the first environment."""
+    """The same player, and a list that fills with the first observations of its games, one game after another."""
     film: list[Any] = []
+    lengths = np.zeros(env.num_envs, int)  # of each environment's part of it
 
     def choose(observations: Any, step: int, masks: Masks) -> np.ndarray:
-        first = rows_of(observations, slice(1))
-        parts = first.values() if isinstance(first, dict) else [first]
-        if playing_flags(env)[0] and len(film) < min(_FILM_STEPS, _FILM_BYTES / sum(part.nbytes for part in parts)):
-            film.append(deepcopy(first))
+        parts = observations.values() if isinstance(observations, dict) else [observations]
+        if len(film) < min(_FILM_STEPS, _FILM_BYTES * env.num_envs / sum(part.nbytes for part in parts)):
+            for i in np.flatnonzero(playing_flags(env)):
+                film.insert(lengths[: i + 1].sum(), rows_of(observations, np.array([i])))
+                lengths[i] += 1
         return player.choose(observations, step, masks)
 
     return replace(player, choose=choose), film

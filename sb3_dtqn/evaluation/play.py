@@ -22,6 +22,7 @@ from sb3_dtqn.envs.repeat_penalty import monitored
 from sb3_dtqn.envs.threaded import ThreadedAtari
 from sb3_dtqn.evaluation.batch import playing_flags
 from sb3_dtqn.evaluation.starts import is_atari, start_games
+from sb3_dtqn.learning.host import rows_of
 from sb3_dtqn.sb3.wrappers import running_score
 
 Masks = np.ndarray | None  # (n_envs, n_actions), or None where every action is legal
@@ -70,11 +71,25 @@ def uses_masks(model: BaseAlgorithm) -> bool:
     return bool(getattr(model, "action_masking", False))
 
 
-def own_play(model: Any, deterministic: bool = True, seed: int = 0) -> Strategy:
-    """The model as a player. A recurrent one carries its state through each game, and one that samples has its seed."""
+def own_play(model: Any, deterministic: bool = True, seed: int = 0, env: VecEnv | None = None) -> Strategy:
+    """The model as a player. A recurrent one carries its state through each game, and one that samples has its seed.
+
+    :param env: if this is given, games that are over there are kept from the network
+    """
     state, generator = None, th.Generator().manual_seed(seed).get_state()
 
     def choose(observations: VecEnvObs, step: int, masks: Masks) -> np.ndarray:
+        if env is None or step == 0 or state is not None:
+            return predict(observations, step, masks)
+        rows = np.flatnonzero(playing_flags(env))
+        if len(rows) == env.num_envs:
+            return predict(observations, step, masks)
+        chosen = predict(rows_of(observations, rows), step, rows_of(masks, rows))
+        actions = np.repeat(chosen[:1], env.num_envs, axis=0)
+        actions[rows] = chosen
+        return actions
+
+    def predict(observations: VecEnvObs, step: int, masks: Masks) -> np.ndarray:
         nonlocal state, generator
         given: dict[str, Any] = {} if masks is None else {"action_masks": masks}  # SB3's models have no such argument
         if step and state is not None:
@@ -93,7 +108,7 @@ def own_play(model: Any, deterministic: bool = True, seed: int = 0) -> Strategy:
 
 def as_scored(model: BaseAlgorithm, env: VecEnv) -> Strategy:
     """As the zoo scores it: a policy gradient samples its actions on Atari. ``play`` adds a Q-learner's epsilon."""
-    return own_play(model, deterministic=not (isinstance(model, OnPolicyAlgorithm) and is_atari(env)))
+    return own_play(model, deterministic=not (isinstance(model, OnPolicyAlgorithm) and is_atari(env)), env=env)
 
 
 def mask_reader(env: VecEnv, masked: bool) -> Callable[..., Masks]:
@@ -168,7 +183,7 @@ def play(
         if patience < inf and (not games.scores or any(games.capped)):
             playing[ceil(patience / max_steps) :] = False  # a whole batch of endless games would take far longer
         infos: Any = None
-        dones = None
+        dones, ended = None, {}
         for step in range(1, max_steps + 1):
             if step == _ENDLESS and not atari:
                 warnings.warn(
@@ -190,12 +205,15 @@ def play(
             for i in np.flatnonzero(playing):
                 over = "episode" in infos[i]  # a lost life sets done, but not this
                 if over or step == max_steps:
-                    games.scores.append(float(infos[i]["episode"]["r"]) if over else _score_so_far(env, int(i)))
-                    games.lengths.append(step)
-                    games.capped.append(not over or (atari and bool(infos[i].get("TimeLimit.truncated"))))
+                    score = float(infos[i]["episode"]["r"]) if over else _score_so_far(env, int(i))
+                    ended[i] = score, step, not over or (atari and bool(infos[i].get("TimeLimit.truncated")))
                     playing[i] = False
             if not playing.any():
                 break
+        for _, (score, length, capped) in sorted(ended.items()):  # by environment, or short games would come first
+            games.scores.append(score)
+            games.lengths.append(length)
+            games.capped.append(capped)
     return games
 
 

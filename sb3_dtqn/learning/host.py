@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -56,7 +57,7 @@ def pieces(policy: DQNPolicy, batch_size: int, *observations: Any) -> list[slice
     return [slice(start, start + size) for start in range(0, batch_size, size)]
 
 
-def rows_of(values: Any, rows: slice) -> Any:
+def rows_of(values: Any, rows: slice | np.ndarray) -> Any:
     """Of an array, or of each array in a dict or a named tuple."""
     if isinstance(values, dict):
         return {key: part[rows] for key, part in values.items()}

@@ -233,6 +233,8 @@ class Model(DQN, AnyDiscreteActions):
         DTQNSettings(**DTQNSettings.among(kwargs))
         if str(path).endswith(".safetensors"):
             raise ValueError(f"{path} is an agent's file, and not one of SB3's zips: open it with sb3_dtqn.load_agent")
+        if isinstance(env, type):
+            env = env()
         if env is not None:
             env, spaces = fitted_to_lists(path, cls._wrap_env(env))
             kwargs["custom_objects"] = {**spaces, **(kwargs.get("custom_objects") or {})}

@@ -25,8 +25,8 @@ from sb3_dtqn.nets.q_network import QHeadNetwork
 _HIDDEN = 64
 _LAST = 4  # at least so many options are counted from the end, where "pass" stays however long a list gets
 _PROOF, _DOUBT = 4.0, 2.0  # standard errors of their gain, at which own terms come into use and go out of it
-_HINT, _NO_HINT = 2.0, 1.0  # the same for a table of few rows, which often matches the actions by mere chance
-_FEW_ROWS = 8
+_HINT, _NO_HINT = 2.0, 1.0  # the same for a small table or board, which often matches the actions by mere chance
+_FEW_TOKENS = 8
 _REMEMBERED = 3_000  # that gain is over about so many steps
 _SHARE_ON_GRAPHS = 0.1  # of the advantages' variance. A node's number seldom matters, so it must matter this much.
 _ILLEGAL = -1e9
@@ -116,7 +116,7 @@ class ChoiceNetwork(QHeadNetwork):
         self.register_buffer("running_gain", th.zeros(4))
         referred = [extractor.tokenizers[part] for part in (*wiring.picked, *wiring.acting)]
         self.least_share = _SHARE_ON_GRAPHS * all(isinstance(each, GraphTokenizer) for each in referred)
-        needs_proof = any(each.varies or each.n_tokens > _FEW_ROWS for each in referred)
+        needs_proof = any(each.varies or each.n_tokens > _FEW_TOKENS for each in referred)
         self.to_begin, self.to_go_on = (_PROOF, _DOUBT) if needs_proof else (_HINT, _NO_HINT)
         self.register_buffer("running_own", th.full((1,), float(plain)))
 

@@ -15,7 +15,8 @@ _TICKS = {1: "1 min", 10: "10 min", 60: "1 hour", 600: "10 hours", 10_080: "1 we
 _CAPTION = (
     "The IQM on Atari-100k, where 0 is random play and 1 a human, against the time to train on one game. A bar is a "
     "95% interval. The published methods, in grey, learn from pixels on the GPUs that are named. A dotted line is one "
-    "whose time isn't given. The protocol table lists how our runs differ from theirs."
+    "whose time we don't know, and methods without a known IQM are left out. Times are as the methods' authors give "
+    "them. The protocol table lists how our runs differ from theirs."
 )
 
 
@@ -40,7 +41,10 @@ def compute_picture(games: Cells, look: Looks) -> Picture | None:
     axes.minorticks_off()
     axes.margins(0.12)
     add_legend(figure, legend)
-    return to_picture(figure, f"{ATARI_100K.name}_compute", _CAPTION + sprite_note(drawn))
+    clocks = " or ".join(sorted({run.clock for run in drawn}))
+    machines = "; ".join(sorted({run.hardware or "unknown hardware" for run in drawn}))
+    caption = f"{_CAPTION} Ours are timed in {clocks} time, on {machines}.{sprite_note(drawn)}"
+    return to_picture(figure, f"{ATARI_100K.name}_compute", caption)
 
 
 def _draw_published(axes: Axes) -> None:

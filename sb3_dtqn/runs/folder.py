@@ -187,6 +187,8 @@ def _open_agent(path: str | Path, gym_packages: Collection[str], env_id: str | N
     homes = [module.__name__ for module in modules if env_id and callable(getattr(module, env_id, None))]
     if not (env_id and homes):
         return AgentFile(path, gym_packages, env_id)
+    if versions := [spec.id for spec in gym.registry.values() if spec.id.startswith(f"{env_id}-v")]:
+        raise ValueError(f"{env_id} has an id, so name that: --env {homes[-1]}:{versions[-1]}")
     if env_id not in gym.registry:  # the zoo's `enjoy` takes only an id
         gym.register(env_id, f"{homes[-1]}:{env_id}", disable_env_checker=True)
     agent, (record, _) = AgentFile(path, gym_packages, env_id), layout.read(path)

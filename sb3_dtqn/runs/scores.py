@@ -1,6 +1,7 @@
 """``sb3-dtqn eval``: an agent's scores beside those of players that never look at the screen."""
 
 import json
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -61,12 +62,13 @@ def score_run(
     print(f"Model: {model_path}, after {model.num_timesteps:,} steps\nNetwork: {describe(model)}", flush=True)
     batch = env
     if is_atari(env):  # other environments may be costly to make, or allow only one of themselves
-        others = [_changed_env(folder, env_changes or {}) for _ in range(batch_size(n_games) - 1)]
+        with redirect_stdout(None):  # the zoo would describe each of them
+            others = [_changed_env(folder, env_changes or {}) for _ in range(batch_size(n_games) - 1)]
         batch = GameBatch([env, *others])
     if opening:
         env, batch = with_opening(env), with_opening(batch)
     names = action_names(env)
-    player, film = filmed(batch, as_scored(model, env))
+    player, film = filmed(batch, as_scored(model, batch))
     agent = play(batch, player, n_games, epsilon, max_steps, seed)
     players = {"agent": agent}
     if held_games:
@@ -74,7 +76,7 @@ def score_run(
             players.update(play_baselines(env, n_games, held_games, max_steps, seed, uses_masks(model)))
     if (held_games or control) and has_screen(env.observation_space):
         with Console(stderr=True).status("Playing with unrelated screens"):
-            players[CONTROL] = play_control(batch, as_scored(model, env), film, n_games, epsilon, max_steps, seed)
+            players[CONTROL] = play_control(batch, as_scored(model, batch), film, n_games, epsilon, max_steps, seed)
     batch.close()
 
     changes = ", ".join(f"{name}={value!r}" for name, value in (env_changes or {}).items())

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -6,7 +8,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_dtqn import make_atari
 from sb3_dtqn.evaluation.batch import GameBatch, batch_size
 from sb3_dtqn.evaluation.control import filmed
-from sb3_dtqn.evaluation.play import Strategy, play
+from sb3_dtqn.evaluation.play import Strategy, as_scored, play
 from sb3_dtqn.evaluation.starts import with_opening
 
 
@@ -20,11 +22,17 @@ class Countdown(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         self.left = self.length
-        return np.float32([self.left]), {}
+        return np.float32([self.left]), {"action_mask": self.left % 2 == np.arange(2)}
 
     def step(self, action):
         self.left, self.steps_taken = self.left - 1, self.steps_taken + 1
-        return np.float32([self.left]), 1.0, self.left == 0, False, {}
+        return (
+            np.float32([self.left]),
+            1.0,
+            self.left == 0,
+            False,
+            {"action_mask": self.left % 2 == np.arange(2)},
+        )
 
 
 def countdowns(*lengths):
@@ -42,9 +50,21 @@ def test_batches_are_equally_full(n_games, size):
 def test_a_game_that_is_over_takes_no_more_steps_and_is_not_filmed():
     batch = countdowns(2, 7, 4)
     player, film = filmed(batch, IDLE)
-    assert play(batch, player, 5, max_steps=6).scores == [2, 4, 6, 2, 6]
+    assert play(batch, player, 5, max_steps=6).scores == [2, 6, 4, 2, 6]
     assert batch.get_attr("steps_taken") == [4, 12, 4]
-    assert [frame.tolist() for frame in film] == [[[2]], [[1]]] * 2
+    assert [frame.item() for frame in film] == [2, 1] * 2 + [7, 6, 5, 4, 3, 2] * 2 + [4, 3, 2, 1]
+
+
+def test_the_network_sees_only_the_games_that_go_on_and_their_masks():
+    batch, seen = countdowns(2, 5, 3), []
+
+    def predict(observations, deterministic, action_masks):
+        seen.append(observations[:, 0].tolist())
+        assert action_masks.argmax(axis=1).tolist() == [left % 2 for left in seen[-1]]
+        return action_masks.argmax(axis=1), None
+
+    games = play(batch, as_scored(SimpleNamespace(predict=predict, action_masking=True), batch), 3)
+    assert seen == [[2, 5, 3], [1, 4, 2], [3, 1], [2], [1]] and games.action_counts == [4, 6]
 
 
 def test_a_whole_batch_starts_only_once_some_games_have_ended():

@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 
 from sb3_dtqn import make_agent
@@ -46,6 +47,14 @@ def test_moves_beside_a_list_of_coins_are_learned_though_they_pick_none():
     task = one_decision(POINTS, spaces.Discrete(5), lambda random: points(random, 6), is_towards_the_nearest)
     pay, model = mean_pay(task, 6_000)
     assert pay > 0.8 and model.q_net.running_own
+
+
+@pytest.mark.parametrize(("rows", "trusted"), [(5, True), (12, False)])
+def test_a_short_table_needs_less_evidence_that_its_actions_pick_nothing(rows, trusted):
+    task = one_decision(spaces.Box(-1, 1, (rows, 2)), spaces.Discrete(rows), lambda r: points(r, rows), lambda *_: 0)
+    network = make_agent(task).q_net
+    network.weigh(th.ones(3, 9), th.ones(9, dtype=th.bool))  # a gain of 9, with a standard error of 3
+    assert bool(network.running_own) == trusted
 
 
 def test_actions_that_name_a_lists_quadrant_are_learned():
