@@ -56,6 +56,7 @@ def shortened(learn):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p) or examples(p)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_a_pages_commands_and_python_run_from_top_to_bottom(page, monkeypatch):
     for algorithm in (DTQN, OffPolicyAlgorithm, OnPolicyAlgorithm):
         monkeypatch.setattr(algorithm, "learn", shortened(algorithm.learn))

@@ -111,6 +111,7 @@ def test_blind_players_that_never_finish_get_few_games(monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs job control")
+@pytest.mark.slow
 def test_a_suspension_spends_no_time():
     code = "import runpy, time; clock = runpy.run_path(%r)['CLOCKS']['wall']; start = clock(); print(flush=True)\n"
     code += "input(); time.sleep(2.5); print(clock() - start)"

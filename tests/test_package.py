@@ -44,6 +44,7 @@ def test_stored_names_still_load(module):
 
 
 @pytest.mark.parametrize("old", RENAMED)
+@pytest.mark.slow
 def test_a_renamed_class_loads_in_a_process_that_has_imported_nothing(old):
     pickled = "c{}\n{}\n.".format(*old.rsplit(".", 1)).encode()
     assert (
@@ -80,6 +81,7 @@ def test_help_and_version_load_no_heavy_library(flag):
     assert "argparse" in loaded.stderr and "torch" not in loaded.stderr
 
 
+@pytest.mark.slow
 def test_a_users_script_that_is_asked_for_help_still_gets_the_names():
     assert python("-c", "from sb3_dtqn import *; print(DTQN.__name__)", "--help") == "DTQN\n"
 
@@ -96,6 +98,7 @@ print(sorted({"rl_zoo3", "ray", "optuna", "matplotlib", "numba"} & (set(sys.modu
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_outside_the_checkout(source, tmp_path):
     copy, site = tmp_path / "copy", tmp_path / "site"
     for name in ("sb3_dtqn", "hyperparams", "agents"):

@@ -195,6 +195,7 @@ CHECKS = {name: lambda make=make: trains(make()) for name, make in AGENTS.items(
 }
 
 
+@pytest.mark.slow
 def test_every_check_passes_on_the_pretend_device(monkeypatch):
     """One test, or each of pytest's workers would start the subprocess again."""
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

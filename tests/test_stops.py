@@ -181,6 +181,7 @@ def ctrl_c():
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("seed", range(1))  # widen this to search further
+@pytest.mark.slow
 def test_no_step_is_lost_and_no_sample_is_wrong(case, seed, ctrl_c):
     algorithm, policy, space, wrapper, settings = CASES[case]
     random, log, n_envs = np.random.default_rng([seed, *case.encode()]), [], (seed + len(case)) % 2 + 1

@@ -47,7 +47,7 @@ class GameBatch(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         rewards, dones = np.zeros(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
         infos = list(self.infos)  # a game that is over keeps its last one, which may hold its mask
-        for i in np.flatnonzero(self.playing):
+        for i in np.flatnonzero(self.playing).tolist():
             self.observations[i], (rewards[i],), (dones[i],), (infos[i],) = self.envs[i].step(self.actions[i : i + 1])
         self.infos, self.reset_infos = infos, [env.unwrapped.reset_infos[0] for env in self.envs]
         return joined(self.observations), rewards, dones, infos

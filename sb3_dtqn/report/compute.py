@@ -1,6 +1,7 @@
 """The picture of Atari-100k's score against the time that one game takes to train."""
 
 from statistics import fmean
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -48,7 +49,7 @@ def compute_picture(games: Cells, look: Looks) -> Picture | None:
 
 
 def _draw_published(axes: Axes) -> None:
-    small = dict(color="dimgrey", fontsize=7.5)
+    small: dict[str, Any] = dict(color="dimgrey", fontsize=7.5)
     for method in ATARI_100K.published():
         if "iqm" not in method:
             continue

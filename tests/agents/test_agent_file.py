@@ -83,6 +83,7 @@ def test_a_file_plays_as_its_run_does(name, monkeypatch):
     np.testing.assert_equal(model.get_env().reset(), env.reset())
 
 
+@pytest.mark.slow
 def test_every_command_takes_an_atari_agent(breakout, capsys):
     run, file = breakout
     assert scores(file) == scores(run)
@@ -95,6 +96,7 @@ def test_every_command_takes_an_atari_agent(breakout, capsys):
     assert "already" in refused(capsys, "export", file, "-o", "copy.safetensors")
 
 
+@pytest.mark.slow
 def test_a_file_exports_to_onnx(cartpole):
     cli("export", cartpole, "-o", "q.onnx")
     observations = np.float32([[0.1, 0.2, -0.1, 0.3]])

@@ -238,6 +238,7 @@ def test_a_run_from_a_model_records_that_models_network(capsys):
 @pytest.mark.parametrize(
     ("env", "name", "steps"), [(BREAKOUT, "dtqn", 96), (BREAKOUT, "dqn/vit", 48), ("CartPoleNoVel-v1", "dtqn", 96)]
 )
+@pytest.mark.slow
 def test_make_agent_learns_the_commands_weights(env, name, steps):
     cli("train", "--env", env, "-conf", name, "--seed", 3, "-n", steps, "-params", "learning_starts:32")
     run = RunFolder(next(Path("logs").glob("*/*")))

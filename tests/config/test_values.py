@@ -67,6 +67,7 @@ def draw(rng, depth=3):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_drawn_settings_reach_the_environment_unchanged(seed):
     rng = random.Random(seed)
     value = [draw(rng) for _ in range(30)]

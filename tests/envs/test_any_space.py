@@ -64,6 +64,7 @@ def trained(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_it_trains_keeps_to_its_space_and_plays_the_same_when_stored(seed):
     model, observations, actions = trained(seed)
     assert model._n_updates and all(map(model.action_space.contains, actions))
@@ -79,6 +80,7 @@ def test_it_trains_keeps_to_its_space_and_plays_the_same_when_stored(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_its_onnx_file_gives_the_same_actions(seed):
     model, _, actions = trained(seed)
     export_onnx(model, "q.onnx")

@@ -131,6 +131,7 @@ LIMITS = {
 
 
 @pytest.mark.skipif(th.version.cuda is not None, reason="CUDA's libraries alone take more than the cap")
+@pytest.mark.slow
 def test_limits_are_refused_under_a_memory_cap():
     pytest.importorskip("resource")
     code = f"""

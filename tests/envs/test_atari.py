@@ -114,6 +114,7 @@ def test_threaded_time_limit_and_monitor_file(tmp_path):
     assert 150 < load_results(str(tmp_path))["l"].item() <= 204
 
 
+@pytest.mark.slow
 def test_games_are_registered_in_fresh_processes():
     code = "import sb3_dtqn; e = sb3_dtqn.make_atari('ALE/Pong-v5', 2, vec_env='subproc')"
     code += "; print(e.reset().shape, type(e.unwrapped).__name__); e.close()"

@@ -45,6 +45,7 @@ def test_an_older_agents_file_keeps_its_finder(monkeypatch):
     assert [version(load_agent(f"{name}.safetensors").get_env()) for name in ("new", "old", "again")] == [2, 1, 1]
 
 
+@pytest.mark.slow
 def test_an_older_run_and_study_keep_their_finder():
     compare = ["compare", "--env", AIR_RAID, "-n", 4, "--eval-episodes", 1, "--held-episodes", 0, "--max-steps", 2]
     compare += ["--no-opening", "-params", "n_envs:1", "--seeds", 1]
@@ -62,6 +63,7 @@ def test_an_older_run_and_study_keep_their_finder():
     assert [version(RunFolder(path).make_env()) for path in RunFolder.under(Path("study"))] == [1, 1]
 
 
+@pytest.mark.slow
 def test_compiled_code_is_not_kept_when_what_it_takes_from_another_file_changes():
     for name in ("__init__.py", "__init__.pyi", "spaces.py", "checks.py", "envs/pieces.py", "migrations/names.py"):
         Path("sb3_dtqn", name).parent.mkdir(parents=True, exist_ok=True)

@@ -142,6 +142,7 @@ def test_one_mask_does_not_pass_for_those_of_a_batch():
         lambda make: DTQN("AutoPolicy", make_vec_env(make, wrapper_class=usable_observations)),
     ],
 )
+@pytest.mark.slow
 def test_set_attr_reaches_the_environment(build):
     class Levels(Toy):
         level = 0
@@ -183,6 +184,7 @@ class Pair(gym.Env):
         (spaces.MultiDiscrete([2, 3], np.int32), list),
     ],
 )
+@pytest.mark.slow
 def test_any_form_of_action_is_learned_from_a_tuple_that_comes_as_a_list(actions, read):
     model = make_agent(lambda: Pair(actions, read), seed=0, device="cpu").learn(800)
     hands = [[0, 2], [1, 0], [1, 1]]
@@ -247,6 +249,7 @@ def test_gymnasiums_vector_environment_trains_as_sb3s_does(mode):
         partial(SyncVectorEnv, [partial(Pair, Pair.observation_space, list)] * 3),
     ],
 )
+@pytest.mark.slow
 def test_ready_vector_environments_train(make):
     model = agent(make()).learn(150)
     assert model.n_envs == 3 and model._n_updates

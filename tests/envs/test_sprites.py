@@ -130,6 +130,7 @@ def test_noise_keeps_its_largest_pieces():
 
 
 @pytest.mark.parametrize("game", GAMES)
+@pytest.mark.slow
 def test_every_game_gives_sprites_within_its_space(game):
     env = AtariSprites(gym.make(game))
     seen = [env.reset(seed=0)[0], *(env.step(step % env.action_space.n)[0] for step in range(15))]

@@ -86,6 +86,7 @@ def test_a_seed_learns_the_same_in_workers_and_without(settings):
 
 
 @pytest.mark.parametrize("config", ["dtqn", "dtqn/conv"])
+@pytest.mark.slow
 def test_atari_learns_the_same_on_any_number_of_cores(config, monkeypatch):
     monkeypatch.setattr("sb3_dtqn.envs.vector.LEAST_WORK", 1e-5)
 
@@ -204,6 +205,7 @@ SHARERS = {
 
 
 @pytest.mark.parametrize("name", SHARERS)
+@pytest.mark.slow
 def test_an_environment_that_shares_anything_stays_in_this_process(name):
     assert processes(agent(SHARERS[name])) == {os.getpid()}
 
@@ -269,6 +271,7 @@ def test_a_worker_that_dies_is_named_and_closing_ends_the_others():
     assert others and not any(map(psutil.pid_exists, others))
 
 
+@pytest.mark.slow
 def test_no_worker_outlives_a_killed_run():
     code = """
 import sb3_dtqn.learning.environments, time

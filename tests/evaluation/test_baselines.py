@@ -72,6 +72,7 @@ ATARI = {
 
 
 @pytest.mark.parametrize("name", ATARI)
+@pytest.mark.slow
 def test_the_bare_emulator_plays_the_same_games_as_the_wrappers(name):
     env = ATARI[name]()
     bare = bare_trial(env, BareGame.beneath(env))([1, 2], 1, 500, 0)
@@ -142,6 +143,7 @@ def test_a_control_that_never_ends_a_game_is_cut_short(monkeypatch):
 
 
 @pytest.mark.parametrize("game", ["Breakout", "SpaceInvaders", "Asteroids"])
+@pytest.mark.slow
 def test_scored_games_start_in_many_more_ways_than_no_ops_give(game):
     env = with_opening(make_atari(f"{game}NoFrameskip-v4"))
     starts = [start_games(env, seed).tobytes() for seed in [*range(36), 0]]

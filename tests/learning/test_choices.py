@@ -187,6 +187,7 @@ def test_a_graph_that_is_wrong_is_named(given, message):
         usable_observations(Toy(GRAPHS["numbers"])).observation_space.pad(given)
 
 
+@pytest.mark.slow
 def test_the_weights_of_edges_are_learned_from():
     model, env = make_agent(WeightedCut, seed=0).learn(2_400), WeightedCut()
     shares = []
@@ -200,6 +201,7 @@ def test_the_weights_of_edges_are_learned_from():
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_a_stored_agent_plays_a_problem_of_twice_the_size(shape):
     make, doubled = SHAPES[shape]
     model = make_agent(make, seed=0).learn(400)
@@ -213,6 +215,7 @@ def test_a_stored_agent_plays_a_problem_of_twice_the_size(shape):
 
 
 @pytest.mark.parametrize("make", [Scheduling, Units, WeightedCut, DominatingSet])
+@pytest.mark.slow
 def test_the_command_trains_resumes_scores_and_exports_it(make, monkeypatch):
     spec = gym.envs.registration.EnvSpec("Mine-v0", lambda **_: make(), disable_env_checker=True)
     monkeypatch.setitem(gym.registry, "Mine-v0", spec)
@@ -246,6 +249,7 @@ def test_the_command_trains_resumes_scores_and_exports_it(make, monkeypatch):
 
 
 @pytest.mark.parametrize("dueling", [True, False])
+@pytest.mark.slow
 def test_an_onnx_file_takes_lists_of_any_length(dueling):
     model = small(DTQN, toy(LIST, spaces.Discrete(6)), "AutoPolicy", dueling=dueling, policy_kwargs=dict(picks=True))
     export_onnx(model.learn(40), "agent.onnx")

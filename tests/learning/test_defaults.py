@@ -44,12 +44,14 @@ class Largest(gym.Env):
 
 
 @pytest.mark.parametrize(("usual", "rare", "best"), [(1.0, -100.0, 0), (0.0, 100.0, 1)])
+@pytest.mark.slow
 def test_a_rare_reward_counts_in_full(usual, rare, best):
     model = make_agent(lambda: Gamble(0.5, usual, rare), seed=1, device="cpu").learn(4_000)
     assert model.predict(np.zeros(1, np.float32), deterministic=True)[0] == best
 
 
 @pytest.mark.parametrize("freak", [-1e6, 1e6])
+@pytest.mark.slow
 def test_one_freak_reward_does_not_ruin_a_run(freak):
     clock = iter(range(10**6))
     model = make_agent(lambda: Largest(freak, clock), seed=1, device="cpu").learn(8_000)
@@ -83,6 +85,7 @@ class Table(gym.Env):
     ],
     ids=["counts", "far below their bound"],
 )
+@pytest.mark.slow
 def test_numbers_are_compared_whatever_their_space_suggests(space, draw):
     model, env = make_agent(lambda: Table(space, draw), seed=1, device="cpu").learn(8_000), Table(space, draw)
     right = [env.step(model.predict(env.reset(seed=seed)[0], deterministic=True)[0])[1] for seed in range(500)]
@@ -90,6 +93,7 @@ def test_numbers_are_compared_whatever_their_space_suggests(space, draw):
 
 
 @pytest.mark.parametrize("seed", range(1000, 1004))
+@pytest.mark.slow
 def test_the_default_agent_finds_the_best_policy_of_a_drawn_problem(seed):
     assert is_solved(seed), Solvable(seed)
 
@@ -108,6 +112,7 @@ class Patience(gym.Env):
         return np.float32([self.waited]), 1.0 * hasty + 3 * (self.waited == 30), hasty or self.waited == 30, False, {}
 
 
+@pytest.mark.slow
 def test_a_larger_reward_is_waited_for():
     model = make_agent(Patience, seed=1, device="cpu").learn(8_000)
     assert model.predict(np.float32([0]), deterministic=True)[0] == 1

@@ -77,6 +77,7 @@ class Catch(gym.Env):
 
 
 @pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.slow
 def test_learns_a_pixel_task(bf16):
     env = make_vec_env(Catch, 8)
     settings = dict(learning_rate=1e-3, batch_size=16, train_freq=1, exploration_final_eps=1.0, bf16=bf16)
@@ -214,6 +215,7 @@ def test_more_channels_than_opencv_takes_train_too():
 
 
 @pytest.mark.parametrize("history", [False, True])
+@pytest.mark.slow
 def test_the_targets_and_the_outputs_compile_to_one_graph_each(history, monkeypatch):
     """Pieces would each need their own CUDA graph."""
     graphs = []
@@ -232,6 +234,7 @@ def test_the_targets_and_the_outputs_compile_to_one_graph_each(history, monkeypa
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("option", "tolerance"), [("bf16", 0.05), ("compile", 0.005)])
+@pytest.mark.slow
 def test_fast_paths_agree_with_the_plain_one(device, option, tolerance, tmp_path):
     def step_taken(**fast):
         # A large eps makes the step proportional to the gradient, so that rounding stays small.

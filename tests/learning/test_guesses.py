@@ -38,6 +38,7 @@ def points(random, n):
     return random.uniform(-1, 1, (n, 2)).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_moves_beside_a_list_of_coins_are_learned_though_they_pick_none():
     moves = np.array([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]])
 
@@ -57,6 +58,7 @@ def test_a_short_table_needs_less_evidence_that_its_actions_pick_nothing(rows, t
     assert bool(network.running_own) == trusted
 
 
+@pytest.mark.slow
 def test_actions_that_name_a_lists_quadrant_are_learned():
     task = one_decision(
         POINTS,
@@ -68,6 +70,7 @@ def test_actions_that_name_a_lists_quadrant_are_learned():
     assert mean_pay(task, 4_500)[0] >= told > 0.9
 
 
+@pytest.mark.slow
 def test_it_finds_which_of_two_lists_an_action_picks_from():
     task = one_decision(
         spaces.Dict(jobs=POINTS, machines=POINTS),
@@ -80,6 +83,7 @@ def test_it_finds_which_of_two_lists_an_action_picks_from():
 
 
 @pytest.mark.parametrize("seen", [spaces.Box(0, 1, (1,)), POINTS], ids=["vector", "unrelated list"])
+@pytest.mark.slow
 def test_options_that_pay_only_together_are_found(seen):
     pays = np.array([[11, -30, 0], [-30, 7, 6], [0, 0, 5]])
     draw = (lambda random: points(random, 3)) if seen is POINTS else (lambda _: np.zeros(1, np.float32))
@@ -87,6 +91,7 @@ def test_options_that_pay_only_together_are_found(seen):
     assert mean_pay(task, 3_000)[0] == 11
 
 
+@pytest.mark.slow
 def test_it_finds_which_columns_are_a_position():
     def closeness_to_another(rows, action):
         distances = np.linalg.norm(rows[:, None, 2:] - rows[:, 2:], axis=-1) + 9 * np.eye(len(rows))
@@ -101,6 +106,7 @@ def links(random, n):
     return (upper | upper.T).astype(np.int8)
 
 
+@pytest.mark.slow
 def test_a_square_table_may_be_a_graph_whose_nodes_another_key_describes():
     def regret(seen, node):
         sums = seen["links"] @ seen["weights"]
@@ -116,6 +122,7 @@ def test_a_square_table_may_be_a_graph_whose_nodes_another_key_describes():
     assert mean_pay(task, 3_000)[0] > -0.15  # a random node is worth -1.6
 
 
+@pytest.mark.slow
 def test_a_square_table_may_also_be_a_board():
     def draw(random):
         return np.eye(64, dtype=np.int8)[random.integers(64)].reshape(8, 8)

@@ -35,6 +35,7 @@ def with_history(env=None, **kwargs):
 
 
 @pytest.mark.parametrize(("context_length", "learns"), [(4, True), (1, False)])
+@pytest.mark.slow
 def test_recalls_a_cue_only_if_the_window_holds_it(context_length, learns):
     env = windowed(CueRecall, 8, context_length)
     # Random play throughout, or the agent could learn to pass the cue on through its previous action.

@@ -142,6 +142,7 @@ def test_picks_that_cannot_be_are_named(space, picks, message):
         agent(space, picks=picks)
 
 
+@pytest.mark.slow
 def test_what_is_learned_on_short_lists_serves_on_longer_ones_with_more_actions():
     make_agent(lambda: Knapsack(6, 10), seed=0).learn(3_000).save("model")
     longer = DTQN.load("model", Knapsack(30, 30))
@@ -177,6 +178,7 @@ SEVERAL = [spaces.MultiDiscrete([3, 5, 2], start=[0, -2, 1]), spaces.MultiBinary
 
 
 @pytest.mark.parametrize("actions", SEVERAL, ids=str)
+@pytest.mark.slow
 def test_several_choices_at_once_are_learned(actions):
     model = make_agent(lambda: Switches(actions), seed=0).learn(2_400)
     assert evaluate_policy(model, model.get_env(), n_eval_episodes=50)[0] > 0.97
@@ -201,6 +203,7 @@ def test_each_choices_target_by_hand(gap_weight, errors):
 @pytest.mark.parametrize(
     "make", [lambda **_: Knapsack(4, 6), lambda **_: Switches(SEVERAL[0])], ids=["list", "choices"]
 )
+@pytest.mark.slow
 def test_the_command_trains_resumes_scores_and_exports_it(make, monkeypatch, capsys):
     monkeypatch.setitem(
         gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", make, disable_env_checker=True)

@@ -52,6 +52,7 @@ def masked(env=None, **settings):
     return small(DTQN, env or Strict(), **{"action_masking": True, "n_steps": 3, **settings})
 
 
+@pytest.mark.slow
 def test_100_000_steps_hold_no_illegal_action():
     settings = dict(learning_starts=5_000, exploration_fraction=0.5, train_freq=8, buffer_size=100_000)
     model = masked(make_vec_env(Strict, 50, seed=0), target_update_interval=500, **settings).learn(100_000)
@@ -240,6 +241,7 @@ def test_predict_refuses_to_guess_where_observations_do_not_tell_what_is_legal()
         model.predict(np.zeros(11))
 
 
+@pytest.mark.slow
 def test_taxi_is_played_well_in_the_usual_loop_without_masks():
     make_agent("Taxi-v4", seed=1, device="cpu").learn(40_000).save("model")
     model, env, total = DTQN.load("model", device="cpu"), gym.make("Taxi-v4"), 0

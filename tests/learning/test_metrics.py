@@ -42,6 +42,7 @@ def test_dormant_units_by_hand():
 
 @pytest.mark.parametrize(("reward", "length", "largest"), [(50, 1, 50), (-50, 1, -50), (5, 999, 50)])
 @pytest.mark.parametrize("n_steps", [1, 3])
+@pytest.mark.slow
 def test_clipped_targets_warn_once_with_a_range_that_fits(reward, length, largest, n_steps):
     def warned(value_range):
         with warnings.catch_warnings(record=True) as caught:

@@ -16,6 +16,7 @@ def score(model):
     return evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=0), 10)[0]
 
 
+@pytest.mark.slow
 def test_forty_short_calls_balance_the_pole_and_a_little_more_after_loading_does_no_harm():
     in_pieces = make_agent("CartPole-v1", seed=1, device="cpu")
     for _ in range(40):

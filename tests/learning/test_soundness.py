@@ -64,6 +64,7 @@ class Disaster(gym.Env):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.slow
 def test_a_disaster_beside_the_best_path_does_not_put_it_off(seed):
     model, env = make_agent(lambda: Disaster(seed), seed=seed, device="cpu").learn(8_000), Disaster(seed)
     observation, total = env.reset()[0], 0
@@ -89,6 +90,7 @@ def test_a_drawn_problems_exact_value_is_the_mean_return_of_its_best_policy(seed
 
 
 @pytest.mark.parametrize("from_log", [False, True])
+@pytest.mark.slow
 def test_it_solves_a_drawn_problem_with_chance_loops_and_a_time_limit(from_log):
     assert loss_on_lanes(1002, from_log) < 0.02
 
@@ -107,6 +109,7 @@ class Largest(gym.Env):
         return self.numbers, 1000.0 + (action == self.numbers.argmax()), True, False, {}
 
 
+@pytest.mark.slow
 def test_a_constant_added_to_every_reward_changes_little():
     model = make_agent(Largest, seed=1, device="cpu").learn(8_000)
     numbers = np.random.default_rng(0).uniform(0, 100, (1_000, 5)).astype(np.float32)

@@ -40,6 +40,7 @@ def check_network(extractor):
 
 
 @pytest.mark.parametrize(("cls", "millions"), list(zip(EXTRACTORS, [39.1, 38.3, 38.5, 35.9], strict=True)))
+@pytest.mark.slow
 def test_paper_size(cls, millions):
     extractor = cls(ATARI, size="paper")
     assert count(extractor) / 1e6 == pytest.approx(millions, abs=0.06)

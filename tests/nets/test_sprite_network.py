@@ -148,6 +148,7 @@ def test_the_picture_marks_what_the_read_out_takes(readout):
     assert picture[(72 + 372) // 2, (56 + 416) // 2].tolist() == [80, 230, 255]  # halfway between their centres
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exports_scores_and_is_filmed(capsys):
     run = Path(f"logs/dtqn/{BREAKOUT}_1")
     train = ["train", "--env", BREAKOUT, "--eval-freq", -1, "-params", "n_envs:2", "learning_starts:8"]

@@ -59,6 +59,7 @@ def test_a_stopped_run_resumes_and_a_finished_one_is_extended(env):
 
 @each_env
 @pytest.mark.parametrize("path", ["{0}.safetensors", "logs/dtqn/{0}_1/{0}.zip"])
+@pytest.mark.slow
 def test_fine_tuning_keeps_the_network_and_its_head(env, path):
     cli("train", "--env", env, "-i", path.format(env), "-n", 16, "--eval-freq", -1)
     old, new = (DTQN.load(f"logs/dtqn/{env}_{run}/{env}.zip") for run in (1, 3))

@@ -71,6 +71,7 @@ def test_a_run_scores_as_its_score_file_says():
     assert our_players[best]["scores"][:2] == their_players[best]["scores"]
 
 
+@pytest.mark.slow
 def test_a_study_reports_the_same_figures_and_carries_on():
     tables = {path: path.read_text() for path in Path("study").glob("report_[is]*.csv")}
     cli("report", "study")

@@ -94,6 +94,7 @@ def filled(kind="stack", size=50, steps=80, n_envs=1, **kwargs):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_matches_sb3s_buffers(kind, seed):
     random = np.random.default_rng([seed, len(kind)])
     n_envs, size = int(random.integers(1, 5)), int(random.choice([1, 7, 40, 150]))

@@ -60,6 +60,7 @@ def train_cartpole(*flags, cut_at=None):
 
 
 @pytest.mark.parametrize(("flags", "kind"), [([], "Sprite"), (["--vec-env", "ale", "-conf", "dtqn/conv"], "Conv")])
+@pytest.mark.slow
 def test_train_enjoy_and_eval_with_the_defaults(flags, kind, capsys):
     flags = [*flags, "--eval-freq", 48, "--eval-episodes", 1, "--save-replay-buffer"]
     cli("train", "--env", BREAKOUT, "-n", 48, *flags, "-params", "learning_starts:16", "n_envs:2")
@@ -90,6 +91,7 @@ def test_train_enjoy_and_eval_with_the_defaults(flags, kind, capsys):
         ("dqn/vit", "SpaceInvaders", "FIRE", 285),
     ],
 )
+@pytest.mark.slow
 def test_a_held_action_earns_the_papers_transformer_score(config, game, action, score):
     cli("train", "--env", f"{game}NoFrameskip-v4", "-conf", config, "-n", 4, "--eval-freq", -1, "-params", "n_envs:1")
     env = RunFolder(next(Path("logs").glob("*/*"))).make_env()
@@ -226,6 +228,7 @@ def test_resume_with_threaded_emulators():
 @pytest.mark.parametrize(
     ("number", "vec_env", "status"), [(signal.SIGTERM, "dummy", -15), (signal.SIGINT, "subproc", 130)]
 )
+@pytest.mark.slow
 def test_a_signal_checkpoints_first_and_a_second_process_is_refused(number, vec_env, status, capsys):
     Path("mine.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 1e9}")
     command = [sys.executable, "-m", "sb3_dtqn", "train", "--algo", "dtqn", "--env", "CartPole-v1", "-conf", "mine.yml"]
@@ -250,6 +253,7 @@ def test_a_signal_checkpoints_first_and_a_second_process_is_refused(number, vec_
     assert not (CARTPOLE_RUN / "CartPole-v1.zip").exists()
 
 
+@pytest.mark.slow
 def test_training_survives_kill_9():
     assert "3 kills" in python(ROOT / "benchmarks/crashes.py", "--kills", 3)
 

@@ -24,6 +24,7 @@ def zoo(command, *flags):
 
 @pytest.mark.parametrize("network", NETWORKS)
 @pytest.mark.parametrize(("folder", "size"), [("dqn", "small"), ("paper", "paper")])
+@pytest.mark.slow
 def test_every_config_trains(folder, size, network):
     game, config = GAMES.get(network, "SpaceInvadersNoFrameskip-v4"), ROOT / f"hyperparams/{folder}/{network}.yml"
     with patch.object(DQN, "save", autospec=True) as save:  # a paper-size zip is 600 MB
@@ -42,12 +43,14 @@ def test_every_config_trains(folder, size, network):
         assert model.target_update_interval == (100 if "Asteroids" in game else 500)
 
 
+@pytest.mark.slow
 def test_train_and_enjoy_in_fresh_processes():
     common = ["--algo", "dqn", "--env", BREAKOUT, "-f", "logs"]
     python("-m", "rl_zoo3.train", *common, "--conf-file", ROOT / "hyperparams/dqn/vit.yml", "-n", 8)
     assert "Atari Episode Score" in python("-m", "rl_zoo3.enjoy", *common, "--no-render", "-n", 600)
 
 
+@pytest.mark.slow
 def test_tuning_trains_the_named_network_and_evaluates_at_a_fixed_epsilon():
     seen = []
 

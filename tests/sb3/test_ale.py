@@ -11,6 +11,7 @@ from tests.helpers import BREAKOUT
 
 @pytest.mark.parametrize("env_id", [BREAKOUT, "ALE/Centipede-v5"])
 @pytest.mark.parametrize("limit", [201, 202, 203, 204, 3000])
+@pytest.mark.slow
 def test_the_emulator_stands_still_after_the_end_so_unseen_frames_change_nothing(env_id, limit):
     fast, slow = (
         Monitor(wrap(gym.make(env_id, max_num_frames_per_episode=limit))) for wrap in (lambda e: e, gym.Wrapper)

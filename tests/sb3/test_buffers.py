@@ -17,6 +17,7 @@ def test_sb3_builds_a_custom_buffer_in_setup_model_and_tells_it_nothing():
     assert model.replay_buffer.owner is model and not model.replay_buffer.told & {"n_steps", "gamma"}
 
 
+@pytest.mark.slow
 def test_its_warning_is_worded_as_our_filter_expects():
     code = """
 import warnings, stable_baselines3 as sb3, sb3_dtqn

@@ -27,6 +27,7 @@ def configs():
     Path("typo.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 10, gama: 1}")
 
 
+@pytest.mark.slow
 def test_a_study_outlives_a_signal_and_a_failed_run(capsys):
     command = [*COMPARE, "-conf", "good.yml", "bad.yml", "--save-freq", "200", "--n-jobs", "1"]
     job = Path("study/runs/good/CartPole-v1/seed_1")

@@ -126,6 +126,7 @@ def test_users_text_stays_text():
     assert escaped in Path("logs/report_methods.tex").read_text()
 
 
+@pytest.mark.slow
 def test_a_real_run_of_the_stock_zoo():
     switching = "callback:{'sb3_dtqn.LossSwitchCallback':dict(window=10,cooldown=0,flat_tolerance=99,spike_ratio=1e30)}"
     flags = ["-n", 300, "--seed", 0, "--eval-freq", 300, "-params", "learning_starts:0", "gradient_steps:10", switching]

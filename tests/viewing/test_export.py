@@ -47,6 +47,7 @@ def agrees(path, network, space):
         (DCQNExtractor, QRDQN, {}),
     ],
 )
+@pytest.mark.slow
 def test_onnx_runtime_gives_torchs_values_for_raw_frames(extractor, algorithm, settings):
     env = Toy(images(4, 84, 84))
     model = small(algorithm, env, "CnnPolicy", policy_kwargs=dict(features_extractor_class=extractor), **settings)
@@ -104,6 +105,7 @@ def test_a_model_without_q_values_is_refused():
     ],
     ids=["grid", "rows", "dict"],
 )
+@pytest.mark.slow
 def test_grids_tables_and_dicts_export_with_their_statistics(space, settings):
     network = dict(features_extractor_class=RowDTQNExtractor, features_extractor_kwargs=settings) if settings else {}
     model = small(DTQN, Toy(space), AutoPolicy, policy_kwargs=network).learn(28)
@@ -118,6 +120,7 @@ class Dials(Toy):
 
 
 @patch.dict(gym.registry)
+@pytest.mark.slow
 def test_an_agent_of_a_class_exports_from_python_and_the_command_with_all_its_starts():
     model = make_agent(Dials, seed=0, device="cpu", env_kwargs=dict(size=5))
     export_onnx(model, "python.onnx")
