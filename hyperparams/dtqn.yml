@@ -1,26 +1,30 @@
 # --algo dtqn: one recipe for every Atari game. docs/dtqn.md explains it, and docs/results.md has what it scores.
 atari:
-  policy: sb3_dtqn.nets.policies.SpritePolicy
+  policy: sb3_dtqn.nets.policies.PlayerPolicy
   env_wrapper:
     - sb3_dtqn.AtariSprites:
         clip_reward: false
   n_timesteps: 300000
   n_envs: 16
-  train_freq: 1  # one update for every 16 steps
+  train_freq: 1
+  gradient_steps: 3  # for every 16 steps
   batch_size: 64
-  learning_rate: lin_1e-3
+  learning_rate: lin_1.5e-3
   buffer_size: 1000000
   learning_starts: 2000
   target_update_interval: 1000
   exploration_fraction: 0.05
   exploration_final_eps: 0.01
+  longest_hold: 30
   gamma: 0.99
   n_steps: 3
-  gap_weight: 0.8
+  annealing_cycles: 3
+  gap_weight: 0.5
   online_gap: true
+  prioritized_replay: true
   dueling: true
   action_parts: joystick
-  lost_life_value: -2  # a lost life costs as much as two average rewards
+  lost_life_value: -1  # a lost life costs as much as an average reward
   loss: hl_gauss
   value_range: auto
   n_bins: 51

@@ -26,6 +26,7 @@ from .nets.extractors import ConvDTQNExtractor as ConvDTQNExtractor
 from .nets.extractors import DCQNExtractor as DCQNExtractor
 from .nets.extractors import DTQNExtractor as DTQNExtractor
 from .nets.extractors import ProjectionDTQNExtractor as ProjectionDTQNExtractor
+from .nets.player import PlayerDTQNExtractor as PlayerDTQNExtractor
 from .nets.sprites import SpriteDTQNExtractor as SpriteDTQNExtractor
 from .nets.structured import DictDTQNExtractor as DictDTQNExtractor
 from .nets.structured import GridDTQNExtractor as GridDTQNExtractor

@@ -12,6 +12,7 @@ from sb3_dtqn.nets.grids import GridTokenizer
 from sb3_dtqn.nets.history import HistoryExtractor
 from sb3_dtqn.nets.picks import Picks
 from sb3_dtqn.nets.pixels import PatchTokenizer, ProjectionTokenizer
+from sb3_dtqn.nets.player import PlayerOptions
 from sb3_dtqn.nets.rows import RowTokenizer
 from sb3_dtqn.nets.sprites import SpriteLayers
 from sb3_dtqn.nets.structured import VectorSettings
@@ -35,7 +36,7 @@ SECTIONS: list[tuple[str, str, list[type[Settings]]]] = [
         "Layers",
         "These and the next five tables' settings go in `features_extractor_kwargs`. `features_dim` replaces the "
         "last default width of `dense`. Networks without attention take only the first three.",
-        [SpriteLayers],
+        [SpriteLayers, PlayerOptions],
     ),
     ("Images", "", [PatchTokenizer.Options, ProjectionTokenizer.Options, DCQNSettings]),
     ("Grids", "", [GridTokenizer.Options]),
@@ -45,7 +46,8 @@ SECTIONS: list[tuple[str, str, list[type[Settings]]]] = [
     ("Picks", "These go in `policy_kwargs=dict(picks=dict(...))`.", [Picks]),
 ]
 PRESETS: list[Any] = [
-    getattr(sb3_dtqn, f"{name}Extractor") for name in ("SpriteDTQN", "ConvDTQN", "DTQN", "ProjectionDTQN", "DCQN")
+    getattr(sb3_dtqn, f"{name}Extractor")
+    for name in ("PlayerDTQN", "SpriteDTQN", "ConvDTQN", "DTQN", "ProjectionDTQN", "DCQN")
 ]
 PRESETS += [sb3_dtqn.GridDTQNExtractor, HistoryExtractor]
 

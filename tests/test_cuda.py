@@ -20,13 +20,13 @@ from sb3_dtqn import (
     make_atari,
 )
 from sb3_dtqn.learning.learner import GPU_READ_INTERVAL
-from sb3_dtqn.nets.policies import SpritePolicy
+from sb3_dtqn.nets.policies import PlayerPolicy, SpritePolicy
 from tests.helpers import BREAKOUT, Toy, images, small, weights
 
 pytestmark = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
 
 EXTRACTORS = dict(vit=DTQNExtractor, projection=ProjectionDTQNExtractor, conv=ConvDTQNExtractor, dcqn=DCQNExtractor)
-NETWORKS = [*EXTRACTORS, "history", "sprites", "list", "choices"]
+NETWORKS = [*EXTRACTORS, "history", "sprites", "player", "list", "choices"]
 OPTIONS = dict(double_q=True, prioritized_replay=True, loss="hl_gauss", value_range=(-10, 10), terminal_value=-3)
 FAST = pytest.mark.parametrize("fast", [{}, dict(bf16=True, compile=True)], ids=["plain", "fast"])
 
@@ -46,8 +46,8 @@ def agent(network, device="cuda", **kwargs):
         return small(
             DTQN, env, "AutoPolicy", policy_kwargs=dict(features_extractor_kwargs=dict(position=[0])), **kwargs
         )
-    if network == "sprites":
-        return small(DTQN, make_atari(BREAKOUT, observation="sprites"), SpritePolicy, **kwargs)
+    if policy := {"sprites": SpritePolicy, "player": PlayerPolicy}.get(network):
+        return small(DTQN, make_atari(BREAKOUT, observation="sprites"), policy, **kwargs)
     policy_kwargs = dict(features_extractor_class=EXTRACTORS[network])
     return small(DTQN, Toy(images(4, 36, 36)), "CnnPolicy", policy_kwargs=policy_kwargs, random_shift=2, **kwargs)
 

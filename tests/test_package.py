@@ -22,9 +22,10 @@ STORED_NAMES = {
     "nets.structured": "GridDTQNExtractor RowDTQNExtractor DictDTQNExtractor VectorExtractor",
     "nets.custom": "TokenDTQNExtractor",
     "nets.sprites": "SpriteDTQNExtractor",
+    "nets.player": "PlayerDTQNExtractor",
     "nets.history": "HistoryExtractor",
     "nets.policies": "QPolicy HistoryPolicy MultiInputPolicy ViTPolicy ProjectionPolicy ConvPolicy DCQNPolicy "
-    "SpritePolicy StandardisedProjectionPolicy "
+    "PlayerPolicy SpritePolicy StandardisedProjectionPolicy "
     "PaperViTPolicy PaperProjectionPolicy PaperConvPolicy PaperDCQNPolicy",
     "replay.buffer": "SequentialReplayBuffer _unpickle_chunk",
     "replay.priorities": "Priorities",

@@ -27,7 +27,7 @@ from sb3_dtqn import (
 )
 from sb3_dtqn.nets.choices import ChoiceNetwork
 from sb3_dtqn.nets.picking import PickingNetwork
-from sb3_dtqn.nets.policies import SpritePolicy
+from sb3_dtqn.nets.policies import PlayerPolicy, SpritePolicy
 from tests import pretend_device
 from tests.helpers import BREAKOUT, ROOT, Toy, images, python, small, weights
 
@@ -75,6 +75,7 @@ AGENTS = {
     "conv": partial(on_pixels, ConvDTQNExtractor),
     "dcqn": partial(on_pixels, DCQNExtractor),
     "sprites": lambda: agent(make_atari(BREAKOUT, observation="sprites"), SpritePolicy, lost_life_value=-1),
+    "player": lambda: agent(make_atari(BREAKOUT, observation="sprites"), PlayerPolicy, annealing_cycles=2),
     "history": lambda: agent(HistoryWrapper(toy(), 5), "HistoryPolicy", **HISTOGRAM),
     "vector": lambda: agent(toy(), **HISTOGRAM),
     "grid": lambda: agent(toy(BOARD)),

@@ -11,7 +11,8 @@ atari:
   frame_stack: 4
   n_timesteps: 300000
   n_envs: 16
-  train_freq: 1  # one update for every 16 steps
+  train_freq: 1
+  gradient_steps: 1  # for every 16 steps
   batch_size: 64
   learning_rate: lin_1e-3
   buffer_size: 1000000
@@ -19,8 +20,10 @@ atari:
   target_update_interval: 1000
   exploration_fraction: 0.05
   exploration_final_eps: 0.01
+  longest_hold: 1
   gamma: 0.99
   n_steps: 10
+  annealing_cycles: 0
   gap_weight: 0
   online_gap: false
   prioritized_replay: true

@@ -2,4 +2,4 @@
 extends: dtqn
 
 atari:  # an entry of its own, so that naming this config for another environment gives a warning
-  policy: sb3_dtqn.nets.policies.SpritePolicy
+  policy: sb3_dtqn.nets.policies.PlayerPolicy

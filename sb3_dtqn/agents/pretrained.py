@@ -208,6 +208,7 @@ def take_experience(model: DTQN, tensors: Tensors) -> None:
     model.learner.load_legality(under(LEGALITY, tensors))
     model.scale.load_tensors(under(REWARDS, tensors))
     model.progress.rewards_seen = model.settings.warm_up_rewards
+    model.progress.annealed = 1.0  # or its network would be reset
 
 
 def _play_on(model: DTQN, spec: RunSpec, record: Record) -> None:

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.envs.masks import as_masks, masks_unasked
 from sb3_dtqn.learning.actor import epsilon_greedy
+from sb3_dtqn.learning.annealing import cycle_at, horizon_at, reset_network
 from sb3_dtqn.learning.environments import Environments, Step
 from sb3_dtqn.learning.host import pieces, rows_of, without_padding
 from sb3_dtqn.learning.model import Model
@@ -175,7 +176,16 @@ class DTQN(Model):
         due, self._updates_due = self._updates_due, 0
         if due:
             self._warn_of_few_rewards()
+            self._reset_when_due()
             self.train(gradient_steps=due, batch_size=self.batch_size)
+
+    def _reset_when_due(self) -> None:
+        progress = self.progress
+        cycle, _ = cycle_at(self.settings.annealing_cycles, progress.annealed)
+        if cycle > progress.cycle:
+            progress.cycle = cycle
+            if self._n_updates and progress.annealed < 1:
+                reset_network(self.policy)
 
     def _sb3_locals(self, environments: Environments, step: Step, steps: int, episodes: int) -> dict[str, Any]:
         """The step under the names that SB3's callbacks know."""
@@ -250,7 +260,8 @@ class DTQN(Model):
         sampler = Sampler(
             self.settings, self.scale, self.learner.windows, self._vec_normalize_env, self.learner.cuts_lists
         )
-        sample = partial(sampler.sample, self.replay_buffer, batch_size, remaining, self.learner.tolerance)
+        horizon = horizon_at(self.settings, self.progress.annealed if self._learning else 1.0)
+        sample = partial(sampler.sample, self.replay_buffer, batch_size, remaining, self.learner.tolerance, horizon)
         self.learner.train(self, sample, gradient_steps, self.lr_schedule(remaining))
 
     def _study_logged_steps(self) -> None:

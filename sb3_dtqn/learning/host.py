@@ -10,6 +10,7 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.nets.grids import GridTokenizer
+from sb3_dtqn.nets.player import PlayerDTQNExtractor
 from sb3_dtqn.nets.rows import RowTokenizer
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.nets.structured import DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, TokenDTQNExtractor
@@ -18,7 +19,14 @@ from sb3_dtqn.replay.trajectories import Trajectories
 from sb3_dtqn.spaces import ListSpace, parts_of
 
 _MOST_PAIRS = 2**19  # of tokens, in one pass. Each takes about 200 bytes, and a smaller pass is no slower.
-_OURS = (DictDTQNExtractor, GridDTQNExtractor, RowDTQNExtractor, SpriteDTQNExtractor, TokenDTQNExtractor)
+_OURS = (
+    DictDTQNExtractor,
+    GridDTQNExtractor,
+    PlayerDTQNExtractor,
+    RowDTQNExtractor,
+    SpriteDTQNExtractor,
+    TokenDTQNExtractor,
+)
 
 
 def cut_padding(policy: DQNPolicy, trajectories: Trajectories, step: int) -> Trajectories:

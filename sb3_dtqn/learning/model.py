@@ -186,8 +186,9 @@ class Model(DQN, AnyDiscreteActions):
 
     def restart_schedules(self) -> None:
         """Has the next ``learn`` warm up, explore and set its learning rate as a new agent's would."""
-        self.num_timesteps = 0
+        self.num_timesteps, has_learned = 0, bool(self._n_updates or self.progress.annealed)
         self.progress = Progress(self.settings)
+        self.progress.annealed = float(has_learned)  # so that its network isn't reset
 
     def start_new_task(self) -> None:
         """Keeps the network, but empties replay, forgets the rewards' size and what is legal, and starts afresh."""

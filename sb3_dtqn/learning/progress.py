@@ -12,7 +12,7 @@ from sb3_dtqn.learning.settings import DTQNSettings
 _ASSUMED_BUDGET = 50_000  # steps; an agent that is trained in pieces explores as if it had at least so many
 _SETTLING = 2_000  # steps; with each piece its learning rate starts again, but ever lower after about so many
 _ENOUGH_REPLAY = 20_000  # steps; an agent that has lost its replay buffer learns more slowly until it has so many
-_SAVED = ("earlier_steps", "rewards_seen", "waited_steps")
+_SAVED = ("earlier_steps", "rewards_seen", "waited_steps", "annealed", "cycle")
 
 
 class Progress:
@@ -21,6 +21,8 @@ class Progress:
         self.earlier_steps = 0  # those that the agent had taken when SB3's count of steps last began again
         self.rewards_seen = 0  # that weren't zero
         self.waited_steps = 0  # the step at which the wait for rewards ended
+        self.annealed = 0.0  # the share of its first run that is done, and 1 ever after
+        self.cycle = 0  # of annealing, at the last update
         self.steps = 0  # of its whole life
         self.in_first_half = True
         self.rate_remaining = 1.0  # what the learning rate's schedule reads
@@ -46,6 +48,9 @@ class Progress:
         # Large updates on a few new steps would undo what the agent has learned from those that it no longer has.
         self.wanted_replay = min(self.steps, self.settings.buffer_size, _ENOUGH_REPLAY)
         self.lost_steps = self.steps - replay_steps
+        # A reset would cost a trained agent what it knows, and it can relearn only what replay holds.
+        if self.steps and (is_piece or replay_steps < min(self.steps, self.settings.buffer_size) / 2):
+            self.annealed = 1.0
         trust = self.trust if is_piece and self.steps else 0.0
         self.restart = trust * sqrt(_SETTLING / (_SETTLING + self.steps))
         self.assumed_budget = trust * _ASSUMED_BUDGET
@@ -58,6 +63,7 @@ class Progress:
     def advance(self, step: int, remaining: float) -> None:
         """:param remaining: the share of SB3's budget that is left, in steps or in time"""
         self.steps = self.earlier_steps + step
+        self.annealed = max(self.annealed, 1 - remaining)
         total = step / (1 - remaining) if step and remaining < 1 else self.total
         budget = max(self.earlier_steps + total, 1)
         # The last rollout counts as still to come, or a call of one step would learn at the rate 0.

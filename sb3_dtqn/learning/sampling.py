@@ -6,6 +6,7 @@ import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_dtqn.learning.annealing import Horizon
 from sb3_dtqn.learning.reward_scale import RewardScale
 from sb3_dtqn.learning.settings import DTQNSettings
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
@@ -22,16 +23,19 @@ class Sampler(NamedTuple):
     normalize: VecNormalize | None
     cuts_lists: bool = False  # whether the network takes lists without their padding
 
-    def sample(self, buffer: Any, batch_size: int, remaining: float, tolerance: float) -> tuple[Trajectories, Returns]:
+    def sample(
+        self, buffer: Any, batch_size: int, remaining: float, tolerance: float | None, horizon: Horizon
+    ) -> tuple[Trajectories, Returns]:
         """``remaining`` is the share of training that is left. ``tolerance`` is as in ``sample_trajectories``."""
         settings = self.settings
-        gamma: Any = settings.gamma
+        gamma: Any = horizon.gamma
+        tolerance = tolerance if horizon.is_corrected else None
         marked = settings.action_masking or settings.lost_life_value is not None
         needs_trajectories = marked or settings.prioritized_replay or self.windows
         if type(buffer).sample is SequentialReplayBuffer.sample or needs_trajectories:
             beta = 1 - (1 - settings.priority_beta) * remaining if settings.prioritized_replay else None
             drawn = buffer.sample_trajectories(
-                batch_size, settings.n_steps, beta, self.normalize, self.windows, tolerance, self.cuts_lists
+                batch_size, horizon.n_steps, beta, self.normalize, self.windows, tolerance, self.cuts_lists
             )
         else:  # it samples in its own way
             drawn, gamma = _transitions(buffer, batch_size, self.normalize, gamma)

@@ -100,6 +100,9 @@ class DTQNSettings(DQNSettings, title="DTQN"):
     """Each target is lowered by this share of how far its action trails the best one."""
     online_gap: Flag = False
     """That gap comes from the online network, which saves a pass through the target network."""
+    annealing_cycles: Natural = 0
+    """A new agent's run has so many cycles, in which returns shorten to `n_steps` and the discount rises to `gamma`.
+    Between them, the network is partly reset."""
     warm_up_rewards: Natural = 0
     """The warm-up goes on until so many rewards weren't zero, but for at most half of the run."""
     longest_hold: Annotated[Count, at_most(1_000_000, 8)] = 1

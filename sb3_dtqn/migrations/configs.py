@@ -4,9 +4,9 @@ from pathlib import Path
 
 RETIRED_CONFIGS = {"dtqn/first-release": Path(__file__).with_name("first-release.yml")}
 
-# Where the `default` entry of each earlier release differs from today's.
+# Where an entry of dtqn.yml differed from today's in each earlier release.
 EARLIER_DEFAULTS: dict[str, dict[str, object]] = {
-    "0.1.0": dict(
+    "default, 0.1.0": dict(
         n_envs=4,
         batch_size=64,
         gamma=0.96,
@@ -18,5 +18,15 @@ EARLIER_DEFAULTS: dict[str, dict[str, object]] = {
         online_gap=False,
         n_bins=101,
     ),
-    "0.2.0": dict(batch_size=128, gap_weight=0.7),
+    "default, 0.2.0": dict(batch_size=128, gap_weight=0.7),
+    "atari, 0.2.0": dict(
+        policy="sb3_dtqn.nets.policies.SpritePolicy",
+        gradient_steps=1,
+        learning_rate="lin_1e-3",
+        longest_hold=1,
+        annealing_cycles=0,
+        gap_weight=0.8,
+        prioritized_replay=False,
+        lost_life_value=-2,
+    ),
 }

@@ -22,6 +22,7 @@ from sb3_dtqn.nets.extractors import ConvDTQNExtractor, DCQNExtractor, DTQNExtra
 from sb3_dtqn.nets.history import HistoryExtractor
 from sb3_dtqn.nets.limits import check_weights, dense_weights
 from sb3_dtqn.nets.picking import PickingNetwork
+from sb3_dtqn.nets.player import PlayerDTQNExtractor
 from sb3_dtqn.nets.q_network import HEAD_ARGUMENTS, HistoryQNetwork, QHeadNetwork
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.sb3.models import network_arguments
@@ -41,6 +42,7 @@ class QPolicy(DQNPolicy):
     extractor_kwargs: ClassVar[dict[str, Any]] = {}
     network: ClassVar[type[QHeadNetwork]] = QHeadNetwork
     adam_eps: ClassVar[float] = 1.5e-4  # Rainbow's; steadier than PyTorch's 1e-8 on batches of 32
+    adam_kwargs: ClassVar[dict[str, Any]] = {}
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class QPolicy(DQNPolicy):
             check_count("each width in net_arch", width)
         check_flag("normalize_images", kwargs.get("normalize_images"))
         if optimizer_class is th.optim.AdamW:
-            optimizer_kwargs = {"fused": True, "eps": self.adam_eps, **(optimizer_kwargs or {})}
+            optimizer_kwargs = {"fused": True, "eps": self.adam_eps, **self.adam_kwargs, **(optimizer_kwargs or {})}
         kwargs = upgrade_policy_arguments(kwargs)
         self.head_kwargs = {name: kwargs.pop(name) for name in HEAD_ARGUMENTS if name in kwargs}
         self.head_kwargs |= {"picks": picks} if picks else {}
@@ -159,6 +161,12 @@ class DCQNPolicy(QPolicy):
 
 class SpritePolicy(QPolicy):
     extractor = SpriteDTQNExtractor
+
+
+class PlayerPolicy(QPolicy):
+    extractor = PlayerDTQNExtractor
+    adam_eps = 1e-5
+    adam_kwargs: ClassVar = {"weight_decay": 0.2}
 
 
 class PaperPolicy(QPolicy):

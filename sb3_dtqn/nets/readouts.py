@@ -7,7 +7,7 @@ import torch as th
 from torch import nn
 
 from sb3_dtqn.nets.limits import check_weights, dense_weights
-from sb3_dtqn.sb3.torch import short_softmax
+from sb3_dtqn.sb3.torch import largest_over_tokens, short_softmax
 
 _POOLS = 4
 _BELOW_ALL = -9.0  # that a normalised token holds
@@ -20,6 +20,10 @@ def hiding(valid: th.Tensor, dtype: th.dtype) -> th.Tensor:
 
 def _without_padding(tokens: th.Tensor, valid: th.Tensor | None) -> th.Tensor:
     return tokens if valid is None else tokens * valid[..., None]
+
+
+def _largest(tokens: th.Tensor, valid: th.Tensor) -> th.Tensor:
+    return largest_over_tokens(tokens + hiding(valid, tokens.dtype)[..., None]).clamp(min=_BELOW_ALL) - 1
 
 
 class Flatten(nn.Module):
@@ -56,9 +60,9 @@ class MeanPool(nn.Module):
 class SetPool(nn.Module):
     """The largest value of each feature, which a crowd can't dilute, beside several attention pools."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, pools: int = _POOLS) -> None:
         super().__init__()
-        self.scores = nn.Linear(width, _POOLS, bias=False)
+        self.scores = nn.Linear(width, pools, bias=False)
         self.scores.weight.data *= 0.3
 
     def weights(self, tokens: th.Tensor, valid: th.Tensor) -> th.Tensor:
@@ -67,8 +71,15 @@ class SetPool(nn.Module):
 
     def forward(self, tokens: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
         valid = th.ones_like(tokens[..., 0], dtype=th.bool) if valid is None else valid
-        largest = (tokens + hiding(valid, tokens.dtype)[..., None]).amax(dim=1).clamp(min=_BELOW_ALL)
-        return th.cat([largest - 1, (self.weights(tokens, valid) @ tokens).flatten(1)], dim=1)
+        return th.cat([_largest(tokens, valid), (self.weights(tokens, valid) @ tokens).flatten(1)], dim=1)
+
+
+class MaxAndMeanPool(MeanPool):
+    """``SetPool`` without attention."""
+
+    def forward(self, tokens: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
+        valid = th.ones_like(tokens[..., 0], dtype=th.bool) if valid is None else valid
+        return th.cat([_largest(tokens, valid), super().forward(tokens, valid)], dim=1)
 
 
 class ByPart(nn.Module):

@@ -16,7 +16,7 @@ from sb3_dtqn.sb3.torch import has_free_shapes
 from sb3_dtqn.spaces import COLOUR, HEIGHT, LEFT, N_COLOURS, N_COLUMNS, N_PRESSED, RANK, TOP, WIDTH, as_box, is_sprites
 from sb3_dtqn.typed import Count, Settings
 
-_MIDDLE = 105.0  # of the screen, roughly. Places are counted from it, to keep their squares small.
+MIDDLE = 105.0  # of the screen, roughly. Places are counted from it, to keep their squares small.
 # A column's usual value, its usual spread, and how hard it is squashed: z becomes z / (1 + squash * |z|).
 _SCALING = {
     (columns.COLOUR, columns.RANK): (0, th.inf, 0),
@@ -39,31 +39,50 @@ def _sorting_keys(table: Any) -> Any:
     return (sprites[..., RANK] * 256 + sprites[..., TOP]) * 256 + sprites[..., LEFT] + (sprites[..., WIDTH] <= 0) * 1e9
 
 
-class SpriteTokenizer(Tokenizer):
-    """A token is a vector for its colour, plus a linear map of its other columns and of the last actions."""
+def scaling_of_columns() -> th.Tensor:
+    """(3, columns), in the order of ``_SCALING``'s rules."""
+    by_column = {column: rule for group, rule in _SCALING.items() for column in group}
+    return th.tensor([by_column[column] for column in range(N_COLUMNS)]).T.contiguous()
 
-    Options = Settings
-    cut, ordered, learns_positions, n_axes, n_summary = "the sprites", False, False, 2, N_PRESSED
+
+def colour_vectors(vectors: nn.Embedding, colours: th.Tensor) -> th.Tensor:
+    try:
+        return vectors(colours.long())
+    except IndexError as error:
+        raise ValueError("These sprites have colours that don't exist: give VecNormalize norm_obs=False") from error
+
+
+class SpriteReader(Tokenizer):
+    """What the tokenizers of sprites share."""
+
+    cut, ordered, learns_positions, n_axes = "the sprites", False, False, 2
     scaling: th.Tensor
 
-    def __init__(self, space: spaces.Space, width: int, _: Any) -> None:
+    def __init__(self, space: spaces.Space) -> None:
         super().__init__()
         if not is_sprites(space):
             raise ValueError(
-                f"SpriteDTQNExtractor reads the lists of AtariSprites, not shape {space.shape}: use the config "
+                f"This network reads the lists of AtariSprites, not shape {space.shape}: use the config "
                 'dtqn/sprites, make_atari(ID, observation="sprites"), or that wrapper with no frame stack'
             )
         self.layout = as_box(space).shape[:1]
-        self.embed, self.colours = nn.Linear(N_COLUMNS, width), nn.Embedding(N_COLOURS, width)
-        self.actions = nn.Linear(N_PRESSED, width, bias=False)
-        self.colours.weight.data *= 0.3
-        by_column = {column: rule for group, rule in _SCALING.items() for column in group}
-        scaling = th.tensor([by_column[column] for column in range(N_COLUMNS)]).T.contiguous()
-        self.register_buffer("scaling", scaling, persistent=False)
+        self.register_buffer("scaling", scaling_of_columns(), persistent=False)
 
     def cut_padding(self, observations: np.ndarray, step: int) -> np.ndarray:
         rows = rows_in_use(observations[:, :-1, WIDTH] > 0, step)
         return np.concatenate([observations[:, :rows], observations[:, -1:]], axis=1)
+
+
+class SpriteTokenizer(SpriteReader):
+    """A token is a vector for its colour, plus a linear map of its other columns and of the last actions."""
+
+    Options, n_summary = Settings, N_PRESSED
+
+    def __init__(self, space: spaces.Space, width: int, _: Any) -> None:
+        super().__init__(space)
+        self.embed, self.colours = nn.Linear(N_COLUMNS, width), nn.Embedding(N_COLOURS, width)
+        self.actions = nn.Linear(N_PRESSED, width, bias=False)
+        self.colours.weight.data *= 0.3
 
     @staticmethod
     def ranked(table: th.Tensor) -> th.Tensor:
@@ -82,12 +101,8 @@ class SpriteTokenizer(Tokenizer):
         sprites, pressed = self.ranked(table), table[:, -1, -N_PRESSED:]
         usual, spread, squash = self.scaling
         scaled = (sprites - usual) / spread
-        try:
-            colours = self.colours(sprites[..., COLOUR].long())
-        except IndexError as error:
-            raise ValueError("These sprites have colours that don't exist: give VecNormalize norm_obs=False") from error
-        tokens = self.embed(scaled / (scaled.abs() * squash + 1)) + colours
-        centres = sprites[..., LEFT : TOP + 1] + sprites[..., WIDTH : HEIGHT + 1] / 2 - _MIDDLE
+        tokens = self.embed(scaled / (scaled.abs() * squash + 1)) + colour_vectors(self.colours, sprites[..., COLOUR])
+        centres = sprites[..., LEFT : TOP + 1] + sprites[..., WIDTH : HEIGHT + 1] / 2 - MIDDLE
         return Tokens(tokens + self.actions(pressed)[:, None], sprites[..., WIDTH] > 0, centres, pressed)
 
 
@@ -105,7 +120,8 @@ class SpriteDTQNExtractor(Transformer):
         ``attention=False``; ``width``, ``depth``, ``heads`` and the others in docs/reference.md
     """
 
-    tokenizer, layers = SpriteTokenizer, SpriteLayers
+    tokenizer: type[Tokenizer] = SpriteTokenizer
+    layers = SpriteLayers
     presets: ClassVar = {"small": dict(width=48, heads=4, readout="set")}
 
     def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:

@@ -105,3 +105,10 @@ def short_softmax(logits: th.Tensor) -> th.Tensor:
     if not has_free_shapes(logits) or (n := logits.shape[-1]) >= _LANES:
         return logits.softmax(dim=-1)
     return F.pad(logits, (0, _LANES - n), value=-inf).softmax(dim=-1)[..., :n]
+
+
+def largest_over_tokens(tokens: th.Tensor) -> th.Tensor:
+    """(batch, tokens, width) -> (batch, width). On a CPU, pooling's gradient takes a third as long as ``amax``'s."""
+    if has_free_shapes(tokens) and tokens.requires_grad:
+        return F.adaptive_max_pool2d(tokens[:, None].permute(0, 3, 1, 2), 1).flatten(1)
+    return tokens.amax(dim=1)

@@ -6,6 +6,8 @@ import cv2
 import numpy as np
 import torch as th
 
+from sb3_dtqn.nets.player import PlayerDTQNExtractor
+from sb3_dtqn.nets.readouts import AttentionPool, SetPool
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.spaces import HEIGHT, LEFT, TOP, WIDTH
 from sb3_dtqn.viewing.attention import token_shares
@@ -13,6 +15,7 @@ from sb3_dtqn.viewing.panel import GLOW
 
 ZOOM = np.array([4, 3])  # across and down, since the console's pixels are wider than tall
 _SEEN, _ATTENDING, _LINK = (110, 110, 110), (255, 255, 255), (80, 230, 255)
+_NO_ATTENTION = "This network has no attention to show: leave out --attention"
 _NOTABLE = 0.15  # the share of the read-out from which a sprite's gaze is drawn, and of its attention likewise
 
 
@@ -25,7 +28,7 @@ class SpriteAttention:
 
     def __init__(self, extractor: SpriteDTQNExtractor) -> None:
         if not extractor.attends:
-            raise ValueError("This network has no attention to show: leave out --attention")
+            raise ValueError(_NO_ATTENTION)
         extractor.tokenizers[0].register_forward_pre_hook(self._note_boxes)
         extractor.blocks[0].get_submodule("attention").register_forward_pre_hook(self._note_gazes)
         extractor.readout.register_forward_pre_hook(self._note_shares)
@@ -56,3 +59,22 @@ class SpriteAttention:
             for j in np.flatnonzero((gaze := self.gazes[i].mean(axis=0)) >= _NOTABLE):
                 cv2.line(picture, centres[i], centres[j], _LINK, 1 + round(3 * gaze[j]))
         return picture
+
+
+class PlayerAttention(SpriteAttention):
+    """The player is the first sprite, and the one that attends. Its gaze is the read-out's attention."""
+
+    def __init__(self, extractor: PlayerDTQNExtractor) -> None:
+        if not isinstance(extractor.readout, SetPool | AttentionPool):
+            raise ValueError(_NO_ATTENTION)
+        extractor.tokenizers[0].register_forward_pre_hook(self._note_boxes)
+        extractor.readout.register_forward_pre_hook(self._note_gazes)
+
+    def _note_boxes(self, tokenizer: Any, inputs: tuple[th.Tensor, ...]) -> None:
+        rows = tokenizer.chosen(inputs[0][:1])[:, 0].T.numpy(force=True).astype(int)
+        self.boxes = rows[rows[:, WIDTH] > 0][:, [LEFT, TOP, WIDTH, HEIGHT]]
+        self.shares = np.ones(min(len(self.boxes), 1))
+
+    def _note_gazes(self, attention: Any, inputs: tuple[Any, ...]) -> None:
+        shares = token_shares(attention, *inputs)[: len(self.boxes)]
+        self.gazes = (shares / shares.sum())[None, None].numpy(force=True)

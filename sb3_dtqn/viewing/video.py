@@ -23,10 +23,11 @@ from sb3_dtqn.checks import check_count
 from sb3_dtqn.envs.atari import FRAME_SKIP
 from sb3_dtqn.evaluation.play import EPSILON, Strategy, mask_reader, own_play
 from sb3_dtqn.files import atomic_write
+from sb3_dtqn.nets.player import PlayerDTQNExtractor
 from sb3_dtqn.nets.sprites import SpriteDTQNExtractor
 from sb3_dtqn.viewing.attention import AttentionMap
 from sb3_dtqn.viewing.enjoy import find_model
-from sb3_dtqn.viewing.sprites import SpriteAttention
+from sb3_dtqn.viewing.sprites import PlayerAttention, SpriteAttention
 
 _ATARI_FPS = 60 / FRAME_SKIP
 
@@ -46,8 +47,7 @@ def record(args: argparse.Namespace) -> None:
     vars(model)["exploration_rate"] = EPSILON
     print(f"Network: {describe(model)}")
     extractor = q_network(model).features_extractor
-    view = SpriteAttention if isinstance(extractor, SpriteDTQNExtractor) else AttentionMap
-    attention = view(extractor) if args.attention else None
+    attention = _view(extractor) if args.attention else None
 
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Gymnasium's own tasks draw with pygame
     env = _drawing_env(run, args.env_kwargs or {})
@@ -65,6 +65,12 @@ def record(args: argparse.Namespace) -> None:
             shutil.copyfileobj(video, file)
     env.close()
     print(f"Saved {args.n_timesteps} steps to {path}")
+
+
+def _view(extractor: Any) -> SpriteAttention | AttentionMap:
+    if isinstance(extractor, PlayerDTQNExtractor):
+        return PlayerAttention(extractor)
+    return SpriteAttention(extractor) if isinstance(extractor, SpriteDTQNExtractor) else AttentionMap(extractor)
 
 
 def _drawing_env(run: Any, env_kwargs: dict[str, Any]) -> VecEnv:

@@ -8,31 +8,32 @@ from PIL import Image
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_dtqn import DTQN, AttentionMap, SpriteDTQNExtractor, load_agent, load_checkpoint, make_agent, make_atari
+from sb3_dtqn import (
+    DTQN,
+    AttentionMap,
+    PlayerDTQNExtractor,
+    SpriteDTQNExtractor,
+    load_agent,
+    load_checkpoint,
+    make_agent,
+    make_atari,
+)
 from sb3_dtqn.evaluation.control import play_control
 from sb3_dtqn.evaluation.play import Strategy
 from sb3_dtqn.nets.relative import RelativeAttention, Scene
-from sb3_dtqn.spaces import WIDTH, sprite_space
+from sb3_dtqn.spaces import WIDTH
 from sb3_dtqn.viewing.sprites import SpriteAttention
 from tests.helpers import BREAKOUT, cli, images, refused, small, weights
+from tests.nets.sprite_lists import SPACE, lists
 
-SPACE = sprite_space(20)
 SETTINGS = pytest.mark.parametrize("settings", [{}, dict(depth=2, gate="gru"), dict(depth=0), dict(attention=False)])
-
-
-def lists(*lengths):
-    SPACE.seed(0)
-    tables = th.from_numpy(np.stack([SPACE.sample() for _ in lengths])).float()
-    tables[..., WIDTH].clamp_(min=1)
-    for table, length in zip(tables, lengths, strict=True):
-        table[length:-1] = 0
-    tables[:, -1] = tables[:, -1] % 2
-    return tables
+EXTRACTORS = pytest.mark.parametrize("kind", [SpriteDTQNExtractor, PlayerDTQNExtractor])
 
 
 @SETTINGS
-def test_order_padding_and_the_rest_of_the_batch_change_nothing(settings):
-    extractor, tables = SpriteDTQNExtractor(SPACE, **settings), lists(0, 1, 5, 12, 20)
+@EXTRACTORS
+def test_order_padding_and_the_rest_of_the_batch_change_nothing(settings, kind):
+    extractor, tables = kind(SPACE, **settings).eval(), lists(0, 1, 5, 12, 20)
     together = extractor(tables)
     assert together.isfinite().all() and len(together.unique(dim=0)) == 5
     th.testing.assert_close(th.cat([extractor(table[None]) for table in tables]), together, atol=1e-4, rtol=0)
@@ -115,8 +116,9 @@ def test_other_observations_are_refused():
         (DTQN, "MlpPolicy", dict(learning_starts=8, buffer_size=100, bf16=True)),
     ],
 )
-def test_stock_algorithms_train_it_and_load_it(algorithm, policy, settings):
-    env, network = make_atari(BREAKOUT, observation="sprites"), dict(features_extractor_class=SpriteDTQNExtractor)
+@EXTRACTORS
+def test_stock_algorithms_train_it_and_load_it(algorithm, policy, settings, kind):
+    env, network = make_atari(BREAKOUT, observation="sprites"), dict(features_extractor_class=kind)
     model = algorithm(policy, env, policy_kwargs=network, seed=0, device="cpu", **settings)
     before = model.policy.parameters_to_vector()
     model.learn(32).save("model")
@@ -161,7 +163,7 @@ def test_a_run_resumes_exports_scores_and_is_filmed(capsys):
     cli("export", "agent.safetensors", "-o", "agent.onnx")
     tables = np.concatenate([env.reset(), np.zeros((1, *env.observation_space.shape), np.int16)])
     exported = onnxruntime.InferenceSession("agent.onnx").run(None, {"observations": tables})[0]
-    np.testing.assert_allclose(exported, model.q_net(th.from_numpy(tables)).detach(), atol=1e-4)
+    np.testing.assert_allclose(exported, model.q_net.eval()(th.from_numpy(tables)).detach(), atol=1e-4)
     cli("eval", "agent.safetensors", "--eval-episodes", 2, "--held-episodes", 0, "--control", "--max-steps", 10)
     assert "agent, unrelated screens" in capsys.readouterr().out
     cli("enjoy", "agent.safetensors", "-n", 3, "--video", "out.gif", "--attention")

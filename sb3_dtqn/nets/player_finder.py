@@ -1,0 +1,71 @@
+"""Telling which sprite the joystick moves. It is learned from the observations alone, with no rewards or labels."""
+
+from typing import Any
+
+import torch as th
+from torch import nn
+
+from sb3_dtqn.nets.sprites import colour_vectors, scaling_of_columns
+from sb3_dtqn.spaces import AGE, AREA, COLOUR, DX, DY, HEIGHT, LEFT, N_COLOURS, N_PRESSED, N_SWITCHES, TOP, WIDTH
+
+_LOOKS = (LEFT, TOP, WIDTH, HEIGHT, AREA, AGE)  # no movement, so that a player who stands still is found too
+_HIDDEN = 32
+_LESSON = 16  # observations of each batch; a few are enough
+# What the last four actions, newest first, add to the push that a sprite now shows. The oldest is taken away, since an
+# agent that follows a ball makes the ball seem to follow the joystick.
+_LAGS = (1.0, 0.5, 0.0, -0.5)
+
+
+class PlayerFinder(nn.Module):
+    """Predicts from a sprite's looks how well it follows the joystick. The player is the one that does so best."""
+
+    scaling: th.Tensor
+    lags: th.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.colours = nn.Embedding(N_COLOURS, _HIDDEN)
+        self.embed, self.out = nn.Linear(len(_LOOKS), _HIDDEN, bias=False), nn.Linear(_HIDDEN, 1, bias=False)
+        self.colours.weight.data *= 0.1
+        self.out.weight.data *= 0.1
+        self.register_buffer("scaling", scaling_of_columns()[:, list(_LOOKS), None, None], persistent=False)
+        self.register_buffer("lags", th.tensor(_LAGS)[:, None], persistent=False)
+
+    def forward(self, sprites: th.Tensor) -> th.Tensor:
+        """(columns, batch, sprites) -> (batch, sprites)"""
+        usual, spread, squash = self.scaling
+        looks = (th.stack([sprites[column] for column in _LOOKS]) - usual) / spread
+        looks = looks / (looks.abs() * squash + 1)
+        hidden = self.embed(looks.flatten(1).T)
+        hidden += colour_vectors(self.colours, sprites[COLOUR].flatten())
+        return self.out(hidden.relu_()).view_as(sprites[0])
+
+    def agreement(self, table: th.Tensor) -> th.Tensor:
+        """How far each sprite's last movement went the way that the joystick was pushed, (batch, sprites)."""
+        pressed = table[:, -1, -N_PRESSED:].unflatten(1, (-1, N_SWITCHES))  # (batch, steps, switches)
+        up, down, left, right, _ = (pressed * self.lags).sum(dim=1).T
+        across = right - left
+        # Where nothing can be pushed down, as in Pong, the stick stands for a paddle, and right may mean up.
+        vertical = th.where(pressed[..., 1].any(), down - up, -across)
+        pushes = th.stack([across, vertical], dim=1)
+        pushes = pushes - pushes.mean(dim=0)  # or scenery that always drifts one way would agree with a habit
+        return (table[:, :-1, DX : DY + 1].sign() * pushes[:, None]).sum(dim=-1)
+
+    def loss(self, table: th.Tensor) -> th.Tensor:
+        present = table[:_LESSON, :-1, WIDTH] > 0
+        errors = self(table[:_LESSON, :-1].permute(2, 0, 1) * present) - self.agreement(table)[:_LESSON]
+        return (errors * present).square().sum() / present.sum().clamp(min=1)
+
+    def taught(self, features: th.Tensor, table: th.Tensor) -> th.Tensor:
+        """The same features. A backward pass through them also descends ``loss``, so any algorithm trains this."""
+        return _AlsoDescend.apply(features, self.loss(table)) if th.is_grad_enabled() and self.training else features
+
+
+class _AlsoDescend(th.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: th.Tensor, loss: th.Tensor) -> th.Tensor:
+        return features.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: th.Tensor) -> Any:
+        return gradient, gradient.new_ones(())
