@@ -13,11 +13,12 @@ atari:
   buffer_size: 1000000
   learning_starts: 2000
   target_update_interval: 1000
+  averaged_target: true
   exploration_fraction: 0.05
   exploration_final_eps: 0.01
   longest_hold: 30
-  gamma: 0.99
-  n_steps: 3
+  gamma: 0.993
+  n_steps: 5
   annealing_cycles: 3
   gap_weight: 0.5
   online_gap: true

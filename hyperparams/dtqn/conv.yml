@@ -18,6 +18,7 @@ atari:
   buffer_size: 1000000
   learning_starts: 2000
   target_update_interval: 1000
+  averaged_target: false
   exploration_fraction: 0.05
   exploration_final_eps: 0.01
   longest_hold: 1

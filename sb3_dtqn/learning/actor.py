@@ -95,10 +95,11 @@ class Actor:
         """(n_envs, columns)"""
         policy, values = self.policy, []
         policy.set_training_mode(False)
+        network = policy.q_net_target if self.settings.averaged_target else policy.q_net
         observations = without_padding(policy, observations)
         for rows in pieces(policy, len(self.held), observations):
             piece = obs_as_tensor(rows_of(observations, rows), policy.device)
-            values.append(q_values(policy.q_net, piece, rows_of(masks, rows)).numpy(force=True))
+            values.append(q_values(network, piece, rows_of(masks, rows)).numpy(force=True))
         return np.concatenate(values)
 
     def observe(self, rewards: np.ndarray, dones: np.ndarray, progress_remaining: float) -> None:

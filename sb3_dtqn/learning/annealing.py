@@ -1,7 +1,7 @@
 """Cycles in which returns shorten and the horizon grows, after BBF (Schwarzer et al., arXiv 2305.19452).
 
 Long, plain sums of rewards teach a fresh network quickly, but charge an action with later mistakes. So they serve only
-in the first three quarters of a run. What the agent ends with is learned from the corrected returns.
+until the last cycle's returns have shortened. From then on, a sum stops before an action that is clearly worse.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,10 @@ from sb3_dtqn.learning.settings import DTQNSettings
 
 _LAST_RESET = 0.45  # of the run; the last cycle is the longest, since its network is the one that is kept
 _ANNEALING = 0.55  # of each cycle
-_LONGER_RETURNS, _SHORTER_HORIZON = 10 / 3, 3  # at the start of a cycle
+_FACTOR = 3  # by which returns are longer, and the horizon is shorter, at the start of a cycle
+# A network that has seen each step many times has small errors on them, and gaps that are mostly noise. Sums that stop
+# at one usual error, or get those gaps back, then drive its values up.
+_TOLERANCE = 4  # usual errors
 _SHRINK = 0.5  # how far a reset moves the layers before the dense ones towards fresh weights
 
 
@@ -22,7 +25,8 @@ class Horizon(NamedTuple):
 
     n_steps: int
     gamma: float
-    is_corrected: bool = True
+    tolerance: float | None  # a sum stops before a larger gap, and with None it never does
+    gap_share: float = 0.0  # of a smaller gap, which is added back
 
 
 def cycle_at(n_cycles: int, done: float) -> tuple[int, float]:
@@ -34,14 +38,16 @@ def cycle_at(n_cycles: int, done: float) -> tuple[int, float]:
     return int(cycle), within
 
 
-def horizon_at(settings: DTQNSettings, done: float) -> Horizon:
+def horizon_at(settings: DTQNSettings, done: float, usual_error: float) -> Horizon:
     """:param done: the share of the run"""
+    if not settings.annealing_cycles:
+        # Advantage learning has widened the gaps, so only a share of one is a true cost.
+        return Horizon(settings.n_steps, settings.gamma, usual_error, gap_share=1 - settings.gap_weight)
     cycle, within = cycle_at(settings.annealing_cycles, done)
-    left = max(1 - within / _ANNEALING, 0)
-    if not settings.annealing_cycles or (cycle == settings.annealing_cycles - 1 and not left):
-        return Horizon(settings.n_steps, settings.gamma)
-    gamma = max(1 - (1 - settings.gamma) * _SHORTER_HORIZON**left, 0)
-    return Horizon(round(settings.n_steps * _LONGER_RETURNS**left), gamma, is_corrected=False)
+    if cycle == settings.annealing_cycles - 1 and within >= _ANNEALING:
+        return Horizon(settings.n_steps, settings.gamma, _TOLERANCE * usual_error)
+    factor = _FACTOR ** max(1 - within / _ANNEALING, 0)
+    return Horizon(round(settings.n_steps * factor), max(1 - (1 - settings.gamma) * factor, 0), tolerance=None)
 
 
 @th.no_grad()

@@ -226,7 +226,9 @@ class DTQN(Model):
 
     def _refresh_target_when_due(self) -> None:
         self._n_calls += 1
-        if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
+        if self.settings.averaged_target:  # it lags as far, on average, as a copy that is refreshed would
+            refresh_target(self, share=min(2 * self.n_envs / max(self.target_update_interval, 1), 1))
+        elif self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
             refresh_target(self)
 
     def _log_episodes(self, step: Step, log_interval: int | None) -> None:
@@ -260,8 +262,8 @@ class DTQN(Model):
         sampler = Sampler(
             self.settings, self.scale, self.learner.windows, self._vec_normalize_env, self.learner.cuts_lists
         )
-        horizon = horizon_at(self.settings, self.progress.annealed if self._learning else 1.0)
-        sample = partial(sampler.sample, self.replay_buffer, batch_size, remaining, self.learner.tolerance, horizon)
+        horizon = horizon_at(self.settings, self.progress.annealed if self._learning else 1.0, self.learner.usual_error)
+        sample = partial(sampler.sample, self.replay_buffer, batch_size, remaining, horizon)
         self.learner.train(self, sample, gradient_steps, self.lr_schedule(remaining))
 
     def _study_logged_steps(self) -> None:

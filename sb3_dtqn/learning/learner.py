@@ -36,7 +36,6 @@ _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
 _COMPILED_ROWS = 16  # lists are cut to a multiple of this, since each length is compiled anew
 _ERROR_RATE = 0.05
 _LEAST_ERROR = 0.05  # of a usual reward
-_TOLERANCE = 1.0  # usual errors
 _THREADED_PARAMETERS = 2_000_000
 _BF16_PARAMETERS = 250_000  # a smaller network spends more on converting to bfloat16 than it gains
 
@@ -112,11 +111,6 @@ class Learner:
     @property
     def objective(self) -> Objective:
         return self.own_objective if self.switch is None else SWITCHABLE[self.switch.loss]
-
-    @property
-    def tolerance(self) -> float:
-        """An action that trails the best one by less than this can't be told from it."""
-        return _TOLERANCE * self.usual_error
 
     @property
     def read_interval(self) -> int:

@@ -23,19 +23,16 @@ class Sampler(NamedTuple):
     normalize: VecNormalize | None
     cuts_lists: bool = False  # whether the network takes lists without their padding
 
-    def sample(
-        self, buffer: Any, batch_size: int, remaining: float, tolerance: float | None, horizon: Horizon
-    ) -> tuple[Trajectories, Returns]:
-        """``remaining`` is the share of training that is left. ``tolerance`` is as in ``sample_trajectories``."""
+    def sample(self, buffer: Any, batch_size: int, remaining: float, horizon: Horizon) -> tuple[Trajectories, Returns]:
+        """``remaining`` is the share of training that is left."""
         settings = self.settings
         gamma: Any = horizon.gamma
-        tolerance = tolerance if horizon.is_corrected else None
         marked = settings.action_masking or settings.lost_life_value is not None
         needs_trajectories = marked or settings.prioritized_replay or self.windows
         if type(buffer).sample is SequentialReplayBuffer.sample or needs_trajectories:
             beta = 1 - (1 - settings.priority_beta) * remaining if settings.prioritized_replay else None
             drawn = buffer.sample_trajectories(
-                batch_size, horizon.n_steps, beta, self.normalize, self.windows, tolerance, self.cuts_lists
+                batch_size, horizon.n_steps, beta, self.normalize, self.windows, horizon.tolerance, self.cuts_lists
             )
         else:  # it samples in its own way
             drawn, gamma = _transitions(buffer, batch_size, self.normalize, gamma)
@@ -45,8 +42,7 @@ class Sampler(NamedTuple):
             raise ValueError("This replay buffer was filled without action_masking, so it holds no masks: leave it out")
         if offset := self.scale.offset:
             drawn = drawn._replace(rewards=drawn.rewards - np.float32(offset))
-        # Advantage learning has widened the gaps, so only a share of one is a true cost.
-        return drawn, n_step_returns(drawn, gamma, self.scale.unit, gap_share=1 - settings.gap_weight)
+        return drawn, n_step_returns(drawn, gamma, self.scale.unit, horizon.gap_share)
 
 
 def sample_transitions(

@@ -100,6 +100,9 @@ class DTQNSettings(DQNSettings, title="DTQN"):
     """Each target is lowered by this share of how far its action trails the best one."""
     online_gap: Flag = False
     """That gap comes from the online network, which saves a pass through the target network."""
+    averaged_target: Flag = False
+    """The target network is a running mean of the online one, about half of `target_update_interval` behind. It also
+    chooses the actions of training."""
     annealing_cycles: Natural = 0
     """A new agent's run has so many cycles, in which returns shorten to `n_steps` and the discount rises to `gamma`.
     Between them, the network is partly reset."""

@@ -30,7 +30,7 @@ from sb3_dtqn.spaces import (
     TOP,
     WIDTH,
 )
-from sb3_dtqn.typed import Count, Fraction, Settings
+from sb3_dtqn.typed import Count, Settings
 
 # Each is a pair of columns: across, and down.
 _CORNER, _SIZE = slice(LEFT, TOP + 1), slice(WIDTH, HEIGHT + 1)
@@ -46,8 +46,6 @@ _N_FEATURES = N_COLUMNS + 5 * len(_SCALES) + 2 + 1 + N_SWITCHES
 class PlayerOptions(Settings):
     nearest: Count = 32
     """For `PlayerDTQNExtractor`: so many sprites around the player become tokens. Still ones count as further away."""
-    sprite_dropout: Fraction = 0.1
-    """For `PlayerDTQNExtractor`: the share of those that training hides."""
 
 
 class PlayerTokenizer(SpriteReader):
@@ -80,9 +78,6 @@ class PlayerTokenizer(SpriteReader):
         hidden = self.embed(features.flatten(1).T)
         hidden += colour_vectors(self.colours, sprites[COLOUR].flatten())
         hidden = hidden.relu_()  # (batch * tokens, width)
-        if self.training and self.options.sprite_dropout:
-            is_kept = th.rand_like(centres[0]) >= self.options.sprite_dropout
-            present = present & F.pad(is_kept[:, 1:], (1, 0), value=True)
 
         phases = (centres[..., 0].T[..., None] * self.frequencies).flatten(1)
         summary = th.cat([hidden[:: present.shape[1]], phases.sin(), phases.cos(), pressed], dim=1)

@@ -89,8 +89,9 @@ def saved_attribute(path: Path, name: str) -> Any:
     return saved_attributes(path)[name]
 
 
-def refresh_target(model: DQN) -> None:
-    polyak_update(model.q_net.parameters(), model.q_net_target.parameters(), model.tau)
+def refresh_target(model: DQN, share: float = 1.0) -> None:
+    """:param share: of the way that ``tau`` asks for"""
+    polyak_update(model.q_net.parameters(), model.q_net_target.parameters(), share * model.tau)
     polyak_update(model.batch_norm_stats, model.batch_norm_stats_target, 1.0)
 
 

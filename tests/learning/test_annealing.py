@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_dtqn import DTQN, load_agent, make_agent, save_agent
 from sb3_dtqn.learning.annealing import horizon_at, reset_network
 from sb3_dtqn.learning.settings import DTQNSettings
-from tests.helpers import BREAKOUT, Toy, small
+from tests.helpers import BREAKOUT, Toy, small, weights
 from tests.learning.test_soundness import TwoStates
 
 
@@ -33,22 +33,32 @@ class StopAt(BaseCallback):
 
 
 @pytest.mark.parametrize(
-    ("cycles", "done", "n_steps", "gamma", "is_corrected"),
+    ("cycles", "done", "expected"),
     [
-        (0, 0.0, 3, 0.99, True),
-        (1, 0.0, 10, 0.97, False),
-        (1, 0.275, 5, 1 - 0.01 * 3**0.5, False),
-        (1, 0.56, 3, 0.99, True),
-        (3, 0.2, 3, 0.99, False),
-        (3, 0.225, 10, 0.97, False),
-        (3, 0.45, 10, 0.97, False),
-        (3, 0.76, 3, 0.99, True),
-        (3, 1.0, 3, 0.99, True),
+        (0, 0.0, (5, 0.99, 0.1, 0.7)),
+        (1, 0.0, (15, 0.97, None, 0)),
+        (1, 0.275, (9, 1 - 0.01 * 3**0.5, None, 0)),
+        (1, 0.56, (5, 0.99, 0.4, 0)),
+        (3, 0.2, (5, 0.99, None, 0)),
+        (3, 0.225, (15, 0.97, None, 0)),
+        (3, 0.45, (15, 0.97, None, 0)),
+        (3, 0.76, (5, 0.99, 0.4, 0)),
+        (3, 1.0, (5, 0.99, 0.4, 0)),
     ],
 )
-def test_the_horizon_over_a_run(cycles, done, n_steps, gamma, is_corrected):
-    settings = DTQNSettings(n_steps=3, gamma=0.99, annealing_cycles=cycles)
-    assert horizon_at(settings, done) == (n_steps, pytest.approx(gamma), is_corrected)
+def test_the_horizon_over_a_run(cycles, done, expected):
+    settings = DTQNSettings(n_steps=5, gamma=0.99, gap_weight=0.3, annealing_cycles=cycles)
+    assert horizon_at(settings, done, usual_error=0.1) == pytest.approx(expected)
+
+
+def test_an_averaged_target_follows_at_each_step_and_acts():
+    settings = dict(averaged_target=True, target_update_interval=8, learning_rate=0)
+    model = small(DTQN, Toy(spaces.Box(-1, 1, (2,))), **settings)
+    online, target = weights(model), [p.data.zero_() for p in model.q_net_target.parameters()]
+    model.learn(4)
+    th.testing.assert_close(th.cat([p.flatten() for p in target]), (1 - 0.75**4) * online)
+    model.actor.act(seen := np.ones((1, 2), np.float32), None, 0, warming_up=False)
+    np.testing.assert_allclose(model.actor.values, model.q_net_target(th.from_numpy(seen)).detach())
 
 
 def test_a_reset_replaces_the_last_layers_and_halves_the_others():

@@ -6,7 +6,7 @@ from sb3_dtqn import PlayerDTQNExtractor, make_atari
 from sb3_dtqn.nets.player_finder import PlayerFinder
 from sb3_dtqn.spaces import COLOUR, DX, DY, HEIGHT, LEFT, RANK, STILL, TOP, WIDTH
 from sb3_dtqn.viewing.sprites import PlayerAttention
-from tests.nets.sprite_lists import SPACE, lists
+from tests.nets.sprite_lists import SPACE
 
 UP, DOWN, LEFTWARDS, RIGHTWARDS = range(10, 14)  # the newest action's columns in the last row
 
@@ -65,14 +65,6 @@ def test_a_scene_that_is_moved_changes_only_the_columns_of_place():
     tokenizer.embed.weight.data[:, LEFT : TOP + 1] = 0
     tokens = [tokenizer(table).values[0, :2] for table in (here, there, apart)]
     assert th.equal(tokens[0], tokens[1]) and not th.allclose(tokens[0][1], tokens[2][1], atol=0.01)
-
-
-def test_training_hides_some_sprites_but_never_the_player():
-    th.manual_seed(0)
-    tokenizer, tables = PlayerDTQNExtractor(SPACE).tokenizers[0], lists(*[20] * 100)
-    present = tokenizer(tables).present
-    assert present[:, 0].all() and present[:, 1:].float().mean() == pytest.approx(0.9, abs=0.03)
-    assert tokenizer.eval()(tables).present.all()
 
 
 def test_the_picture_marks_the_player_and_what_it_attends_to():
