@@ -70,7 +70,7 @@ def n_step_returns(
     if trajectories.gaps is not None:
         later_gaps = trajectories.gaps[:, onward[:, 1:]]
         counted[..., 1:] &= np.logical_and.accumulate(later_gaps < np.inf, axis=-1)
-        rewards[..., 1:] += np.float32(gap_share) * later_gaps
+        rewards[..., 1:] += np.float32(gap_share) * np.where(counted[..., 1:], later_gaps, 0)
     successors = positions + counted.sum(axis=-1)
     masks = trajectories.next_masks
     return Returns(

@@ -24,7 +24,7 @@ def trained(model):
     model.learning_starts = 260  # by when a history's inputs are scaled for good
     model.learn(320)
     gaps = model.replay_buffer.gaps  # some stop a return, and some are paid back
-    gaps[:] = np.random.uniform(0, 1.5 * model.learner.tolerance, gaps.shape)
+    gaps[:] = np.random.uniform(0, 1.5 * model.learner.usual_error, gaps.shape)
     return model
 
 
@@ -63,7 +63,7 @@ def _loss(model, every_step, batch_size):
 
     def goes_on(step):
         """Whether a return takes in the next step too."""
-        return not get("done", step) and step + 1 < store.end and buffer.gaps[step + 1, 0] <= model.learner.tolerance
+        return not get("done", step) and step + 1 < store.end and buffer.gaps[step + 1, 0] <= model.learner.usual_error
 
     total = 0
     for sample, (drawn, weight) in enumerate(zip(steps, weights, strict=True)):
