@@ -1,4 +1,4 @@
-# --algo dtqn: the Atari recipe without attention. Each sprite passes the feed-forward net alone, and they are pooled.
+# --algo dtqn: the Atari recipe without attention. A plain mean of the sprites replaces the weighted ones.
 extends: dtqn
 
 atari:
