@@ -24,7 +24,7 @@ class Blocks(Dense):
     width: Count = 64
     """The length of a token's vector."""
     depth: Natural = 1
-    """The number of blocks. 0 gives the same network without attention."""
+    """The number of blocks. With 0, the tokens don't attend to each other."""
     heads: Count = 2
     """The number of attention heads."""
     ff_ratio: Count = 2

@@ -91,7 +91,8 @@ def saved_attribute(path: Path, name: str) -> Any:
 
 def refresh_target(model: DQN, share: float = 1.0) -> None:
     """:param share: of the way that ``tau`` asks for"""
-    polyak_update(model.q_net.parameters(), model.q_net_target.parameters(), share * model.tau)
+    for online, target in zip(model.q_net.parameters(), model.q_net_target.parameters(), strict=True):
+        target.data.lerp_(online.data, share * model.tau)  # unlike SB3's sum, this leaves equal weights as they are
     polyak_update(model.batch_norm_stats, model.batch_norm_stats_target, 1.0)
 
 

@@ -9,6 +9,8 @@ import pytest
 import torch as th
 
 from sb3_dtqn import DTQN, load_agent
+from sb3_dtqn.config.stored import write_config
+from sb3_dtqn.runs.folder import RunFolder
 from tests.helpers import BREAKOUT, cli, weights
 from tests.released import write_43bce1c as write
 from tests.study.in_process import in_process
@@ -73,6 +75,20 @@ def test_a_study_reports_and_takes_a_third_seed():
         assert started == [("tiny", "Taxi-v4", 3)]
     assert before == {path: path.read_bytes() for path in before}
     assert Path("study/report_runs.csv").read_text().count("final model") == 3
+
+
+@pytest.mark.slow
+def test_a_study_that_extended_the_atari_recipe_keeps_that_recipe():
+    compare = [*write.COMPARE.split(), "--env", BREAKOUT, "--held-episodes", 0, "--max-steps", 5, "--out", "atari"]
+    released = RunFolder(f"logs/dtqn/{BREAKOUT}_1").config
+    write_config(Path("tiny.yml"), {"atari": released})
+    with in_process():
+        cli(*compare, "--seeds", 1, "--algo", "dtqn")
+        Path("tiny.yml").write_text(write.CONFIG)
+        with pytest.warns(UserWarning, match="tiny carries on with the annealing_cycles, "):
+            cli(*compare, "--seeds", 1, 2)
+    (second,) = Path("atari").glob("runs/*/*/seed_2/dtqn/*_1")
+    assert RunFolder(second).config == released and released["policy"].endswith("SpritePolicy")
 
 
 def test_a_tuning_study_takes_another_trial(capsys):

@@ -45,7 +45,8 @@ def test_every_trial_builds_under_the_cap_as_it_says(config):
     for params, model in draw(config, 2, cap=600_000):
         network = model.q_net.features_extractor.config
         assert count_parameters(model.q_net) <= 600_000
-        assert f"dense={network.dense}" in params["shape"] and getattr(network, "gate", None) == params.get("gate")
+        assert f"dense={network.dense}" in params["shape"]
+        assert params.get("gate") == (network.gate if getattr(network, "depth", 0) else None)
         assert model.lr_schedule(1) == pytest.approx(params["learning_rate"])
         for name in ("target_update_interval", "exploration_fraction", "n_steps"):
             assert getattr(model, name) == params[name]
