@@ -5,7 +5,7 @@ from sb3_dtqn.evaluation.published import game_name, human_normalised
 from sb3_dtqn.evaluation.statistics import bootstrap
 from sb3_dtqn.report.cells import EMPTY, Cell, Cells, comparable, poolable, sources_of
 from sb3_dtqn.report.formats import span
-from sb3_dtqn.report.records import STICKY, Record
+from sb3_dtqn.report.record import STICKY, Record
 from sb3_dtqn.report.tables import INTERVALS, Row, Table, mark_best, sprite_note
 from sb3_dtqn.report.wording import budget_note
 

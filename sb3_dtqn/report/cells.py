@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from sb3_dtqn.evaluation.play import Games
-from sb3_dtqn.report.records import FINAL, SOURCES, Record
+from sb3_dtqn.report.record import FINAL, SOURCES, Record
 
 
 class Cell(NamedTuple):

@@ -29,7 +29,7 @@ def compute_picture(games: Cells, look: Looks) -> Picture | None:
         row, runs = score_row(ATARI_100K, config, cells), [run for cell in cells.values() for run in cell.scored]
         if row["iqm"] is None or not all(run.seconds for run in runs):
             continue
-        minutes = fmean(run.seconds for run in runs) / 60
+        minutes = fmean(run.cpu_seconds or run.seconds for run in runs) / 60
         if row["low"] is not None:
             axes.vlines(minutes, row["low"], row["high"], color=look[config]["color"])
         (legend[config],) = axes.plot(minutes, row["iqm"], **{**look[config], "markersize": 7, "linestyle": ""})
@@ -42,7 +42,7 @@ def compute_picture(games: Cells, look: Looks) -> Picture | None:
     axes.minorticks_off()
     axes.margins(0.12)
     add_legend(figure, legend)
-    clocks = " or ".join(sorted({run.clock for run in drawn}))
+    clocks = " or ".join(sorted({"CPU" if run.cpu_seconds else run.clock for run in drawn}))
     machines = "; ".join(sorted({run.hardware or "unknown hardware" for run in drawn}))
     caption = f"{_CAPTION} Ours are timed in {clocks} time, on {machines}.{sprite_note(drawn)}"
     return to_picture(figure, f"{ATARI_100K.name}_compute", caption)

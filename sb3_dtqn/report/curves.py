@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter
 
 from sb3_dtqn.evaluation.statistics import mean_band
 from sb3_dtqn.report.cells import Cell
-from sb3_dtqn.report.records import Record
+from sb3_dtqn.report.record import Record
 from sb3_dtqn.report.style import WIDTH, Looks, add_legend
 
 STEPS, EVALUATION, TIME = VIEWS = ("steps", "evaluation", "time")

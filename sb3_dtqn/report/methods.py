@@ -8,7 +8,7 @@ from sb3_dtqn.evaluation.statistics import MIN_SEEDS, RESAMPLES
 from sb3_dtqn.report.cells import Cells, all_cells, scored_runs
 from sb3_dtqn.report.formats import span
 from sb3_dtqn.report.ranking import HUMAN, RELATIVE, Ranking
-from sb3_dtqn.report.records import DURING, FINAL, STICKY, TRAINING_GAMES, Record
+from sb3_dtqn.report.record import DURING, FINAL, STICKY, TRAINING_GAMES, Record
 from sb3_dtqn.report.wording import counted, had_budget, listed, say, seed_list
 
 _SOFTWARE = ("sb3_dtqn", "Stable-Baselines3", "PyTorch", "Gymnasium", "ale-py", "Python")
@@ -59,7 +59,7 @@ def _design(runs: list[Record]) -> str:
 def _agent(run: Record) -> str:
     if not (run.algo and run.parameters):
         return ""
-    attention = {True: ", with gated attention", False: ", without gated attention", None: ""}[run.attends]
+    attention = "" if run.attends is None else f", {'with' if run.attends else 'without'} attention between tokens"
     return f"used {run.algo.upper()} and a network of {run.parameters:,} parameters{attention}"
 
 

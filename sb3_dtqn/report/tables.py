@@ -27,7 +27,7 @@ from sb3_dtqn.report.cells import (
     scored_runs,
     sources_of,
 )
-from sb3_dtqn.report.records import FINAL, TRAINING, Record
+from sb3_dtqn.report.record import FINAL, TRAINING, Record
 from sb3_dtqn.report.wording import budget_note
 
 Row = dict[str, Any]

@@ -9,7 +9,7 @@ from sb3_dtqn.evaluation.statistics import MIN_SEEDS, balanced_iqm, iqm_lead, nu
 from sb3_dtqn.report.cells import Cells, poolable
 from sb3_dtqn.report.formats import span
 from sb3_dtqn.report.ranking import Ranking
-from sb3_dtqn.report.records import FINAL, Record
+from sb3_dtqn.report.record import FINAL, Record
 from sb3_dtqn.report.wording import listed
 
 _NAMES = 6  # a longer list would push the figure off the first screen

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from sb3_dtqn.report.records import Record
+from sb3_dtqn.report.record import Record
 
 
 def listed(names: Iterable[object], word: str = "and") -> str:

@@ -11,10 +11,11 @@ from sb3_dtqn.report.benchmarks import benchmark_tables
 from sb3_dtqn.report.cells import Cell, group, scored_runs
 from sb3_dtqn.report.compute import compute_picture
 from sb3_dtqn.report.curves import EVALUATION, STEPS, TIME, VIEWS, curves_figure, drawn_runs
+from sb3_dtqn.report.finding import read_records
 from sb3_dtqn.report.formats import render, to_csv
 from sb3_dtqn.report.methods import describe_methods
 from sb3_dtqn.report.ranking import SCALES, Ranking, rank
-from sb3_dtqn.report.records import Record, read_records
+from sb3_dtqn.report.record import Record
 from sb3_dtqn.report.style import Looks, Picture, looks, styled, to_picture
 from sb3_dtqn.report.tables import make_tables
 from sb3_dtqn.report.verdict import judge

@@ -11,7 +11,7 @@ import torch as th
 
 from sb3_dtqn import DTQN, load_agent
 from sb3_dtqn.cli import main
-from sb3_dtqn.report.records import read_records
+from sb3_dtqn.report.finding import read_records
 from tests.helpers import BREAKOUT, cli, weights
 from tests.released import write_91b4e64 as write
 from tests.released.updates import as_released

@@ -8,7 +8,7 @@ import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from sb3_dtqn.report.records import read_records
+from sb3_dtqn.report.finding import read_records
 from sb3_dtqn.runs.folder import RunFolder
 from tests.callbacks.test_checkpoint import contents
 from tests.helpers import cli

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 import sb3_dtqn
-from sb3_dtqn.report.records import read_records
+from sb3_dtqn.report.finding import read_records
 from sb3_dtqn.report.tables import make_tables
 from sb3_dtqn.runs.folder import RunFolder
 from tests.helpers import BREAKOUT, ROOT, cli, python, refused, small
@@ -137,7 +137,7 @@ def test_a_real_run_of_the_stock_zoo():
     assert int(scores["parameters"]) == 5 * 256 + 257 * 256 + 257 * 2
     assert "a budget of 300 steps, and took 512 steps. It used the environment's own observations." in methods()
     assert {row["setting"]: row["value"] for row in table("settings")}["n_timesteps"] == "300"
-    assert "used DQN and a network of 67,586 parameters, without gated attention" in methods()
+    assert "used DQN and a network of 67,586 parameters, without attention between tokens" in methods()
     assert "last evaluation in training, over 5 episodes" in methods() and "game" not in methods()
     assert (
         f"Python {platform.python_version()}, and left no record of the version of sb3\\_dtqn or ale-py." in methods()
@@ -345,8 +345,8 @@ def test_a_study_reports_the_same_without_its_models():
         whole[file] = whole[file].replace(
             versions.format(name).encode(), b"used software whose versions were not recorded"
         )
-        assert b"67 parameters, without gated attention." in whole[file]  # which the weights tell
-        whole[file] = whole[file].replace(b", without gated attention", b"")
+        assert b"67 parameters, without attention between tokens." in whole[file]  # which the weights tell
+        whole[file] = whole[file].replace(b", without attention between tokens", b"")
     assert whole == kept and b"thin lines" in kept["report.html"]
 
     for path in Path("whole/study").rglob("*.zip"):  # deleting them loses only what the models alone know

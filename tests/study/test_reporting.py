@@ -18,7 +18,8 @@ from sb3_dtqn.report.curves import EVALUATION, STEPS, TIME, curves_figure, mean_
 from sb3_dtqn.report.formats import latex, render
 from sb3_dtqn.report.methods import describe_methods
 from sb3_dtqn.report.ranking import rank
-from sb3_dtqn.report.records import DURING, FINAL, TRAINING, Record, _sticky_actions
+from sb3_dtqn.report.reading import _sticky_actions
+from sb3_dtqn.report.record import DURING, FINAL, TRAINING, Record
 from sb3_dtqn.report.style import looks
 from sb3_dtqn.report.tables import make_tables
 from sb3_dtqn.report.verdict import judge
@@ -170,7 +171,7 @@ def test_the_methods_give_both_sides_of_a_difference():
         "b", [1], entry=dict(gamma=0.9, n_steps=1), **shared
     )
     assert (
-        "Each run used DTQN and a network of 9 parameters, with gated attention. "
+        "Each run used DTQN and a network of 9 parameters, with attention between tokens. "
         "The run of a had n_steps=3. The run of b had n_steps=1. "
     ) in methods(records)
 
@@ -315,6 +316,11 @@ def test_atari_100k_is_drawn_against_compute_beside_the_published_methods(monkey
     assert points[0] == pytest.approx([5, 8.3 / 40]) and [600, 1.03] in points  # BBF takes ten hours
     assert "learn from pixels" in caption and "see sprites" in caption
     assert compute.compute_picture(group(records[3:]), looks(["a"])) is None
+
+    for record in records:  # which shared their cores
+        record.cpu_seconds = 120.0
+    assert "timed in CPU time" in compute.compute_picture(group(records), looks(["a"]))
+    assert figures[1].axes[0].lines[0].get_xdata() == [2]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Reading runs for a report: a study's, or any of the zoo's. Nothing here unpickles or evaluates what it reads."""
+"""Filling in a record from a run's files. Nothing here unpickles or evaluates what it reads."""
 
 import csv
 import io
@@ -7,8 +7,7 @@ import re
 import textwrap
 import warnings
 import zipfile
-from collections import defaultdict
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -21,125 +20,22 @@ from pydantic import FiniteFloat
 from sb3_dtqn.agents.layout import agent_name
 from sb3_dtqn.checkpoints.folder import CheckpointFolder
 from sb3_dtqn.checks import NewerFormatError, check_format
-from sb3_dtqn.config.entry import listed
 from sb3_dtqn.config.values import from_json
 from sb3_dtqn.envs.atari import FRAME_SKIP, frames_per_step
 from sb3_dtqn.evaluation.control import CONTROL
-from sb3_dtqn.evaluation.play import COLLAPSE_SHARE, Games
+from sb3_dtqn.evaluation.play import Games
 from sb3_dtqn.migrations.names import BLANK_CONTROL
+from sb3_dtqn.report.record import DURING, FINAL, STICKY, TRAINING, TRAINING_GAMES, Record
 from sb3_dtqn.runs.folder import RunFolder
-from sb3_dtqn.runs.grid import SETTINGS_FILE, Grid, baselines_path, folder_name
+from sb3_dtqn.runs.grid import folder_name
 from sb3_dtqn.runs.scores import FORMAT
 from sb3_dtqn.sb3.logs import monitor_files, read_monitor
 from sb3_dtqn.typed import as_type
 
-FINAL, DURING, TRAINING = SOURCES = ("final model", "last evaluation", "last training games")  # best first
-TRAINING_GAMES = 20
-STICKY = "repeat_action_probability"  # the emulator's argument
 _CONTROLS = (CONTROL, BLANK_CONTROL)
 
 
-@dataclass
-class Record:
-    config: str
-    env: str
-    seed: int | None
-    folder: str
-    status: str = "not started"  # or "unfinished", "finished" or "failed"
-    note: str = ""
-    settings: Any = None  # what two runs must share to count as seeds of one config
-    ambiguous: bool = False  # on some game, its name stands for several settings
-    curve: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))  # the step, second and score of each game
-    scores: dict[str, list[float]] = field(default_factory=dict)  # by source
-    top_action_share: float | None = None
-    capped: int = 0
-    steps: int = 0
-    parameters: int | None = None
-    switches: list[dict[str, Any]] = field(default_factory=list)
-    baselines: dict[str, Games] = field(default_factory=dict)
-    steps_per_second: float | None = None
-    seconds: float = 0.0  # of training, by ``clock``, as are the curve's
-    clock: str = "wall"
-    controls: dict[str, list[float]] = field(default_factory=dict)  # the final model's scores, by the control's name
-    scoring: str = ""  # what two final scores must share to be ranked together
-    sprites: bool = False  # whether it saw those, and not pixels
-    protocol: dict[str, float] = field(default_factory=dict)  # what published scores must share to be comparable
-    evaluations: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))  # the step and mean score of each
-    budget: str = ""  # in words
-    atari: bool = False
-    pixels: bool = False  # whether it saw an Atari game's screen
-    opening: bool = False  # whether random actions began the final model's games
-    env_changes: dict[str, Any] = field(default_factory=dict)  # the arguments that were changed for those games
-    versions: dict[str, str] = field(default_factory=dict)  # of the software that trained it, by name
-    hardware: str = ""
-    algo: str = ""
-    entry: dict[str, Any] = field(default_factory=dict)  # of its config, with the flags that change it folded in
-    start: str = ""  # the agent that it began from, if any
-    start_steps: int | None = None  # of that agent's own run
-    attends: bool | None = None  # whether its network has attention, if a model was there to tell
-
-    @property
-    def settings_lost(self) -> bool:
-        return "sticky" not in self.protocol
-
-    @property
-    def changes(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in sorted(self.env_changes.items()))
-
-    @property
-    def wrappers(self) -> list[tuple[str, Any]]:
-        """The class's name and the arguments of each."""
-        named: list[tuple[Any, Any]] = []
-        for item in listed(self.entry.get("env_wrapper")) + listed(self.entry.get("vec_env_wrapper")):
-            named += item.items() if isinstance(item, dict) else [(item, {})]
-        return [(str(name).rpartition(".")[2].strip(), arguments or {}) for name, arguments in named]
-
-    @property
-    def collapsed(self) -> bool:
-        return (self.top_action_share or 0) >= COLLAPSE_SHARE
-
-
-def read_records(root: Path) -> list[Record]:
-    """Every run under the folder, and every one that a study there has yet to start."""
-    if not root.is_dir():
-        raise ValueError(f"{root} isn't a folder: give a study's folder, or a log folder such as logs")
-    records, studies = [], _read_studies(root)
-    for study, grid in studies.items():
-        for job in grid.jobs(study):
-            record = Record(job.config, job.env, job.seed, job.folder.relative_to(root).as_posix())
-            if job.run is not None:
-                _read_run(record, RunFolder(job.run, trusted=False), job.scores, baselines_path(grid, job))
-            config = grid.configs[job.config]
-            record.settings = [config["algo"], config["entries"][job.env], grid.vec_env, grid.epsilon, grid.max_steps]
-            record.settings.append(_time_budget(vars(grid)))
-            if job.failed:
-                record.status, record.note = "failed", job.error.read_text("utf-8", "replace")
-            elif record.status == "finished" and FINAL not in record.scores:
-                record.status = "unfinished"
-            records.append(record)
-    for run in RunFolder.under(root):
-        if not any(run.is_relative_to(study / "runs") for study in studies):
-            records.append(Record("", "", None, run.relative_to(root).as_posix()))
-            _read_run(records[-1], folder := RunFolder(run, trusted=False), folder.scores_file)
-    if not records:
-        raise ValueError(f"There is no run under {root}: give a study's folder, or a log folder such as logs")
-    _tell_settings_apart(records)
-    return records
-
-
-def _read_studies(root: Path) -> dict[Path, Grid]:
-    studies = {}
-    for path in sorted(root.rglob(SETTINGS_FILE)):
-        try:
-            studies[path.parent] = Grid.read(path.parent)
-        except (ValueError, OSError) as error:
-            if isinstance(error, NewerFormatError) and path.with_name("runs").is_dir():
-                raise
-            warnings.warn(f"Leaving {path} out of the report: it is another program's, or {error}", stacklevel=2)
-    return studies
-
-
-def _read_run(record: Record, run: RunFolder, *score_files: Path) -> None:
+def read_run(record: Record, run: RunFolder, *score_files: Path) -> None:
     """Fills the record in with whatever can be read. A damaged file costs its own part and leaves a note."""
     model = run.final_model
     record.status = "finished" if model.exists() else "unfinished"
@@ -171,7 +67,7 @@ def _read_settings(run: RunFolder, record: Record, _: Path) -> None:
     flags = {name: args.get(name) for name in ("algo", "env_kwargs", "vec_env", "trained_agent")}
     if flags["vec_env"] in ("auto", "subproc"):  # where the environments step changes no result
         flags["vec_env"] = "dummy"
-    record.settings = {**config, "n_timesteps": _time_budget(args) or steps, "flags": flags}
+    record.settings = {**config, "n_timesteps": time_budget(args) or steps, "flags": flags}
     record.algo, record.entry = args["algo"], _as_run(args, config)
     if args.get("trained_agent"):
         record.start, record.start_steps = agent_name(args["trained_agent"]), args.get("trained_agent_steps")
@@ -180,7 +76,7 @@ def _read_settings(run: RunFolder, record: Record, _: Path) -> None:
     spec = gym.registry.get(args["env"])
     record.atari = "Atari" in f"{spec and spec.entry_point} {config.get('env_wrapper')}"
     record.pixels = record.atari and not record.sprites and _env_options(args, config).get("obs_type") != "ram"
-    if timed := _time_budget(args):
+    if timed := time_budget(args):
         record.budget = f"{timed[0]:g} minute{'s' * (timed[0] != 1)} of {timed[1]} time"
     elif steps:
         record.budget = f"{int(float(steps)):,} steps"  # YAML reads 1e7 as text
@@ -210,7 +106,7 @@ def _as_run(args: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def _time_budget(options: dict[str, Any]) -> tuple[float, str] | None:
+def time_budget(options: dict[str, Any]) -> tuple[float, str] | None:
     return (options["minutes"], options["clock"]) if options.get("minutes") else None
 
 
@@ -290,6 +186,7 @@ def _read_time(record: Record, path: Path) -> None:
         name = machine.get("cpu") or "an unnamed processor"
         cpu = f"{name} (logical cores: {machine['cores']}, PyTorch threads: {machine['threads']})"
         record.hardware = f"{cpu} with {'no GPU' if machine['device'] == 'cpu' else machine['device']}"
+        record.cpu_seconds = by_clock.get("cpu") if machine["device"] == "cpu" else None
 
 
 def _read_model(record: Record, path: Path) -> None:
@@ -391,18 +288,3 @@ def _take_games(record: Record, source: str, values: dict[str, Any]) -> None:
     games = as_type(Games, values)
     record.scores[source], record.capped = games.scores, sum(games.capped)
     record.top_action_share = games.top_action_share
-
-
-def _tell_settings_apart(records: list[Record]) -> None:
-    """Runs of one name but other settings aren't seeds of each other, so they get a number."""
-    seen: dict[tuple[str, str], list[Any]] = defaultdict(list)
-    names = [record.config for record in records]
-    for record in records:
-        known = seen[record.config, record.env]
-        if record.settings not in known:
-            known.append(record.settings)
-        if number := known.index(record.settings):
-            record.config += f" ({number + 1})"
-    ambiguous = {name for (name, _), known in seen.items() if len(known) > 1}
-    for record, name in zip(records, names, strict=True):
-        record.ambiguous = name in ambiguous
