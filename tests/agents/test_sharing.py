@@ -60,6 +60,21 @@ def test_the_commands_play_a_file_without_an_id_in_the_environment_that_they_are
         load_agent("model.zip")
 
 
+def test_a_class_stands_for_its_environment_unless_it_has_an_id(monkeypatch, capsys):
+    monkeypatch.setattr("gymnasium.envs.registration.registry", registry := dict(gym.registry))
+    monkeypatch.setattr(gym, "registry", registry)
+    save_agent(model := make_agent(Knapsack), FILE)
+    model.save("model")
+    assert isinstance(DTQN.load("model", Knapsack).get_env().envs[0].unwrapped, Knapsack)
+
+    command = ["eval", FILE, "--env", "examples.knapsack:Knapsack", "--held-episodes", 0]
+    gym.register("Knapsack-v3", Knapsack)
+    assert "--env examples.knapsack:Knapsack-v3" in refused(capsys, *command)
+    del registry["Knapsack-v3"]
+    cli(*command, "--json", "scores.json")
+    assert min(json.loads(Path("scores.json").read_text())["players"]["agent"]["scores"]) > 0
+
+
 def test_masks_of_different_lengths_are_named():
     class Short(Knapsack):
         def action_masks(self):
