@@ -44,15 +44,17 @@ def print_games(recipe: Study) -> None:
     games = list(recipe)
     table = pd.read_csv(Path(__file__).with_suffix(".csv"), comment="#", index_col="game").loc[games]
     table["ours"] = [fmean(recipe[game].means) for game in games]
-    table["blind"] = [max(player.mean for player in recipe[game].blind_players.values()) for game in games]
+    blind = [[player.mean for player in recipe[game].blind_players.values()] for game in games]
+    table["blind"] = [max(means, default=np.nan) for means in blind]
     print("| Game | Each seed | Mean | Human = 1 | SPR | BBF | Best blind player |\n|---|---|--:|--:|--:|--:|--:|")
     for game, row in table.iterrows():
         seeds = ", ".join(f"{score:,.0f}" for score in recipe[game].means)
-        others = " | ".join(f"{row[name]:,.0f}" for name in ("SPR", "BBF", "blind"))
+        others = " | ".join(f"{row[name]:,.0f}" for name in ("SPR", "BBF", "blind")).replace("nan", "")
         name = f"{game}{'*' * (game in TUNED)}"
         print(f"| {name} | {seeds} | **{row['ours']:,.0f}** | {human_normalised(game, row['ours']):.2f} | {others} |")
     print("\nBelow SPR:", *table.index[table["ours"] < table["SPR"]])
     print("Not above the best blind player:", *table.index[table["ours"] <= table["blind"]])
+    print("Blind players not measured:", *table.index[table["blind"].isna()])
     print(f"CPU minutes: {min(minutes(recipe, games)):.1f} to {max(minutes(recipe, games)):.1f}", end="\n\n")
 
     print("| Games | IQM (95% interval) | Median | SPR's IQM | BBF's IQM |\n|---|--:|--:|--:|--:|")

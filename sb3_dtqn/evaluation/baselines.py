@@ -1,7 +1,5 @@
 """What a player earns without looking at the screen. A score means something only beside these."""
 
-from math import inf
-
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -11,10 +9,13 @@ from sb3_dtqn.evaluation.play import MAX_STEPS, Games, Strategy, action_names, d
 from sb3_dtqn.evaluation.search import in_turn, search
 from sb3_dtqn.evaluation.starts import is_atari
 
+_ENDLESS_ATARI_GAMES = 3  # there, some games of a player may end and others not
+
 
 def _play_blind(env: VecEnv, player: Strategy, n_games: int, max_steps: int, seed: int) -> Games:
-    """Outside Atari, a blind player may never end an episode, and one that runs to the usual cap says enough."""
-    return play(env, player, n_games, 0.0, max_steps, seed, patience=inf if is_atari(env) else MAX_STEPS)
+    """A blind player may never end an episode. Then a few that run to the usual cap say enough."""
+    endless_games = _ENDLESS_ATARI_GAMES if is_atari(env) else 1
+    return play(env, player, n_games, 0.0, max_steps, seed, patience=endless_games * MAX_STEPS)
 
 
 def play_randomly(env: VecEnv, n_games: int, max_steps: int = MAX_STEPS, seed: int = 0, masked: bool = False) -> Games:

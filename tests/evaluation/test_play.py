@@ -35,6 +35,12 @@ def test_a_player_that_never_fires_is_capped(vec_env):
     assert (games.scores, games.lengths, games.capped) == ([0, 0], [50, 50], [True, True])
 
 
+def test_a_blind_player_stops_after_three_endless_games(monkeypatch):
+    monkeypatch.setattr("sb3_dtqn.evaluation.baselines.MAX_STEPS", 50)
+    env = make_atari(BREAKOUT, preprocessing="paper")
+    assert hold_action(env, action_names(env).index("NOOP"), n_games=30, max_steps=50).capped == [True] * 3
+
+
 def test_epsilon_is_applied_and_global_generators_are_left_alone():
     env, state = make_vec_env("CartPole-v1"), np.random.get_state()[1:3]
     assert play(env, Strategy(lambda *_: np.array([0])), 20, epsilon=1.0).mean > 1.5 * hold_action(env, 0, 20).mean
