@@ -52,7 +52,7 @@ def make_model(row: str, env_id: str) -> DQN:
     settings.update(exploration_initial_eps=0.01, exploration_final_eps=0.01)
     if row == "stock":
         return DQN("CnnPolicy", VecFrameStack(make_atari_env(env_id, 16), 4), batch_size=64, train_freq=1, **settings)
-    return sb3_dtqn.make_agent(env_id, **ROWS.get(row, {}), **settings)
+    return sb3_dtqn.make_agent(env_id, gradient_steps=1, **ROWS.get(row, {}), **settings)
 
 
 def bare_steps(env_id: str) -> Callable[[], None]:
