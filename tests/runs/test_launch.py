@@ -59,7 +59,7 @@ def train_cartpole(*flags, cut_at=None):
         cli(*arguments)
 
 
-@pytest.mark.parametrize(("flags", "kind"), [([], "Sprite"), (["--vec-env", "ale", "-conf", "dtqn/conv"], "Conv")])
+@pytest.mark.parametrize(("flags", "kind"), [([], "Player"), (["--vec-env", "ale", "-conf", "dtqn/conv"], "Conv")])
 @pytest.mark.slow
 def test_train_enjoy_and_eval_with_the_defaults(flags, kind, capsys):
     flags = [*flags, "--eval-freq", 48, "--eval-episodes", 1, "--save-replay-buffer"]
