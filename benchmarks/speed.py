@@ -1,7 +1,8 @@
-"""Steps a second of the whole training loop, beside the sprite recipe of one fixed commit, stock DQN and the emulator.
+"""Steps a second of the whole training loop, beside stock DQN and the emulator.
 
-Run it in a clone, on an idle machine. Every agent has the same cores, epsilon 0.01, and four transitions that get a
-loss for each step. Each lives in its own process, and they take turns, so that a ratio compares neighbouring seconds.
+Run it on an idle machine. Every agent has the same cores, epsilon 0.01, and one update of 64 for each 16 steps, except
+that the row "recipe" keeps the Atari recipe's three. Each agent lives in its own process and takes turns with stock
+DQN, so that a ratio compares neighbouring seconds.
 """
 
 import argparse
@@ -9,11 +10,10 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from statistics import median
 from typing import Any
@@ -21,7 +21,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch as th
-from machine import RESULTS, describe_commit, describe_machine
+from machine import describe_commit, describe_machine
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.logger import Logger
@@ -31,18 +31,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sb3_dtqn
 
-PEER, WARM_UP, STEPS = "43bce1c", 2_000, 256
+WARM_UP, STEPS = 2_000, 256
 GAMES = ["Asteroids", "Breakout", "SpaceInvaders"]
 NETWORKS = dict(conv="Conv", vit="ViT", projection="Projection", dcqn="DCQN")
 ROWS: dict[str, dict[str, Any]] = {
     "emulator": {},
-    "stock": {},
-    **{name: dict(config=f"dtqn/{name}") for name in ("sprites", "conv", "sprites-no-attention", *NETWORKS)},
+    "recipe": dict(gradient_steps=3),
+    **{name: dict(config=f"dtqn/{name}") for name in ("sprites", "sprites-no-attention", *NETWORKS)},
     **{
         f"paper-{name}": dict(config="dtqn/conv", policy=f"sb3_dtqn.nets.policies.Paper{policy}Policy")
         for name, policy in NETWORKS.items()
     },
     "conv-float32": dict(config="dtqn/conv", bf16=False),
+    "sprites-compiled": dict(compile=True),
     "conv-compiled": dict(config="dtqn/conv", compile=True),
 }
 
@@ -52,7 +53,7 @@ def make_model(row: str, env_id: str) -> DQN:
     settings.update(exploration_initial_eps=0.01, exploration_final_eps=0.01)
     if row == "stock":
         return DQN("CnnPolicy", VecFrameStack(make_atari_env(env_id, 16), 4), batch_size=64, train_freq=1, **settings)
-    return sb3_dtqn.make_agent(env_id, gradient_steps=1, **ROWS.get(row, {}), **settings)
+    return sb3_dtqn.make_agent(env_id, **{"gradient_steps": 1, **ROWS[row]}, **settings)
 
 
 def bare_steps(env_id: str) -> Callable[[], None]:
@@ -125,16 +126,9 @@ def serve(row: str, env_id: str, seconds: float) -> None:
 @contextmanager
 def agent(row: str, game: str, seconds: float) -> Iterator[Callable[[], dict[str, float]]]:
     """Gives a function that lets that row's agent take a turn."""
-    with ExitStack() as stack:
-        variables = dict(os.environ)
-        if row == PEER:
-            variables["PYTHONPATH"] = folder = stack.enter_context(tempfile.TemporaryDirectory())
-            code = subprocess.check_output(["git", "archive", PEER, "sb3_dtqn", "hyperparams"], cwd=RESULTS.parents[1])
-            subprocess.run(["tar", "-x", "-C", folder], input=code, check=True)
-        command = [sys.executable, __file__, "--serve", row, "--games", game, "--seconds", str(seconds)]
-        process: Any = stack.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=variables)
-        )
+    command = [sys.executable, __file__, "--serve", row, "--games", game, "--seconds", str(seconds)]
+    process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    with process:
 
         def turn() -> dict[str, float]:
             print(file=process.stdin, flush=True)
@@ -154,7 +148,9 @@ def summarise(turns: list[tuple[dict[str, float], dict[str, float]]], peak: floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", default=list(ROWS)[:4], help=f"of: {', '.join(ROWS)}")
+    parser.add_argument(
+        "rows", nargs="*", default=["recipe", "sprites", "conv", "emulator"], help=f"of: {', '.join(ROWS)}"
+    )
     parser.add_argument("--games", nargs="+", default=GAMES)
     parser.add_argument("--cores", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=21)
@@ -172,9 +168,9 @@ def main() -> None:
     peaks = matmul_peak()
     print(f"Commit {describe_commit()} on {describe_machine()}. Cores used: {args.cores}. Matrix products, in GFLOP/s:")
     print(", ".join(f"{name} {peak / 1e9:.0f}" for name, peak in peaks.items()), end="\n\n")
-    print(f"| Game | Row | Steps/s | {PEER}'s | Ratio (range) | Update, ms | Share of peak |\n|---|---{'|--:' * 5}|")
+    print(f"| Game | Row | Steps/s | Stock DQN's | Ratio (range) | Update, ms | Share of peak |\n|---|---{'|--:' * 5}|")
     for game in args.games:
-        with agent(PEER, game, args.seconds) as peer:
+        with agent("stock", game, args.seconds) as peer:
             for row in args.rows:
                 with agent(row, game, args.seconds) as other:
                     turns = [(other(), peer()) for _ in range(args.rounds)]
