@@ -58,7 +58,7 @@ class Metrics:
         clipped = (loss.targets < bounds[0]) | (loss.targets > bounds[1])
         by_sample = batch.mean_over_steps(th.stack([(values - loss.targets).abs(), values, clipped.float()]))
         metrics = dict(zip(("td_error", "q_mean", "clipped_targets"), by_sample.mean(dim=1), strict=True))
-        metrics["loss"] = loss.total.detach()
+        metrics["loss"] = loss.total.detach().clone()  # or the next replay of a CUDA graph would overwrite it
         if self.dormant is not None:
             metrics["dormant_units"] = self.dormant
         return by_sample[0], metrics
