@@ -10,6 +10,15 @@ os.environ["OMP_NUM_THREADS"] = "1"
 th.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="let the tests see a GPU, which tests/test_cuda.py needs")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):  # the other tests compare exact numbers, and expect device="auto" to be the CPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all that was imported
 

@@ -1,4 +1,4 @@
-"""What only a GPU can show. All of it is skipped without one."""
+"""What only a GPU can show. Run it with ``scripts/test --gpu tests/test_cuda.py``."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ from sb3_dtqn.learning.learner import GPU_READ_INTERVAL
 from sb3_dtqn.nets.policies import PlayerPolicy, SpritePolicy
 from tests.helpers import BREAKOUT, Toy, images, small, weights
 
-pytestmark = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU, and --gpu")
 
 EXTRACTORS = dict(vit=DTQNExtractor, projection=ProjectionDTQNExtractor, conv=ConvDTQNExtractor, dcqn=DCQNExtractor)
 NETWORKS = [*EXTRACTORS, "history", "sprites", "player", "list", "choices"]
@@ -71,6 +71,8 @@ def test_a_checkpoint_carries_on_on_the_other_device(network, first, second):
 @pytest.mark.parametrize("network", NETWORKS)
 def test_an_update_never_waits_for_the_device(network, fast):
     model = agent(network, learning_starts=300, **fast).learn(320)
+    model.train(4 * GPU_READ_INTERVAL, model.batch_size)  # each new length of a list is compiled, which does wait
+    model.learner.read_results(model)
     before = weights(model)
     th.cuda.set_sync_debug_mode("error")
     try:

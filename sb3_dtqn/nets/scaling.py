@@ -75,7 +75,11 @@ class Standardised(nn.Module):
         if not self.active:
             return self.layer(numbers)
         outputs = self.layer(self.standardise(numbers))
-        if self.training and outputs.requires_grad:
+        if not (self.training and outputs.requires_grad):
+            return outputs
+        if th.compiler.is_compiling():  # torch 2.11 can't compile the hook
+            self._learn(numbers.detach(), valid)
+        else:
             outputs.register_hook(lambda _: self._learn(numbers.detach(), valid))
         return outputs
 

@@ -64,7 +64,7 @@ def fused_step(optimizer: th.optim.Optimizer, divisor: th.Tensor, skip: th.Tenso
 
 def has_free_shapes(tensor: th.Tensor) -> bool:
     """Whether a shape may depend on values. A GPU would have to be waited for, and a traced graph has one size."""
-    return not _is_traced() and tensor.is_cpu  # in this order, since torch 2.11 miscompiles the other
+    return tensor.is_cpu and not _is_traced()
 
 
 def constant(make: Callable[[Any, th.device], Made]) -> Callable[[Any, th.device], Made]:
