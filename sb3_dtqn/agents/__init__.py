@@ -1,1 +1,1 @@
-"""From a ``RunSpec`` or an agent's file to a model in its environment."""
+"""Builds a model and its environment from a ``RunSpec`` or from an agent's file."""

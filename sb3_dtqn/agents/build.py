@@ -1,4 +1,4 @@
-"""From a run's settings to its environments, callbacks and model."""
+"""Builds a run's environments, callbacks and model from its settings."""
 
 import importlib
 import os
@@ -32,7 +32,7 @@ from sb3_dtqn.sb3 import zoo
 
 
 class _ShortRunWarning(BaseCallback):
-    """For stock DQN and QR-DQN. ``DTQN`` warns by itself."""
+    """Warns if the warm-up takes all of a DQN or QR-DQN run, or all of its exploration. ``DTQN`` warns by itself."""
 
     def _on_training_start(self) -> None:
         if self.locals["reset_num_timesteps"]:
@@ -45,7 +45,7 @@ class _ShortRunWarning(BaseCallback):
 class Builder:
     """Makes the parts of one run, and writes nothing unless it is given a folder.
 
-    :param maker: makes each environment, if the run has no registered id. It may also be all of them, ready made.
+    :param maker: a function that makes each environment, or a ready vector environment, if the run has no registered id
     """
 
     def __init__(self, spec: RunSpec, maker: Callable[..., gym.Env] | VecEnv | None = None) -> None:
@@ -54,7 +54,7 @@ class Builder:
             importlib.import_module(package)
         if spec.num_threads > 0:
             th.set_num_threads(spec.num_threads)
-        elif spec.clock == "cpu":  # PyTorch's threads spin while they wait for each other, and this clock counts that
+        elif spec.clock == "cpu":  # PyTorch's threads busy-wait for each other, which the CPU clock would count
             th.set_num_threads(1)
         set_random_seed(spec.seed)
         self.spec, self.maker = spec, maker
@@ -87,12 +87,12 @@ class Builder:
     def make_env(
         self, n_envs: int | None = None, folder: Path | None = None, append: bool = False, evaluation: bool = False
     ) -> VecEnv:
-        """With a folder, the environments start monitor files there, or append to them."""
+        """Makes the vector environment. Given a folder, it writes monitor files there, or appends to them."""
         maker = self.maker or gym.spec(self.spec.env).make
         return make_environments(self.spec, maker, n_envs or self.spec.entry.n_envs, folder, append, evaluation)
 
     def give_evaluation_env(self, callbacks: Iterable[BaseCallback]) -> EpisodeEvalCallback | None:
-        """To the first of them that evaluates, which it returns."""
+        """Returns the first ``EpisodeEvalCallback``, after giving it an evaluation environment if it has none."""
         for callback in callbacks:
             if isinstance(callback, EpisodeEvalCallback):
                 callback.eval_env = callback.eval_env or self.make_env(self.spec.n_eval_envs, evaluation=True)
@@ -124,7 +124,7 @@ class Builder:
 
 
 def _as_argument(key: str, value: Any) -> Any:
-    """What the algorithm takes for a setting as a config writes it."""
+    """Converts a setting from its form in a config to the argument that the algorithm takes."""
     if key in (*SCHEDULES, "clip_range_vf") and isinstance(value, str):
         return falling_schedule(value)
     if key == "train_freq" and isinstance(value, list):
@@ -137,7 +137,7 @@ def _as_argument(key: str, value: Any) -> Any:
 
 
 def _with_classes(key: Any, value: Any) -> Any:
-    """Reads what a file can only name: ``sb3_dtqn.DTQNExtractor``, ``nn.Tanh`` or ``dict(net_arch=[8])``."""
+    """Turns a config's strings into objects: ``sb3_dtqn.DTQNExtractor``, ``nn.Tanh`` or ``dict(net_arch=[8])``."""
     if isinstance(value, str) and (str(key).endswith("_class") or key in ("activation_fn", "policy_kwargs")):
         try:
             value = zoo.evaluate(value, sb3_dtqn=sb3_dtqn)

@@ -37,12 +37,12 @@ _NEED_AN_ALGORITHM = (LossSwitchCallback, DTQNCallback, EpisodeEpsilonCallback, 
 
 
 def make_spec(env: str, conf_file: str | None = None, algo: str | None = None, **flags: Any) -> RunSpec:
-    """The checked run of a config, given any flags of ``sb3-dtqn train``."""
+    """Reads a config and any flags of ``sb3-dtqn train`` into a ``RunSpec``, and checks that it can be built."""
     return with_its_envs(checked(read_run(env, conf_file, algo, **flags)))
 
 
 def read_run(env: str, conf_file: str | None = None, algo: str | None = None, **flags: Any) -> RunSpec:
-    """The run as far as it can be checked without building it. Without a seed of 0 or more, one is drawn."""
+    """Reads a ``RunSpec``, with the checks that need nothing built. A missing or negative seed is drawn at random."""
     for package in flags.get("gym_packages", ()):
         importlib.import_module(package)
     variant = Variant.parse(conf_file)
@@ -65,18 +65,18 @@ def read_run(env: str, conf_file: str | None = None, algo: str | None = None, **
 
 
 def checked(spec: RunSpec) -> RunSpec:
-    """The run as it will be recorded. Its real classes judge it: one environment and one model are made and dropped."""
+    """Checks the run by building a throwaway environment and model, and returns the spec that will be recorded."""
     with naming_places(spec.entry.given, spec.places, spec.conf_file):
         builder = Builder(spec.but(vec_env=spec.vec_env.replace("subproc", "dummy")))
-        # PPO judges its batch size by the number of environments.
+        # PPO checks its batch size against the number of environments, so it needs all of them.
         env = builder.make_env(n_envs=None if spec.algo == "ppo" else 1)
-        with closing(env), redirect_stdout(None):  # the real model will say what it chose
+        with closing(env), redirect_stdout(None):  # the real model will print the same messages
             model = checked_model(builder, env, device="cpu", verbose=0)
         return with_its_network(spec, builder.arguments, model) if spec.trained_agent else spec
 
 
 def checked_model(builder: Builder, env: VecEnv, **overrides: Any) -> Any:
-    """The builder's model in that environment, unless the two can't train together."""
+    """Builds the model in that environment, and raises if the two can't train together."""
     _check_actions(builder.spec, env)
     _check_frame_skip(builder.spec, env)
     check_not_normalised(env)
@@ -84,7 +84,7 @@ def checked_model(builder: Builder, env: VecEnv, **overrides: Any) -> Any:
     try:
         model = builder.make_model(env, **overrides)
     except (TypeError, ValueError):
-        _check_policy_kwargs(builder)  # which has a clearer message, if the fault is there
+        _check_policy_kwargs(builder)  # raises a clearer error if policy_kwargs are at fault
         raise
     _check_model(builder, model)
     for callback in builder.callbacks:
@@ -94,7 +94,7 @@ def checked_model(builder: Builder, env: VecEnv, **overrides: Any) -> Any:
 
 
 def _check_model(builder: Builder, model: Any) -> None:
-    """What would otherwise fail, or go wrong, only once training is under way."""
+    """Raises for settings that would otherwise fail, or silently go wrong, only once training is under way."""
     switches = any(isinstance(callback, LossSwitchCallback | DTQNCallback) for callback in builder.callbacks)
     our_update = builder.spec.algo == "dtqn" or (builder.spec.algo == "dqn" and switches)
     if np.any(getattr(model.action_space, "start", 0)) and not (our_update and isinstance(model.policy, QPolicy)):
@@ -117,7 +117,7 @@ def _check_policy_kwargs(builder: Builder) -> None:
         check_choice("policy", policy, builder.algorithm.policy_aliases)
         policy = builder.algorithm.policy_aliases[policy]
     known = set(HEAD_ARGUMENTS if issubclass(policy, QPolicy) else ())
-    for base in policy.__mro__:  # as far as one passes its other arguments on
+    for base in policy.__mro__:  # collect arguments up to the first constructor that takes no **kwargs
         if "__init__" in vars(base):
             parameters = signature(base).parameters
             known |= {name for name, each in parameters.items() if each.kind < Parameter.VAR_KEYWORD}
@@ -148,7 +148,7 @@ def _check_frame_skip(spec: RunSpec, env: VecEnv) -> None:
     if not is_atari(spec.env):
         return
     skip = {**gym.spec(spec.env).kwargs, **spec.entry.env_kwargs}.get("frameskip", 1)
-    own_wrapper = env.has_attr("protocol")  # which takes the skipping over
+    own_wrapper = env.has_attr("protocol")  # our wrapper takes over the game's own frame skipping
     if skip != 1 and not own_wrapper and any(env.env_is_wrapped(MaxAndSkipEnv)):
         warnings.warn(
             f"{spec.env} skips frames itself (frameskip={skip}), and the config's wrapper skips again, so a step is "
@@ -158,7 +158,7 @@ def _check_frame_skip(spec: RunSpec, env: VecEnv) -> None:
 
 
 def _check_sizes(builder: Builder, env: VecEnv) -> None:
-    """Our own buffer checks itself."""
+    """Raises if a batch, the environments or SB3's replay buffer wouldn't fit in memory. Our buffer checks itself."""
     space, arguments = env.observation_space, builder.arguments
     parts = space.values() if isinstance(space, gym.spaces.Dict) else [space]
     size = sum(prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts)
@@ -170,6 +170,6 @@ def _check_sizes(builder: Builder, env: VecEnv) -> None:
     buffer = arguments.get("replay_buffer_class")
     compressed = issubclass(buffer, SequentialReplayBuffer) if buffer else builder.spec.algo == "dtqn"
     if issubclass(builder.algorithm, OffPolicyAlgorithm) and not compressed:
-        # Only one of SB3's two arrays of observations, since memory that is never written is never taken.
+        # This counts only one of SB3's two observation arrays, since memory is allocated only once it is written.
         capacity = arguments.get("buffer_size", signature(builder.algorithm).parameters["buffer_size"].default)
         check_memory(f"buffer_size={capacity}, in SB3's buffer,", capacity * size)

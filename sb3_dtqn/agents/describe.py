@@ -1,4 +1,4 @@
-"""What network a model has."""
+"""Finds and describes a model's network."""
 
 from typing import Any
 

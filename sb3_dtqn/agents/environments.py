@@ -1,4 +1,4 @@
-"""From a run's settings to its vector environment, with the zoo's wrappers in the zoo's order."""
+"""Builds a run's vector environment from its settings, with the zoo's wrappers in the zoo's order."""
 
 from collections.abc import Callable
 from functools import partial
@@ -74,27 +74,31 @@ def _vector_class(spec: RunSpec, maker: Any, evaluation: bool) -> Any:
 
 
 def _leaves(value: Any) -> list[Any]:
-    """What the dicts and lists of an entry hold. Those are the run's own copies."""
+    """Flattens a setting's nested dicts and lists into their keys and values.
+
+    The containers are left out because they are the run's own copies, which the user's program doesn't share.
+    """
     if isinstance(value, dict):
         value = [*value.keys(), *value.values()]
     return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list) else [value]
 
 
 def _keywords(setting: Any) -> dict[str, Any]:
-    """A config gives arguments as a mapping or as Python, and may give none as True or None."""
+    """Returns keyword arguments that a config gives as a mapping or as Python code. True and None mean no arguments."""
     if isinstance(setting, str):
         setting = zoo.evaluate(setting)
     return dict(setting) if isinstance(setting, dict) else {}
 
 
 def _made_usable(own_wrapper: Any, env: gym.Env) -> gym.Env:
-    """After the entry's own wrappers, which may need or encode what would be left out."""
+    """Applies the config's wrappers before ours, since they may need or encode observations that ours would drop."""
     return prepared(own_wrapper(env) if own_wrapper else env)
 
 
 def _normalized(env: VecEnv, spec: RunSpec, evaluation: bool) -> VecEnv:
     entry = spec.entry.given
-    # A run that starts from a model carries its statistics on. They are a pickle, so a .safetensors file has none.
+    # A run that starts from a .zip model continues with its VecNormalize statistics. They are a pickle, so they are
+    # never loaded for a .safetensors file.
     statistics = Path(spec.trained_agent).parent / spec.env_name / "vecnormalize.pkl"
     if spec.trained_agent.lower().endswith(".zip") and statistics.exists():
         print("Loading saved VecNormalize stats")

@@ -1,4 +1,4 @@
-"""An agent's ``.safetensors`` file, which can be played wherever a run's folder can."""
+"""Loads an agent's ``.safetensors`` file, which the commands accept in place of a run's folder."""
 
 import importlib
 from collections.abc import Callable, Collection, Iterator
@@ -23,15 +23,15 @@ from sb3_dtqn.learning.dtqn import DTQN
 from sb3_dtqn.migrations.envs import without_unseen_lists
 from sb3_dtqn.spaces import parts_of
 
-_USUAL_ENVS, _USUAL_RATE = 8, "lin_2.5e-4"  # for training on from a file that doesn't state its own
+_USUAL_ENVS, _USUAL_RATE = 8, "lin_2.5e-4"  # for further training, if the file doesn't state its own
 
 
 class AgentFile:
-    """Has those parts of ``RunFolder`` that scoring, watching and exporting use.
+    """An agent's file, with the part of ``RunFolder``'s interface that scoring, watching and exporting use.
 
     :param gym_packages: modules to import, and whose classes the file may name
-    :param env_id: plays this in place of the environment that the file names
-    :param maker: makes that environment, if its name is no registered id
+    :param env_id: an environment to play in place of the one that the file names
+    :param maker: makes that environment, if ``env_id`` isn't a registered id
     """
 
     def __init__(
@@ -49,7 +49,8 @@ class AgentFile:
         self.path, self.maker = Path(path), maker
         record, self.tensors = layout.read(path)
         self.moved = bool(env_id) and env_id != record.env
-        # The file's arguments are for its own environment. If that had no id, a class is taken to be the same one.
+        # The file's env_kwargs apply only to its own environment, so they are dropped for another. If the file names no
+        # environment and the user gives a class, that class is assumed to be the original, and they are kept.
         if env_id and self.moved:
             is_its_own = record.env == layout.NO_ENV and isinstance(getattr(maker, "__wrapped__", None), type)
             arguments = record.settings.get("env_kwargs", {}) if is_its_own else {}
@@ -82,7 +83,7 @@ class AgentFile:
         return self.make_model(device, env=env, buffer_size=1)
 
     def make_model(self, device: str, seed: int = 0, env: VecEnv | None = None, **overrides: Any) -> Any:
-        """The model, with one environment."""
+        """Builds the model and loads the file's weights. Without ``env``, it makes a single environment for it."""
         env = env or self.make_env()
         with self._blaming_the_file():
             self._check_fit(env)
@@ -100,7 +101,7 @@ class AgentFile:
         return model
 
     def _check_fit(self, env: VecEnv) -> None:
-        """Weights may fit spaces that they weren't trained for."""
+        """Raises if the environment's spaces differ from the agent's in a way that loading the weights won't reveal."""
         self.record.check_sees(env.observation_space)
         for key, part in parts_of(env.observation_space).items():
             own = self.record.observations.get(key, list(part.shape or ()))
@@ -138,14 +139,15 @@ class AgentFile:
 def load_agent(
     path: str | Path, device: str = "auto", seed: int = 0, gym_packages: Collection[str] = (), env: Any = None
 ) -> Any:
-    """The model in a ``.safetensors`` file. Its ``get_env()`` is the environment that it plays.
+    """Loads the model in a ``.safetensors`` file. Its ``get_env()`` is the environment that it plays.
 
     Nothing in the file is unpickled, evaluated or imported.
 
     :param path: a file that ``save_agent`` or ``sb3-dtqn export`` wrote, or a name such as ``"trained/Breakout"``
     :param seed: seeds the game and the global random generators, as a model's ``seed`` does in SB3
     :param gym_packages: modules that you trust, for an agent whose environment, wrappers or network they define
-    :param env: what it is to play in place of its own, as ``make_agent`` takes it. The file's wrappers are added.
+    :param env: an environment to play in place of the agent's own, in any form that ``make_agent`` takes. The file's
+        wrappers are added to it.
     """
     path, packages = layout.find_agent(path), [gym_packages] if isinstance(gym_packages, str) else gym_packages
     if env is None:

@@ -31,7 +31,7 @@ NO_ENV = ""  # in place of the id of an environment that had none
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the trained agents inside the package; a checkout holds them beside it.
 _TRAINED = _PACKAGE / "trained" if (_PACKAGE / "trained").is_dir() else _PACKAGE.parent / "agents"
-NETWORK, STATISTICS = "q_net.", "normalize."  # how the tensors' names begin
+NETWORK, STATISTICS = "q_net.", "normalize."  # prefixes of the tensors' names
 LEGALITY, REWARDS = "legality.", "rewards."
 
 Tensors = dict[str, th.Tensor]
@@ -39,7 +39,7 @@ Tensors = dict[str, th.Tensor]
 
 @dataclass(frozen=True)
 class Record:
-    """All that an agent is, but for its tensors."""
+    """Everything that an agent's file holds besides its tensors."""
 
     env: str
     algo: str
@@ -47,21 +47,25 @@ class Record:
     settings: dict[str, Any]  # an entry of a config, in plain values
     observations: dict[str, list[int]]  # as ``shapes`` gives them
     n_actions: int
-    gym_packages: list[str]  # only ever shown: the user decides what is imported
-    choices: list[list[int]]  # the first option and the number of options of each; empty before format 3
+    gym_packages: list[str]  # only shown to the user, who decides what is imported
+    choices: list[list[int]]  # each choice's first option and its number of options; empty before format 3
     categories: dict[str, list[list[int]]]  # the same for the observation's discrete parts
 
     def check_sees(self, space: spaces.Space) -> None:
-        """Categories are one-hot, so other ones may fit the weights and still mean something else."""
+        """Raises if the observation's discrete parts differ from those that the agent was trained on.
+
+        They are one-hot encoded, so different categories may fit the weights and yet mean something else.
+        """
         for key, own in self.categories.items():
             if key in parts_of(space) and categories(part := parts_of(space)[key]) != own:
                 starts, sizes = np.transpose(own).tolist()
                 raise ValueError(f"the agent sees categories of sizes {sizes} that start at {starts}, not {part}")
 
     def plays(self, space: spaces.Space) -> bool:
-        """Whether its columns mean the same in this action space, as far as its file tells."""
+        """Whether the agent's Q-value columns mean the same in this action space, as far as the record shows."""
         theirs = choices_of(space)
-        # The network says which sizes can change. They can if they refer to a list.
+        # A choice that refers to a list can change its size. Only the network knows which do, so here only the first
+        # options are compared.
         if len(self.choices) == len(theirs) == 1 or (self.settings.get("policy_kwargs") or {}).get("picks"):
             return all(own[0] == other[0] for own, other in zip(self.choices, theirs, strict=False))
         return self.choices in ([], theirs)
@@ -78,7 +82,7 @@ def is_agent_file(path: str | Path) -> bool:
 
 
 def find_agent(path: Any) -> Any:
-    """The file of a name such as ``trained/Breakout``, and any other path as it is."""
+    """Resolves a packaged agent's name, such as ``trained/Breakout``, to its file. Any other path is unchanged."""
     if not str(path).startswith("trained/") or Path(path).exists() or is_agent_file(path):
         return path
     packaged = {f"trained/{game_name(file.stem)}": str(file) for file in sorted(_TRAINED.glob(f"*{SUFFIX}"))}
@@ -87,7 +91,7 @@ def find_agent(path: Any) -> Any:
 
 
 def agent_name(path: str | Path) -> str:
-    """A packaged agent's name, and any other's file without its folder."""
+    """Returns a name such as ``trained/Breakout`` for a packaged agent, and the file's name for any other."""
     file = Path(path)
     return f"trained/{game_name(file.stem)}" if file.parent == _TRAINED.resolve() else file.name
 
@@ -96,11 +100,11 @@ def encode(record: Record, tensors: Tensors) -> bytes:
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=th.contiguous_format) for name, tensor in tensors.items()
     }
-    # Only the settings' names are sorted. The order of keys within one may mean something to an environment.
+    # Only the top-level names are sorted, since the order of keys inside a setting may matter to an environment.
     record = replace(record, settings=dict(sorted(record.settings.items())))
     text = json.dumps({"format": FORMAT, **to_json(asdict(record))})
     content = safetensors.torch.save(tensors, {"sb3_dtqn": text, "sha256": _checksum(text, tensors, FORMAT)})
-    # The library writes the metadata in a random order, and one agent should always be the same bytes.
+    # safetensors writes the metadata in a random order. Sorting it makes the same agent always give the same bytes.
     end = 8 + int.from_bytes(content[:8], "little")
     header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     return content[:8] + header.encode().ljust(end - 8) + content[end:]
@@ -134,7 +138,7 @@ def read(path: str | Path) -> tuple[Record, Tensors]:
         raise ValueError(f"{damaged} (its settings name no policy)")
     check_choice(f"The algorithm of {path}", record.algo, ALGORITHMS)
     for name, tensor in tensors.items():
-        # A buffer may hold an infinite bound.
+        # Infinity is refused only in weights and biases, since a module's buffer may hold an infinite bound.
         if tensor.isnan().any() or (name.endswith((".weight", ".bias")) and tensor.isinf().any()):
             raise ValueError(
                 f"{path} has weights that aren't finite, in {name}: save the agent from before it diverged"
@@ -143,12 +147,12 @@ def read(path: str | Path) -> tuple[Record, Tensors]:
     if stored["format"] < 3:
         settings = upgrade_sprites(settings, record.env)
         if record.algo == "dtqn" and str(settings["policy"]).startswith("sb3_dtqn."):
-            settings["policy_kwargs"] = with_older_head(settings.get("policy_kwargs"))  # its actions aren't known
+            settings["policy_kwargs"] = with_older_head(settings.get("policy_kwargs"))  # the action space is unknown
     return replace(record, settings=settings), tensors
 
 
 def steps_of(path: str | Path) -> int | None:
-    """How long the run took that saved this agent's file or SB3 model."""
+    """Returns the number of training steps behind an agent's file or SB3 model, or None if it can't be read."""
     try:
         return read(path)[0].steps if is_agent_file(path) else saved_attribute(Path(path), "num_timesteps")
     except (OSError, KeyError, ValueError, BadZipFile):  # loading it will say what is wrong
@@ -156,14 +160,17 @@ def steps_of(path: str | Path) -> int | None:
 
 
 def check_types(stored: Tensors, wanted: Tensors) -> None:
-    """Before format 3 the checksum left out the tensors' types, and PyTorch converts whatever it is given."""
+    """Raises if a stored tensor is floating-point where the wanted one isn't, or the reverse.
+
+    Before format 3 the checksum didn't cover dtypes, and PyTorch silently converts whatever it loads.
+    """
     for name in stored.keys() & wanted.keys():
         if stored[name].is_floating_point() != wanted[name].is_floating_point():
             raise ValueError(f"it is damaged, as {name} has the type {stored[name].dtype}: download or export it again")
 
 
 def _checksum(text: str, tensors: Tensors, version: int) -> str:
-    """The format has none of its own, and one flipped bit in a weight would go unnoticed."""
+    """Hashes the record and the tensors. safetensors has no checksum, so a flipped bit would go unnoticed."""
     digest = hashlib.sha256(text.encode())
     for name in sorted(tensors):
         tensor = tensors[name]
@@ -191,7 +198,7 @@ def under(prefix: str, tensors: Tensors) -> Tensors:
 
 
 def statistics_of(normalize: VecNormalize | None) -> Tensors:
-    """Those by which it standardises observations, if it does."""
+    """Returns ``VecNormalize``'s observation statistics as tensors, or nothing if observations aren't normalised."""
     return {name: th.as_tensor(getattr(*place), dtype=th.float64) for name, place in _places(normalize).items()}
 
 

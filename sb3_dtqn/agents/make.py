@@ -1,4 +1,4 @@
-"""A config's agent, for Python programs."""
+"""``make_agent``: builds the agent that a config describes, from Python."""
 
 import re
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from sb3_dtqn.sb3.callbacks import attach_callbacks
 
 _ADVICE = "Give an id, a gymnasium.Env, a function that makes a new one at each call, or a vector environment"
 _OPTIONS = ("algo", "device", "verbose", "vec_env", "tensorboard_log")
-# The id, entry and packages that each living vector environment was made from.
+# Maps each vector environment to the id, config entry and packages that it was made from.
 ORIGINS: WeakKeyDictionary[Any, tuple[str, dict[str, Any], list[str]]] = WeakKeyDictionary()
 
 
@@ -30,7 +30,7 @@ Ready = gym.Env | gym.vector.VectorEnv | VecEnv
 def make_agent(
     env_id: str | Ready | Callable[..., gym.Env], config: str = "dtqn", seed: int | None = None, **overrides: Any
 ) -> Any:
-    """The environment and model that ``sb3-dtqn train`` would make, ready to ``learn``. It writes no files.
+    """Makes the environment and model that ``sb3-dtqn train`` would, ready to ``learn``. It writes no files.
 
     With the same seed and number of steps, it learns the same weights. The config's callbacks run in each ``learn``.
 
@@ -63,11 +63,11 @@ def make_agent(
 
 
 class EnvSource(NamedTuple):
-    """Where a program's environments come from."""
+    """The environment that a user gave, as a name and a way to make it."""
 
-    name: str  # its id, if it has one
+    name: str  # the environment's id, or a placeholder if it has none
     packages: list[str]  # the modules that register that id
-    maker: Callable[..., gym.Env] | VecEnv | None = None  # if it has no id
+    maker: Callable[..., gym.Env] | VecEnv | None = None  # set only if the environment has no id
 
     @classmethod
     def of(cls, env: str | Ready | Callable[..., gym.Env]) -> "EnvSource":
@@ -89,7 +89,7 @@ class _Maker:
         self.made: WeakValueDictionary[int, gym.Env] = WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For ``vec_env="subproc"``, where each process makes its own."""
+        """Pickles without ``made``, for ``vec_env="subproc"``, where each process makes its own environment."""
         return _Maker, (self.__wrapped__,)
 
     def __call__(self, max_episode_steps: int | None = None, **kwargs: Any) -> gym.Env:

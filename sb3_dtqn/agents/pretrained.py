@@ -1,4 +1,4 @@
-"""A run that starts from a saved model trains that model's network, whatever its config says."""
+"""Starts a run from a saved model. The run trains that model's network, whatever its config says."""
 
 import warnings
 from dataclasses import replace
@@ -31,11 +31,11 @@ from sb3_dtqn.migrations.models import own_value_range, recipe_for_pixels, renam
 from sb3_dtqn.nets.q_network import HEAD_ARGUMENTS
 from sb3_dtqn.sb3.models import saved_attributes
 
-OPTIMIZER = ("optimizer_class", "optimizer_kwargs")  # in policy_kwargs, but no part of the network
+OPTIMIZER = ("optimizer_class", "optimizer_kwargs")  # keys of policy_kwargs that don't describe the network
 
 
 def network_of(model: Any, algo: str) -> dict[str, Any]:
-    """The ``policy`` and ``policy_kwargs`` of a config that would build it."""
+    """Returns the ``policy`` and ``policy_kwargs`` that a config would need to build this model's network."""
     own = {key: value for key, value in model.policy_kwargs.items() if algo != "dtqn" or key not in HEAD_ARGUMENTS}
     return {"policy": model.policy_class, "policy_kwargs": own}
 
@@ -48,14 +48,14 @@ def _saved_settings(model: str) -> dict[str, Any]:
 
 
 def with_its_bins(settings: dict[str, Any], places: dict[str, str], model: str) -> dict[str, Any]:
-    """A packaged config's number of bins gives way to the model's, whose head would otherwise be lost."""
+    """Replaces a packaged config's ``n_bins`` with the saved model's, whose head would otherwise not fit."""
     saved, packaged = _saved_settings(model), places.get("n_bins", "").startswith(str(PACKAGED))
     fits = packaged and saved.get("loss") == settings.get("loss") == "hl_gauss" and "n_bins" in saved
     return {**settings, "n_bins": saved["n_bins"]} if fits else settings
 
 
 def config_for_model(config: Path, env_id: str, model: str | None) -> Path:
-    """The default Atari recipe sees sprites, so a model that sees pixels gets the recipe that suits it."""
+    """Swaps the default Atari config, which uses sprites, for a pixel config if the saved model sees pixels."""
     if (
         short_name(config) != "dtqn"
         or not model
@@ -77,14 +77,17 @@ def config_for_model(config: Path, env_id: str, model: str | None) -> Path:
 
 
 def replay_beside(model: str | None) -> Path | None:
-    """The replay buffer that the zoo loads with a model. Nothing is unpickled for a .safetensors file."""
+    """Finds the replay buffer that the zoo would load with a .zip model.
+
+    A .safetensors file never gets one, because nothing may be unpickled for it.
+    """
     if model and model.lower().endswith(".zip") and (path := Path(model).with_name("replay_buffer.pkl")).exists():
         return path
     return None
 
 
 def with_its_envs(spec: RunSpec) -> RunSpec:
-    """A saved buffer has a column for each environment, so a run that goes on filling it needs as many."""
+    """Sets the run's ``n_envs`` to that of the saved replay buffer, which has one column for each environment."""
     if not (buffer := replay_beside(spec.trained_agent)):
         return spec
     wanted, saved = spec.entry.n_envs, saved_attributes(Path(spec.trained_agent))["n_envs"]
@@ -98,15 +101,18 @@ def with_its_envs(spec: RunSpec) -> RunSpec:
 
 
 def with_its_network(spec: RunSpec, arguments: dict[str, Any], model: Any) -> RunSpec:
-    """The run with the model's own ``policy`` and ``policy_kwargs`` in its settings, so that its record is true.
+    """Puts the saved model's ``policy`` and ``policy_kwargs`` in the run's settings, so that they are recorded truly.
 
-    :param arguments: the config's, as they would have been given to the algorithm
+    It raises if the config's ``policy_kwargs`` ask for a different network.
+
+    :param arguments: the config's arguments, as they would have been given to the algorithm
     """
     saved = network_of(model, spec.algo)["policy_kwargs"]
     wanted, name = arguments.get("policy_kwargs") or {}, Path(spec.trained_agent).name
     for key, value in wanted.items():
         own = model.policy_kwargs.get(key, getattr(model.policy, key, None))
-        if key == "features_extractor_kwargs" and own:  # a policy may have added its guesses to those of the config
+        # A policy may have added values that it inferred to those of the config.
+        if key == "features_extractor_kwargs" and own:
             value = {**own, **(value or {})}
         if as_named(value) != as_named(own):
             raise ValueError(
@@ -114,7 +120,7 @@ def with_its_network(spec: RunSpec, arguments: dict[str, Any], model: Any) -> Ru
                 "can't be changed: leave policy_kwargs out, or train without -i"
             )
     settings: dict[str, Any] = {}
-    if getattr(model, "action_masking", False):  # which it keeps, unless the config turns it off
+    if getattr(model, "action_masking", False):  # the model keeps masking, unless the config turns it off
         settings["action_masking"] = True
     if model.policy_aliases.get(arguments["policy"], arguments["policy"]) is not model.policy_class:
         settings["policy"] = as_named(model.policy_class)
@@ -137,7 +143,7 @@ def start_from_agent(spec: RunSpec, algorithm: Any, arguments: dict[str, Any], a
     network = replace(record, settings=network).trusted_settings(spec.trained_agent, spec.gym_packages)
     optimizer = {key: value for key, value in (arguments.get("policy_kwargs") or {}).items() if key in OPTIMIZER}
     policy, own = get_class_by_name(network["policy"]), network.get("policy_kwargs") or {}
-    if own.get("choices") and not own.get("picks"):  # other actions get a new head
+    if own.get("choices") and not own.get("picks"):  # the head is chosen anew, as the actions may differ
         own = {key: value for key, value in own.items() if key != "choices"}
     if "value_range" in arguments:
         arguments["value_range"] = own_value_range(arguments["value_range"], record.settings.get("value_range"))
@@ -153,7 +159,7 @@ def start_from_agent(spec: RunSpec, algorithm: Any, arguments: dict[str, Any], a
 
 
 def _take_weights(model: Any, spec: RunSpec, record: Record, tensors: Tensors) -> str:
-    """Loads the body, and the head too if its outputs mean the same here. Returns a sentence on what was kept."""
+    """Loads the network's body, and its head if the outputs mean the same here. Returns a sentence on what was kept."""
     fresh, n_actions, seen = (
         model.q_net.state_dict(),
         Choices(model.action_space).n_columns,
@@ -162,7 +168,7 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, tensors: Tensors) -
     weights = under(NETWORK, tensors)
     rename_weights(weights, fresh)
     layout.check_types(weights, fresh)
-    # A Dict may show past actions, whose shape and embedding follow the number of actions.
+    # A Dict observation may include past actions, whose shape and embedding depend on the number of actions.
     may_differ = n_actions != record.n_actions and "" not in seen
     last_layer = f"q_net.{len(model.q_net.q_net) - 1}."
 
@@ -204,15 +210,15 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, tensors: Tensors) -
 
 
 def take_experience(model: DTQN, tensors: Tensors) -> None:
-    """What an agent's file knows of its task, besides the Q-values."""
+    """Restores an agent's legality network and reward scale, and marks the wait for rewards and annealing as done."""
     model.learner.load_legality(under(LEGALITY, tensors))
     model.scale.load_tensors(under(REWARDS, tensors))
     model.progress.rewards_seen = model.settings.warm_up_rewards
-    model.progress.annealed = 1.0  # or its network would be reset
+    model.progress.annealed = 1.0  # otherwise annealing would reset the network
 
 
 def _play_on(model: DTQN, spec: RunSpec, record: Record) -> None:
-    """In its own game it is the same agent from the first step, with its habits and without a spell of random play."""
+    """Lets an agent continue in its own game as it left off: with its habits, and without a phase of random play."""
     if model.actor.habits:
         model.actor.habits.inherited = model.q_net.get_buffer("habit").numpy(force=True).copy()
     if "exploration_initial_eps" not in spec.entry.given:
@@ -220,12 +226,12 @@ def _play_on(model: DTQN, spec: RunSpec, record: Record) -> None:
 
 
 def _span(settings: Any) -> Any:
-    """Two histograms of one size stand for other values if their ranges differ."""
+    """Returns ``value_range`` in comparable form. Heads of one size mean different values if their ranges differ."""
     return as_named(settings.get("value_range"))
 
 
 def as_named(value: Any) -> Any:
-    """As a config would have it."""
+    """Converts a value to the form that a config file uses: classes become dotted names, and tuples become lists."""
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, dict):

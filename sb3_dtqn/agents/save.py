@@ -39,22 +39,25 @@ from sb3_dtqn.learning.settings import DTQNSettings
 from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 from sb3_dtqn.sb3.wrappers import stack_depth
 
-# They change nothing in how an agent plays, and most can hold code.
+# These keys aren't copied from the config. They don't affect how an agent plays, and most can hold code.
 _LEFT_OUT = (
     "callback monitor_kwargs learning_rate n_timesteps n_envs bf16 compile "
     "replay_buffer_class replay_buffer_kwargs optimize_memory_usage"
 )
-_OF_THE_RUN = "seed verbose bf16 compile buffer_size optimize_memory_usage"  # a model is loaded with its own
-_SHAPING = "dueling loss value_range n_bins action_parts habit_noise action_masking gamma gap_weight"  # DTQN's outputs
-_UNASKED = (Monitor, UnseenWrapper, OrderEnforcing, PassiveEnvChecker, TimeLimit)  # they come back by themselves
+_OF_THE_RUN = "seed verbose bf16 compile buffer_size optimize_memory_usage"  # chosen anew when a model is loaded
+# These settings determine what DTQN's outputs mean.
+_SHAPING = "dueling loss value_range n_bins action_parts habit_noise action_masking gamma gap_weight"
+# These wrappers are added automatically when an environment is made, so the file needn't name them.
+_UNASKED = (Monitor, UnseenWrapper, OrderEnforcing, PassiveEnvChecker, TimeLimit)
 
 
 def save_agent(model: DQN, path: str | Path, gym_packages: Collection[str] = ()) -> None:
-    """Writes what ``load_agent`` reads: a ``DTQN``'s or ``DQN``'s network, and what it plays. It holds no pickle.
+    """Saves a ``DTQN``'s or ``DQN``'s network and its environment's settings for ``load_agent``, without any pickle.
 
-    If the environment has no id, or wrappers that no config named, whoever loads the file must give it one.
+    If the environment has no id, or has wrappers that no config named, whoever loads the file must supply the
+    environment.
 
-    :param gym_packages: the modules that register its environment, which are named to whoever loads it
+    :param gym_packages: the modules that register the environment. The file lists them for whoever loads it.
     """
     if not isinstance(model, DQN):
         raise ValueError(f"save_agent takes a DTQN or a DQN, not {type(model).__name__}")
@@ -67,7 +70,7 @@ def save_agent(model: DQN, path: str | Path, gym_packages: Collection[str] = ())
 
 
 def _how_made(env: VecEnv | None) -> tuple[str, dict[str, Any]]:
-    """The id and the entry that would make this environment again, as far as it shows them."""
+    """Infers from an environment's wrappers the id and config entry that would make it again, as far as possible."""
     layer: Any = env
     while isinstance(layer, VecFrameStack | VecMonitor | VecNormalize | VecTransposeImage):
         layer = layer.venv
@@ -100,7 +103,7 @@ def _how_made(env: VecEnv | None) -> tuple[str, dict[str, Any]]:
 def write_agent(
     model: Any, normalize: VecNormalize | None, env_id: str, entry: Mapping[str, Any], packages: list[str], path: Any
 ) -> None:
-    """Writes the file only once a draft of it has rebuilt the network."""
+    """Writes an agent's file, after checking that a temporary copy of it can be loaded."""
     algo = "dtqn" if isinstance(model, DTQN) else "dqn"
     settings = _settings(entry, model, algo, normalize)
     packages = list(dict.fromkeys([*packages, *foreign_modules(settings)]))
@@ -134,7 +137,10 @@ def write_agent(
 
 
 def _training_settings(model: DTQN, entry: Mapping[str, Any]) -> dict[str, Any]:
-    """With these, it trains on as it would have. They are the model's own, which may have been assigned since."""
+    """Returns the settings that let a loaded agent continue training as this model would.
+
+    They are read from the model rather than the config, because the user may have assigned new values since.
+    """
     settings: dict[str, Any] = {}
     for name, field in DTQNSettings.model_fields.items():
         value = getattr(model, name)
@@ -148,24 +154,27 @@ def _training_settings(model: DTQN, entry: Mapping[str, Any]) -> dict[str, Any]:
         settings["learning_rate"] = rate
     elif isinstance(rate, LinearSchedule) and (rate.end, rate.end_fraction) == (0, 1):
         settings["learning_rate"] = f"lin_{rate.start}"
-    elif isinstance(entry.get("learning_rate"), str):  # the zoo has made a schedule of it
+    elif isinstance(entry.get("learning_rate"), str):  # the model holds only the schedule made from this text
         settings["learning_rate"] = entry["learning_rate"]
     return settings
 
 
 def _settings(entry: Mapping[str, Any], model: Any, algo: str, normalize: Any) -> dict[str, Any]:
-    """The entry's, with what a config may give as Python taken from the objects that it made."""
+    """Returns the settings to store: the config entry's, as plain values.
+
+    Those that a config may give as Python code are read from the model and from ``normalize`` instead.
+    """
     settings = {key: value for key, value in entry.items() if key not in _LEFT_OUT.split()}
     network = network_of(model, algo)
     network["policy_kwargs"] = {key: value for key, value in network["policy_kwargs"].items() if key not in OPTIMIZER}
     settings.update(network, normalize=False)
-    if algo == "dtqn":  # what the model made of these, whatever a later release would
+    if algo == "dtqn":  # store the resolved values, since a later release might resolve them differently
         settings.update({name: getattr(model, name) for name in _SHAPING.split()})
         settings.update(_training_settings(model, entry))
     if normalize is not None and normalize.norm_obs:
         kept = {name: getattr(normalize, name) for name in ("clip_obs", "epsilon", "norm_obs_keys")}
         settings["normalize"] = {**kept, "norm_reward": False}
-    if model.replay_buffer_class is SequentialReplayBuffer:  # SB3's would ask for gigabytes
+    if model.replay_buffer_class is SequentialReplayBuffer:  # SB3's default buffer would need gigabytes
         settings["replay_buffer_class"] = SequentialReplayBuffer
     else:
         settings.update(buffer_size=min(model.buffer_size, 10_000))

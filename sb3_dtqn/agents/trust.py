@@ -1,7 +1,8 @@
-"""What the settings of a downloaded agent may name. They are a stranger's, so they must not be able to run code.
+"""Checks the settings in an agent's file. The file may come from a stranger, so they must not be able to run code.
 
-The zoo evaluates some settings and imports others. Here nothing is imported on a file's word. A name must be that of a
-class that is loaded already, is of the kind that its place calls for, and comes from a known or vouched-for module.
+The zoo evaluates some settings and imports others, but here a file never causes an import. Each name must refer to a
+class that is already loaded, has the base class that its setting requires, and comes from a module that is on our list
+or that the user trusts.
 """
 
 import re
@@ -27,7 +28,7 @@ _KINDS: dict[str, type] = {
     "activation_fn": nn.Module,
 }
 _WRAPPERS = ("env_wrapper", "vec_env_wrapper")
-# None of their classes of those kinds opens a file, as Monitor and RecordVideo do.
+# No class of the kinds above in these modules opens a file, as Monitor and RecordVideo do.
 _KNOWN_MODULES = (
     "sb3_dtqn",
     "gymnasium.wrappers.common",
@@ -42,14 +43,14 @@ _KNOWN_MODULES = (
     "stable_baselines3.dqn.policies",
     "torch.nn.modules.activation",
 )
-_EVALUATED = re.compile(r"normalize|callback|.*_(class|kwargs)")  # when they are text
+_EVALUATED = re.compile(r"normalize|callback|.*_(class|kwargs)")  # keys whose string values would be evaluated
 _CODE_OR_PATH = re.compile(r"[()/\\:]|\.\s*[^\W\d]")  # an environment may import or open what its arguments name
 
 
 def with_trusted_classes(settings: Mapping[str, Any], env_id: str, packages: Collection[str]) -> dict[str, Any]:
-    """The settings, ready for a ``Builder`` and with nothing left in them for it to evaluate.
+    """Checks the settings and resolves their class names, so that a ``Builder`` has nothing left to evaluate.
 
-    :param packages: the modules that the user vouches for, already imported. Their classes may take any arguments.
+    :param packages: the modules that the user trusts, already imported. Their classes may take any arguments.
     """
     ready: dict[str, Any] = {}
     for key, value in settings.items():
@@ -64,7 +65,7 @@ def with_trusted_classes(settings: Mapping[str, Any], env_id: str, packages: Col
             ready[key] = with_trusted_classes(value, env_id, packages)
         elif key in _KINDS:
             found = _find_class(key, value, packages)
-            ready[key] = value if key == "policy" else found  # the zoo wants text there
+            ready[key] = value if key == "policy" else found  # the zoo expects the policy as a string
         elif key == "callback" or (isinstance(value, str) and _EVALUATED.fullmatch(key)):
             raise ValueError(f"{key}={value!r} would be run as Python")
         else:
@@ -75,7 +76,10 @@ def with_trusted_classes(settings: Mapping[str, Any], env_id: str, packages: Col
 
 
 def with_named_classes(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Names the classes that ``with_trusted_classes`` finds again. Anywhere else, a name would stay text."""
+    """Replaces classes with their dotted names, in those settings that ``with_trusted_classes`` resolves again.
+
+    In any other setting, a name would stay a string after loading.
+    """
     named = dict(settings)
     for key, value in settings.items():
         if key in _WRAPPERS and isinstance(value, list):
@@ -88,14 +92,14 @@ def with_named_classes(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _name(part: Any) -> Any:
-    """Of a class, which may have its arguments beneath it."""
+    """Returns a class's dotted name. In a ``{class: arguments}`` dict, it replaces the key."""
     if isinstance(part, dict):
         return {_name(owner): arguments for owner, arguments in part.items()}
     return f"{part.__module__}.{part.__qualname__}" if isinstance(part, type) else part
 
 
 def foreign_modules(settings: Mapping[str, Any]) -> Iterator[str]:
-    """Those that a user will have to vouch for, given the settings of a run whose classes are loaded."""
+    """Yields the modules that a user must trust to load these settings. Their classes must be loaded already."""
     for key, value in {**settings, **settings.get("policy_kwargs", {})}.items():
         names = [name for name, _ in _wrappers(value)] if key in _WRAPPERS else [value] if key in _KINDS else []
         for name in names:
@@ -105,7 +109,7 @@ def foreign_modules(settings: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _wrappers(value: Any) -> Iterator[tuple[Any, Any]]:
-    """The name and arguments of each."""
+    """Yields the name and the arguments of each wrapper in a setting."""
     for item in value if isinstance(value, list) else [value]:
         yield next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else (item, {})
 
@@ -114,7 +118,8 @@ def _loaded(name: Any) -> Any:
     module, _, attribute = RENAMED.get(str(name), str(name)).rpartition(".")
     if module == "sb3_dtqn":
         return getattr(sys.modules[module], attribute, None)
-    return getattr(sys.modules.get(module), "__dict__", {}).get(attribute)  # another's __getattr__ might import
+    # Another module's __getattr__ might import something, so only its __dict__ is read.
+    return getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
 
 
 def _find_class(key: str, name: Any, packages: Collection[str]) -> type:
