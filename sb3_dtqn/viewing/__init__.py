@@ -1,1 +1,1 @@
-"""A trained agent outside training: videos, its attention, and ONNX."""
+"""Uses of a trained agent outside training: videos, attention maps and export."""

@@ -37,7 +37,7 @@ class AttentionMap:
             )
         if not extractor.attends:
             raise ValueError("This network has depth=0, so it has no attention to show: leave out --attention")
-        self.tokenizer = tokenizers[0] if isinstance(tokenizers[0], PatchTokenizer) else None  # if it sees the screen
+        self.tokenizer = tokenizers[0] if isinstance(tokenizers[0], PatchTokenizer) else None  # set for pixel input
         self.layouts: dict[str, tuple[int, ...]] = {}
         for key, each in zip(extractor.keys, tokenizers, strict=True):
             each.register_forward_hook(partial(self._start, key))
@@ -59,7 +59,7 @@ class AttentionMap:
             query, key, _ = attention.project(tokens[:1])
             logits = query @ key.mT / query.shape[-1] ** 0.5 + (0 if bias is None else bias[:1])
             weights = logits.float().softmax(dim=-1)[0].mean(dim=0)
-        # Attention rollout (Abnar and Zuidema, arXiv 2005.00928): half of a token passes each block unmixed.
+        # Attention rollout (Abnar and Zuidema, arXiv 2005.00928): the identity stands for the residual connection.
         mixing = (weights + th.eye(len(weights), device=weights.device)) / 2
         self.flow = mixing if self.flow is None else mixing @ self.flow
 
@@ -100,7 +100,7 @@ class AttentionMap:
         return heat
 
     def overlay(self, screen: np.ndarray, centre_crop: bool = False) -> np.ndarray:
-        """The screen with the weights laid over it or, where the network doesn't see that screen, beside it."""
+        """Lays the weights over the screen, or draws them beside it if the network doesn't see that screen."""
         if self.tokenizer is None:
             return side_by_side(screen, self.picture())
         opacity = 0.55 * self.heat(screen.shape[0], screen.shape[1], centre_crop)[..., None] ** 2
@@ -108,7 +108,7 @@ class AttentionMap:
 
 
 def token_shares(readout: nn.Module, tokens: th.Tensor, valid: th.Tensor | None, *lengths: list[int]) -> th.Tensor:
-    """How much the read-out takes of each token of the first observation, (tokens,). A real token averages 1."""
+    """Returns the read-out's weight on each token of the first observation, (tokens,). Unpadded tokens average 1."""
     if isinstance(readout, ByPart):
         return th.cat([token_shares(*part) for part in readout.split(tokens, valid, *lengths)])
     real = th.ones(tokens.shape[1], device=tokens.device) if valid is None else valid[0].float()

@@ -24,7 +24,10 @@ from sb3_dtqn.sb3.zoo import call_command, latest_run_number
 
 
 def find_model(args: argparse.Namespace) -> tuple[RunFolder | AgentFile, Path]:
-    """The run or agent's file that the flags of ``enjoy`` name, and the model. Fills in ``args.algo`` and ``env``."""
+    """Returns the run or agent's file that ``enjoy``'s flags name, and the path of its model.
+
+    It also fills in ``args.algo`` and ``args.env``.
+    """
     register()
     path = getattr(args, "agent", None) or (args.folder if is_agent_file(args.folder) else None)
     run = _latest_run(args) if path is None else _named_run(path, args)
@@ -49,7 +52,7 @@ def _named_run(path: str, args: argparse.Namespace) -> RunFolder | AgentFile:
 def _latest_run(args: argparse.Namespace) -> RunFolder:
     latest = {algo: latest_run_number(Path(args.folder, algo), args.env) for algo in ALGORITHMS}
     trained = [args.algo] if args.algo else [algo for algo, number in latest.items() if number]
-    if len(trained) > 1 and "ppo" in trained:  # a baseline, unless it is all there is
+    if len(trained) > 1 and "ppo" in trained:  # PPO is only a baseline, so prefer the other algorithms
         trained.remove("ppo")
     if len(trained) > 1:
         raise ValueError(f"{args.folder} has runs of {' and '.join(trained)} on {args.env}: choose with --algo")
@@ -76,7 +79,7 @@ def enjoy(args: argparse.Namespace) -> None:
 
     def read_settings(*positional: Any, **keywords: Any) -> tuple[dict[str, Any], str | None]:
         settings, statistics = get_saved_hyperparams(*positional, **keywords)
-        settings.pop("replay_buffer_class", None)  # the zoo would search it as text
+        settings.pop("replay_buffer_class", None)  # the zoo expects a string here, and ours may be a class
         return {**as_meant(settings), "env_wrapper": wrappers_of(run)}, statistics
 
     def make_env(env_id: str, **options: Any) -> VecEnv:
@@ -98,11 +101,11 @@ def enjoy(args: argparse.Namespace) -> None:
             model = run.make_model(args.device, args.seed, buffer_size=1)
         if changes and (env := run.make_env(**changes)).action_space != model.action_space:
             model = run.load_model(model_path, args.device, env)
-        vars(model)["exploration_rate"] = EPSILON  # not wherever training had got to
+        vars(model)["exploration_rate"] = EPSILON  # not the epsilon that training had reached
         print(f"Network: {describe(model)}")
         return model
 
-    # The zoo unpickles the settings that it finds in this folder, so for an agent's file there must be none.
+    # The zoo unpickles any settings that it finds in this folder, so an agent's file must not be given a real one.
     folder = str(run.path) if isinstance(run, RunFolder) else os.devnull
     call_command(
         "enjoy",

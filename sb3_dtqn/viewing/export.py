@@ -55,10 +55,10 @@ class _QValues(nn.Module):
 def export_onnx(model: Any, path: str | Path, preprocessing: Mapping[str, Any] | None = None) -> None:
     """Writes the Q-network of a ``DTQN``, DQN or QR-DQN as ONNX.
 
-    The input is ``observations``, or one for each key of a Dict. The output is ``q_values``, with the options of each
-    choice in turn. An agent that makes several choices under masks also takes those, as ``legal_actions``. A list may
-    have any number of rows from one on. The file's metadata has the sizes of the ``choices``, and the
-    ``first_actions`` that they start at.
+    The input is ``observations``, or one input for each key of a Dict. The output is ``q_values``, which lists the
+    options of each choice in turn. An agent that makes several choices under action masks also takes the masks, as
+    ``legal_actions``. A list may have any number of rows, but at least one. In the file's metadata, ``choices`` holds
+    the size of each choice, and ``first_actions`` the action that each starts at.
 
     :param preprocessing: the settings that make the observations, for the metadata. By default they are the config's.
     """
@@ -78,13 +78,13 @@ def export_onnx(model: Any, path: str | Path, preprocessing: Mapping[str, Any] |
     if network.takes_masks:
         inputs[_MASKS] = spaces.Box(0, 1, (choices.n_columns,), np.bool_)
     is_free = {name: isinstance(part, ListSpace) and takes_cut_lists(model.policy) for name, part in inputs.items()}
-    # A batch of two, since the exporter takes a size of one for a constant.
+    # The example batch has two rows, since the exporter treats a dimension of size one as a constant.
     examples = [th.from_numpy(np.zeros((2, *part.shape), part.dtype)).to(model.device) for part in inputs.values()]
     batch = th.export.Dim("batch")
     sizes = [{0: batch, 1: th.export.Dim.DYNAMIC} if is_free[name] else {0: batch} for name in inputs]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the torchvision operators that it lacks
     with warnings.catch_warnings(), th.no_grad():
-        warnings.simplefilter("ignore")  # about the exporter's own insides
+        warnings.simplefilter("ignore")  # they concern only the exporter's internals
         program = th.onnx.export(
             network,
             (examples,),
@@ -138,7 +138,10 @@ def _preprocessing(env_id: str, entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _tidy(exported: Any, input_names: list[str]) -> None:
-    """Frees every name for the user's keys, and drops the exporter's notes, which hold paths of this machine."""
+    """Names the inputs and the output, renaming any inner value that clashes with them.
+
+    It also drops the exporter's metadata, which holds local file paths.
+    """
     graph = exported.graph
     taken = {*input_names, "q_values"}
     for holder in (exported, graph, *graph.all_nodes(), *graph.inputs, *graph.initializers.values()):

@@ -1,4 +1,4 @@
-"""Attention as a picture of its own, for tokens that have no place on the screen."""
+"""Draws attention in a separate panel, for tokens that have no place on the screen."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,9 @@ _UNLIT = np.array([48, 48, 48], np.float32)
 
 
 def draw_weights(weights: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Each key's name and share, above a square for each cell or a bar for each row. The brightest has most weight.
+    """Draws each key's name and share of attention, above a square for each cell or a bar for each row.
+
+    The more weight a token has, the brighter it is.
 
     :param weights: by key, (rows, columns) or (rows,)
     :return: uint8 (height, width, 3), whose size depends only on the shapes

@@ -1,4 +1,4 @@
-"""The sprites that an agent sees, and whom they attend to, drawn on the enlarged screen."""
+"""Draws the sprites that an agent sees, and their attention to each other, on the enlarged screen."""
 
 from typing import Any
 
@@ -16,11 +16,13 @@ from sb3_dtqn.viewing.panel import GLOW
 ZOOM = np.array([4, 3])  # across and down, since the console's pixels are wider than tall
 _SEEN, _ATTENDING, _LINK = (110, 110, 110), (255, 255, 255), (80, 230, 255)
 _NO_ATTENTION = "This network has no attention to show: leave out --attention"
-_NOTABLE = 0.15  # the share of the read-out from which a sprite's gaze is drawn, and of its attention likewise
+# A sprite's attention is drawn if it has this share of the read-out, with a line to each sprite that gets this share of
+# its attention.
+_NOTABLE = 0.15
 
 
 class SpriteAttention:
-    """Records each forward pass, for the first observation of its batch. The sprites are in the order of their ranks.
+    """Records the attention of each forward pass, for the first observation of its batch. Sprites are in rank order.
 
     After a pass, ``boxes`` (sprites, 4) holds their left, top, width and height. ``gazes`` (attending, heads, sprites)
     holds the first block's attention, and ``shares`` (attending,) how much the read-out takes of each.
@@ -46,7 +48,10 @@ class SpriteAttention:
         self.shares = (shares / shares.sum()).numpy(force=True)
 
     def overlay(self, screen: np.ndarray) -> np.ndarray:
-        """Grey boxes are seen, and white ones attend. Red ones fill the read-out, and lines lead to whom they watch."""
+        """Draws a box around each sprite: grey if it is only seen, and white if it also attends to others.
+
+        A red box has a large share of the read-out, and lines lead from it to the sprites that it attends to most.
+        """
         picture = screen.repeat(ZOOM[1], axis=0).repeat(ZOOM[0], axis=1)
         corners, sizes = self.boxes[:, :2] * ZOOM, self.boxes[:, 2:] * ZOOM
         centres = (corners + sizes // 2).tolist()
@@ -62,7 +67,7 @@ class SpriteAttention:
 
 
 class PlayerAttention(SpriteAttention):
-    """The player is the first sprite, and the one that attends. Its gaze is the read-out's attention."""
+    """For a network in which only the player, the first sprite, attends. ``gazes`` holds the read-out's attention."""
 
     def __init__(self, extractor: PlayerDTQNExtractor) -> None:
         if not isinstance(extractor.readout, SetPool | AttentionPool):

@@ -33,7 +33,7 @@ _ATARI_FPS = 60 / FRAME_SKIP
 
 
 def record(args: argparse.Namespace) -> None:
-    """Takes the flags of ``sb3-dtqn enjoy``."""
+    """Records a video of a trained agent, given the flags of ``sb3-dtqn enjoy``."""
     path = Path(args.video)
     if path.suffix.lower() not in _WRITERS:
         raise ValueError(f"--video takes a file ending in {' or '.join(_WRITERS)}, not {path}")
@@ -76,7 +76,7 @@ def _view(extractor: Any) -> SpriteAttention | AttentionMap:
 def _drawing_env(run: Any, env_kwargs: dict[str, Any]) -> VecEnv:
     try:
         return run.make_env(**{**env_kwargs, "render_mode": "rgb_array"})
-    except TypeError:  # it takes no render_mode, and its attention may still make a picture
+    except TypeError:  # the environment takes no render_mode, but the attention panel may still be recorded
         return run.make_env(**env_kwargs)
 
 
@@ -96,7 +96,7 @@ def _play(
     for _ in range(steps):
         screen = env.get_images()[0] if env.render_mode else None
         if screen is None and isinstance(attention, AttentionMap) and attention.tokenizer is None:
-            screen = np.zeros((0, 0, 3), np.uint8)  # the weights are a picture by themselves
+            screen = np.zeros((0, 0, 3), np.uint8)  # the attention panel is shown alone
         if screen is None:
             raise ValueError("This environment draws no picture, so there is nothing to record")
         if attention:
@@ -114,7 +114,7 @@ def _play(
 def _write_gif(path: Path, screens: Iterator[np.ndarray], fps: float) -> None:
     def picture(step: int, screen: np.ndarray) -> Image.Image:
         image = Image.fromarray(screen).quantize(64)
-        # A GIF counts in hundredths of a second, so each picture makes up for the rounding of those before it.
+        # A GIF times frames in hundredths of a second, so each frame makes up for the rounding of those before it.
         image.info["duration"] = 10 * (round(100 * (step + 1) / fps) - round(100 * step / fps))
         return image
 
@@ -124,7 +124,7 @@ def _write_gif(path: Path, screens: Iterator[np.ndarray], fps: float) -> None:
 
 def _write_mp4(path: Path, screens: Iterator[np.ndarray], fps: float) -> None:
     first = next(screens)
-    # Doubled, since the codec halves the colours' resolution and needs even sides.
+    # The frames are doubled in size, since the codec halves the colour resolution and needs even sides.
     doubling = ["-vf", "scale=2*iw:2*ih:flags=neighbor"]
     writer = imageio_ffmpeg.write_frames(
         str(path), first.shape[1::-1], fps=fps, quality=8, macro_block_size=1, output_params=doubling
