@@ -1,4 +1,4 @@
-"""What a player earns without looking at the screen. A score means something only beside these."""
+"""Scores of blind players, which ignore the screen. An agent's score means something only beside these."""
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
@@ -9,11 +9,11 @@ from sb3_dtqn.evaluation.play import MAX_STEPS, Games, Strategy, action_names, d
 from sb3_dtqn.evaluation.search import in_turn, search
 from sb3_dtqn.evaluation.starts import is_atari
 
-_ENDLESS_ATARI_GAMES = 3  # there, some games of a player may end and others not
+_ENDLESS_ATARI_GAMES = 3  # more than elsewhere, since on Atari some of a player's games may end and others not
 
 
 def _play_blind(env: VecEnv, player: Strategy, n_games: int, max_steps: int, seed: int) -> Games:
-    """A blind player may never end an episode. Then a few that run to the usual cap say enough."""
+    """Plays a blind player's games. It may never end an episode, so play stops after a few reach the usual step cap."""
     endless_games = _ENDLESS_ATARI_GAMES if is_atari(env) else 1
     return play(env, player, n_games, 0.0, max_steps, seed, patience=endless_games * MAX_STEPS)
 
@@ -36,12 +36,16 @@ def hold_action(
 def play_baselines(
     env: VecEnv, n_games: int, held_games: int, max_steps: int, seed: int, masked: bool | None = None
 ) -> dict[str, Games]:
-    """``"random"``, ``"hold <action>"`` for each action that was tried, best first, and ``"cycle <action> <action>"``.
+    """Plays the blind players, and returns their games by name.
 
-    Random play, the first held action and the cycle play the ``n_games`` games of this seed. The last two were chosen
-    on other games, since the best of many scores is partly luck. The other held actions keep their ``held_games``.
+    The names are ``"random"``, then ``"hold <action>"`` for each action that was tried, best first, and then
+    ``"cycle <action> <action>"``.
 
-    :param masked: whether they keep to the legal actions; by default, if the environment has masks
+    Random play, the best held action and the cycle each play the ``n_games`` games of this seed. The last two are
+    chosen on other games, since the best of many scores is partly luck. The other held actions report the
+    ``held_games`` games that they played in that search.
+
+    :param masked: whether the players keep to legal actions; by default they do if the environment has masks
     """
     check_count("held_games", held_games)
     masked = has_masks(env) if masked is None else masked

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from sb3_dtqn.sb3.wrappers import chosen
 
-_LARGEST_BATCH = 16  # the last game of a larger batch would pay for many that are over
+_LARGEST_BATCH = 16  # in a larger batch, many finished games would wait for the longest one
 
 
 def batch_size(n_games: int) -> int:
@@ -19,14 +19,14 @@ def batch_size(n_games: int) -> int:
 
 
 def joined(batches: Sequence[Any]) -> Any:
-    """Several batches of observations as one."""
+    """Concatenates several batches of observations."""
     if isinstance(batches[0], dict):
         return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
     return np.concatenate(batches)
 
 
 class GameBatch(VecEnv):
-    """Vector environments of one game each, as one. Only those that are ``playing`` take steps."""
+    """Joins vector environments of one game each into one. Only those marked in ``playing`` take steps."""
 
     def __init__(self, envs: Sequence[VecEnv]) -> None:
         self.envs, self.playing = envs, np.ones(len(envs), bool)
@@ -46,7 +46,7 @@ class GameBatch(VecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         rewards, dones = np.zeros(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
-        infos = list(self.infos)  # a game that is over keeps its last one, which may hold its mask
+        infos = list(self.infos)  # a finished game keeps its last info, which may hold its action mask
         for i in np.flatnonzero(self.playing).tolist():
             self.observations[i], (rewards[i],), (dones[i],), (infos[i],) = self.envs[i].step(self.actions[i : i + 1])
         self.infos, self.reset_infos = infos, [env.unwrapped.reset_infos[0] for env in self.envs]
@@ -71,6 +71,9 @@ class GameBatch(VecEnv):
 
 
 def playing_flags(env: VecEnv) -> np.ndarray:
-    """One for each environment. A ``GameBatch`` goes by them, and any other steps all that it has."""
+    """Returns a flag for each environment, true while its game is being played.
+
+    Clearing a flag stops that game in a ``GameBatch``. Any other vector environment steps all of its games regardless.
+    """
     batch = env.unwrapped
     return batch.playing if isinstance(batch, GameBatch) else np.ones(env.num_envs, bool)

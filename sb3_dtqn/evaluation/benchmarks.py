@@ -23,7 +23,11 @@ class Benchmark(NamedTuple):
     protocol_source: str
 
     def published(self) -> list[dict[str, Any]]:
-        """A method's ``player``, ``source``, and where known its measures, and its ``hours`` on its ``hardware``."""
+        """Returns a row for each published method.
+
+        A row has ``player`` and ``source`` and, where known, the method's measures and its ``hours`` on its
+        ``hardware``.
+        """
         with open(Path(__file__).with_suffix(".csv"), newline="") as file:
             rows = [row for row in csv.DictReader(file) if row.pop("benchmark") == self.name]
         return [
@@ -32,12 +36,12 @@ class Benchmark(NamedTuple):
 
 
 def _game_means(games: Sequence[Any]) -> np.ndarray:
-    """For each game (..., seeds) -> (..., games)"""
+    """Averages over the seeds: (..., seeds) for each game -> (..., games)."""
     return np.stack([np.mean(game, axis=-1) for game in games], axis=-1)
 
 
 def atari_5_score(games: Sequence[Any]) -> np.ndarray:
-    """In percent, from the human-normalised scores of each game's seeds, in the order of ``ATARI_5_WEIGHTS``."""
+    """The Atari-5 score in percent, from each game's human-normalised scores, in the order of ``ATARI_5_WEIGHTS``."""
     percent = 100 * _game_means(games).clip(min=0)
     return 10 ** (np.log10(1 + percent) @ list(ATARI_5_WEIGHTS.values())) - 1
 

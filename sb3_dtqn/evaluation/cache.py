@@ -17,9 +17,9 @@ def cache_folder() -> Path:
 
 
 def cached(key: Any, compute: Callable[[], Any]) -> Any:
-    """What ``compute`` gives, as JSON gives it back. A damaged or unwritable cache only costs the time to compute it.
+    """Returns ``compute()`` after a round trip through JSON, cached on disk. A bad cache only costs recomputing it.
 
-    :param key: all that decides the result
+    :param key: everything that determines the result
     """
     path = cache_folder() / f"{_digest(key)[:32]}.json"
     with suppress(OSError, ValueError, KeyError, TypeError):

@@ -1,6 +1,6 @@
-"""An agent's score on screens that don't follow its play. It tells whether the agent looks, or only keeps a rhythm.
+"""A control that scores an agent on screens unrelated to its play, to tell whether it looks or only keeps a rhythm.
 
-A blank screen would be strange to the agent, and a fall in its score might show no more than that.
+The screens are recorded ones. A blank screen would be unfamiliar, and that alone might lower the agent's score.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from sb3_dtqn.learning.host import rows_of
 from sb3_dtqn.spaces import frame_layout, is_picture, is_sb3_image, is_sprites
 
 CONTROL = "agent, unrelated screens"
-PATIENCE = 50_000  # such an agent may never start a game, and two games that run to the usual cap say enough
+PATIENCE = 50_000  # in steps: the agent may never get a game going, and two capped games are enough to tell
 _FILM_STEPS, _FILM_BYTES = 10_000, 2**28
 
 
@@ -32,9 +32,12 @@ def has_screen(space: spaces.Space) -> bool:
 
 
 def filmed(env: VecEnv, player: Strategy) -> tuple[Strategy, list[Any]]:
-    """The same player, and a list that fills with the first observations of its games, one game after another."""
+    """Wraps a player so that it records its observations, and returns it with the list that they go into.
+
+    The list holds the earliest observations, up to a limit, with each environment's in one consecutive stretch.
+    """
     film: list[Any] = []
-    lengths = np.zeros(env.num_envs, int)  # of each environment's part of it
+    lengths = np.zeros(env.num_envs, int)  # how many of the film's observations come from each environment
 
     def choose(observations: Any, step: int, masks: Masks) -> np.ndarray:
         parts = observations.values() if isinstance(observations, dict) else [observations]
@@ -56,7 +59,10 @@ def play_control(
     max_steps: int = MAX_STEPS,
     seed: int = 0,
 ) -> Games:
-    """Each game shows the film from a random place. The player sees its own past actions, and a Dict's other keys."""
+    """Plays games in which the player sees the recorded ``film``, from a random position, in place of the screen.
+
+    It still sees its own past actions, and those keys of a Dict that aren't screens.
+    """
     shows_action = env.has_attr("protocol") and env.get_attr("protocol", 0)[0].show_action
     random, starts = np.random.default_rng([seed, 3]), np.zeros(env.num_envs, int)
 
@@ -83,6 +89,6 @@ def play_control(
 
 
 def drops_clearly(seeing: list[float], control: list[float]) -> bool:
-    """Whether the mean falls by more than twice the standard error of the difference. Each needs two games."""
+    """Whether the mean falls by more than twice the standard error of the difference. Each list needs two scores."""
     variance = sum(float(np.var(scores, ddof=1)) / len(scores) for scores in (seeing, control))
     return fmean(seeing) - fmean(control) > 2 * sqrt(variance)

@@ -47,7 +47,7 @@ class Games:
 
     @property
     def top_action(self) -> int:
-        """Its place in ``action_counts``, which begins with the first action whatever number that has."""
+        """The index in ``action_counts`` of the most chosen action. Index 0 is the space's first action."""
         return int(np.argmax(self.action_counts))
 
     @property
@@ -61,7 +61,7 @@ class Games:
 
 @dataclass(frozen=True)
 class Strategy:
-    """A player. It is told the observations, the step of the game from 0, and if ``masked`` the legal actions."""
+    """A player. ``choose`` gets the observations, the step within the game (from 0) and, if ``masked``, the masks."""
 
     choose: Callable[[VecEnvObs, int, Masks], np.ndarray]
     masked: bool = False
@@ -72,9 +72,9 @@ def uses_masks(model: BaseAlgorithm) -> bool:
 
 
 def own_play(model: Any, deterministic: bool = True, seed: int = 0, env: VecEnv | None = None) -> Strategy:
-    """The model as a player. A recurrent one carries its state through each game, and one that samples has its seed.
+    """Wraps a model as a player. A recurrent model keeps its state through each game, and sampling follows ``seed``.
 
-    :param env: if this is given, games that are over there are kept from the network
+    :param env: if given, the network is run only on those of its games that are still being played
     """
     state, generator = None, th.Generator().manual_seed(seed).get_state()
 
@@ -107,7 +107,10 @@ def own_play(model: Any, deterministic: bool = True, seed: int = 0, env: VecEnv 
 
 
 def as_scored(model: BaseAlgorithm, env: VecEnv) -> Strategy:
-    """As the zoo scores it: a policy gradient samples its actions on Atari. ``play`` adds a Q-learner's epsilon."""
+    """Wraps a model as the zoo scores it: deterministic, except that an on-policy model samples on Atari.
+
+    A Q-learner's epsilon is added by ``play``.
+    """
     return own_play(model, deterministic=not (isinstance(model, OnPolicyAlgorithm) and is_atari(env)), env=env)
 
 
@@ -119,7 +122,7 @@ def mask_reader(env: VecEnv, masked: bool) -> Callable[..., Masks]:
 
 
 def draw_actions(env: VecEnv, masks: Masks, random: np.random.Generator) -> np.ndarray:
-    """One for each environment, with every legal action as likely as the others."""
+    """Draws an action for each environment, uniformly among the legal ones."""
     choices = Choices(env.action_space)
     if masks is None and isinstance(env.action_space, spaces.Discrete):
         return choices.as_actions(choices.starts + random.integers(choices.n_columns, size=env.num_envs))
@@ -127,7 +130,7 @@ def draw_actions(env: VecEnv, masks: Masks, random: np.random.Generator) -> np.n
 
 
 def list_actions(env: VecEnv) -> range:
-    """Those that a blind player can hold, which are none where an action is several choices."""
+    """Returns the actions that a blind player can hold. There are none if an action is made of several choices."""
     space = env.action_space
     if not is_discrete(space):
         raise ValueError(f"Evaluation needs discrete actions, not {space}: use SB3's EvalCallback")
@@ -135,7 +138,7 @@ def list_actions(env: VecEnv) -> range:
 
 
 def action_names(env: VecEnv) -> list[str]:
-    """One for each column."""
+    """Returns a name for each column of Q-values."""
     if env.has_attr("get_action_meanings"):
         return list(env.env_method("get_action_meanings", indices=0)[0])
     if actions := list_actions(env):
@@ -159,7 +162,7 @@ def play(
     patience: float = inf,
     first_seed: int = 0,
 ) -> Games:
-    """Plays fresh games, one for each environment at a time, so that short ones aren't favoured.
+    """Plays fresh games in rounds of one for each environment, so that short games aren't over-represented.
 
     It draws on no global random generator, so evaluating doesn't change how training goes on.
     A time limit that is part of the task, such as CartPole's, is a normal end. An Atari game has no such limit.
@@ -203,14 +206,15 @@ def play(
             rows[explore] = choices.as_rows(draw_actions(env, masks, random))[explore]
             observations, _, dones, infos = env.step(choices.as_actions(rows))
             for i in np.flatnonzero(playing):
-                over = "episode" in infos[i]  # a lost life sets done, but not this
+                over = "episode" in infos[i]  # a lost life sets done, but adds no "episode" info
                 if over or step == max_steps:
                     score = float(infos[i]["episode"]["r"]) if over else _score_so_far(env, int(i))
                     ended[i] = score, step, not over or (atari and bool(infos[i].get("TimeLimit.truncated")))
                     playing[i] = False
             if not playing.any():
                 break
-        for _, (score, length, capped) in sorted(ended.items()):  # by environment, or short games would come first
+        # In the order of the environments, since otherwise short games would come first.
+        for _, (score, length, capped) in sorted(ended.items()):
             games.scores.append(score)
             games.lengths.append(length)
             games.capped.append(capped)

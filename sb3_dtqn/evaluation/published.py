@@ -1,4 +1,4 @@
-"""Mean Atari scores from the literature. They are in published.csv, under these columns."""
+"""Mean Atari scores from the literature. They are in published.csv, whose columns ``SOURCES`` describes."""
 
 import csv
 import re
@@ -30,6 +30,6 @@ def published(env_id: str) -> dict[str, float]:
 
 
 def human_normalised(env_id: str, score: float) -> float:
-    """0 for random play, 1 for a human."""
+    """Rescales a score so that random play is 0 and a human is 1."""
     known = published(env_id)
     return (score - known["random"]) / (known["human"] - known["random"])

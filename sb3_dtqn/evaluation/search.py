@@ -1,4 +1,4 @@
-"""Choosing the best action to hold and the best two to take in turn, on games that no score is reported from."""
+"""Searches for the best action to hold and the best pair to alternate, on games other than the scored ones."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -16,24 +16,24 @@ from sb3_dtqn.evaluation.starts import is_atari, start_games
 from sb3_dtqn.sb3.ale import BareGame
 from sb3_dtqn.sb3.wrappers import running_score
 
-METHOD = 1  # part of the cache's key: raise it with any change that could choose other players
-MAX_HELD = 64  # of more actions, a sample is tried
-MAX_PAIRED = 18  # cycles are made of the actions that do best when held: on Atari, all of them
-MAX_ORDERED = 12  # with so few actions, it is also worth trying which of the two comes first
-# Successive halving: the games that each cycle plays, the steps at which they stop, and the cycles that go on.
+METHOD = 1  # part of the cache's key: raise it after any change that could alter the search's result
+MAX_HELD = 64  # if there are more actions, only a random sample of this many is tried
+MAX_PAIRED = 18  # cycles are made from this many of the best held actions, which on Atari is all of them
+MAX_ORDERED = 12  # with at most this many actions, both orders of each pair are tried
+# Successive halving. Each round gives the games per cycle, their step cap, and how many cycles go on to the next.
 ROUNDS = ((1, 500, 40), (2, 1_000, 12), (4, 2_000, 4), (8, 4_000, 1))
-_PATIENCE = 2_000  # steps in capped games
+_PATIENCE = 2_000  # a trial starts no more games once its capped ones have taken this many steps
 
 Trial = Callable[[Sequence[int], int, int, int], Games]  # a cycle, and the number, step cap and seed of its games
 
 
 def in_turn(env: VecEnv, cycle: Sequence[int], masked: bool = False, seed: int = 0) -> Strategy:
-    """Takes these actions in turn, from the first in each game. One that is illegal gives way to a random legal one."""
+    """Returns a player that repeats the cycle from each game's start. A random legal action replaces an illegal one."""
     choices, random = list_actions(env), np.random.default_rng([seed, 2])
 
     def choose(_: object, step: int, masks: Masks) -> np.ndarray:
         action = cycle[step % len(cycle)]
-        if masks is None or action not in choices:  # `play` refuses the latter
+        if masks is None or action not in choices:  # `play` raises for an action outside the space
             return np.full(env.num_envs, action)
         return np.where(masks[:, action - choices.start], action, draw_actions(env, masks, random))
 
@@ -41,9 +41,9 @@ def in_turn(env: VecEnv, cycle: Sequence[int], masked: bool = False, seed: int =
 
 
 def search(env: VecEnv, held_games: int, max_steps: int, masked: bool = False) -> tuple[dict[int, Games], list[int]]:
-    """The games of each held action, best first, and the best cycle, which is empty if there is only one action.
+    """Returns each held action's games, best first, and the best cycle, which is empty if there is only one action.
 
-    Only Atari is cached, since nothing tells when the code of another environment has changed.
+    Only Atari results are cached, since there is no way to tell when another environment's code has changed.
     """
     actions = list_actions(env)
     if not masked and (game := BareGame.beneath(env)):
@@ -69,12 +69,15 @@ def _search(trial: Trial, actions: range, held_games: int, max_steps: int, order
 
 
 def _ranked(players: dict[Any, Games]) -> dict[Any, Games]:
-    """Best first. Of equals, one whose games end comes first, since it is quicker to score."""
+    """Sorts players best first. In a tie, the one with fewer capped games comes first, since it is quicker to score."""
     return dict(sorted(players.items(), key=lambda item: (-item[1].mean, sum(item[1].capped))))
 
 
 def wrapped_trial(env: VecEnv, masked: bool = False) -> Trial:
-    """Its games have seeds above those of every scored game. A player whose games don't end gets few of them."""
+    """Returns a trial that plays in the wrapped environment, on seeds above those of every scored game.
+
+    Outside Atari, a player whose games don't end gets only a few of them.
+    """
     patience = inf if is_atari(env) else _PATIENCE
     return lambda cycle, n_games, max_steps, seed: play(
         env, in_turn(env, cycle, masked, seed), n_games, 0.0, max_steps, seed, first_seed=N_SEEDS, patience=patience
@@ -82,7 +85,7 @@ def wrapped_trial(env: VecEnv, masked: bool = False) -> Trial:
 
 
 def bare_trial(env: VecEnv, game: BareGame) -> Trial:
-    """Such games on the emulator alone, where a step takes 0.4 of the time and a seeded start takes none."""
+    """Returns a trial that plays on the bare emulator, where a step takes 0.4 of the time and starts are cached."""
 
     @cache
     def starts(n_games: int, seed: int) -> list[tuple[Any, float]]:

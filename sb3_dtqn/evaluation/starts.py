@@ -31,7 +31,7 @@ def start_games(env: VecEnv, seed: int) -> VecEnvObs:
 class RandomOpening(VecEnvWrapper):
     """Follows each reset with random actions, which depend only on the seed.
 
-    The emulator has no chance of its own, and the usual no-ops give 30 starts at most: in many games, just one.
+    The emulator is deterministic, and the usual no-op starts give at most 30 different games, and often just one.
     """
 
     def __init__(self, venv: VecEnv, steps: int) -> None:
@@ -53,7 +53,7 @@ class RandomOpening(VecEnvWrapper):
 
 
 def with_opening(env: VecEnv) -> VecEnv:
-    """An Atari game under ``RandomOpening``, and any other environment as it is."""
+    """Wraps an Atari game in ``RandomOpening``, and returns any other environment unchanged."""
     if is_atari(env) and (spec := env.get_attr("game_spec" if env.has_attr("game_spec") else "spec", 0)[0]):
         return RandomOpening(monitored(env), intro_steps(spec.kwargs["game"]) + _OPENING)
     return env
@@ -61,11 +61,11 @@ def with_opening(env: VecEnv) -> VecEnv:
 
 @cache
 def intro_steps(game: str) -> int:
-    """How long a game ignores its player: until the screen under random actions differs from that under one action."""
+    """Counts the steps for which a game ignores its player: until random actions and no-ops give different screens."""
     idle, busy = (AtariEnv(game, frameskip=FRAME_SKIP, repeat_action_probability=0) for _ in range(2))
     idle.reset(seed=0)
     busy.reset(seed=0)
     for step, action in enumerate(np.random.default_rng(0).integers(flatdim(busy.action_space), size=_LONGEST_INTRO)):
         if (idle.step(0)[0] != busy.step(action)[0]).any():
             return step
-    return 0  # a game that seems never to answer isn't waited for
+    return 0  # don't wait for a game that never seems to respond

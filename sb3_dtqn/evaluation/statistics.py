@@ -9,9 +9,9 @@ from scipy import stats
 Scores = Sequence[Sequence[float]]  # for each game, one score for each seed
 Statistic = Callable[[Sequence[Any]], np.ndarray]  # for each game (..., seeds) -> (...)
 
-MIN_SEEDS = 3  # with two, resampling can only ever say "one, the other or their mean"
+MIN_SEEDS = 3  # resampling two seeds can only give one, the other or their mean
 RESAMPLES = 5_000
-_BAND_RESAMPLES = 1_000  # a band is only looked at, and has hundreds of points
+_BAND_RESAMPLES = 1_000  # fewer, since a band is only drawn, and has hundreds of points
 
 
 class Estimate(NamedTuple):
@@ -23,7 +23,7 @@ class Estimate(NamedTuple):
 
 
 def standard_error(scores: Sequence[float]) -> float | None:
-    """Of the mean of these seeds' scores. ``None`` for a single seed."""
+    """The standard error of the mean of these seeds' scores, or ``None`` for a single seed."""
     return float(stats.sem(scores)) if len(scores) > 1 else None
 
 
@@ -39,8 +39,8 @@ def balanced_iqm(games: Sequence[Any]) -> np.ndarray:
 def iqm_lead(first: Scores, second: Scores) -> Estimate | None:
     """How far the balanced IQM of ``first`` is above that of ``second``. ``None`` when a game has too few seeds.
 
-    Percentiles of a few seeds' resamples would name a false winner far more often than one time in twenty.
-    This is Welch's interval around the resamples' spread instead, with one game's degrees of freedom.
+    With few seeds, a percentile bootstrap would name a false winner far more often than one time in twenty. So this is
+    Welch's interval, from the bootstrap's standard errors and the degrees of freedom of a single game.
     """
     seeds = [min(map(len, scores), default=0) for scores in (first, second)]
     if min(seeds) < MIN_SEEDS:
@@ -88,7 +88,7 @@ def bootstrap(scores: Scores, statistic: Statistic) -> Estimate | None:
 
 
 def _resample(scores: Scores, statistic: Statistic) -> Any:
-    """Stratified: seeds are resampled within each game."""
+    """Runs a stratified bootstrap, which resamples the seeds within each game."""
     games = [np.asarray(game, float) for game in scores]
     return stats.bootstrap(
         games, lambda *sample, axis: statistic(sample), n_resamples=RESAMPLES, method="percentile", rng=0
@@ -96,7 +96,7 @@ def _resample(scores: Scores, statistic: Statistic) -> Any:
 
 
 def number(value: float) -> str:
-    """As it is printed: with at least three significant digits, since rewards can be of any size."""
+    """Formats a number with at least three significant digits, since rewards can be of any size."""
     if isinstance(value, int):
         return f"{value:,}"
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:#.3g}"
