@@ -1,1 +1,1 @@
-"""From the runs in a folder to a verdict, tables and figures."""
+"""Turns the runs in a folder into a verdict, tables and figures."""

@@ -51,14 +51,14 @@ def benchmark_tables(games: Cells) -> list[Table]:
 
 
 def entrants(benchmark: Benchmark, games: Cells) -> Cells:
-    """By config, and then by game. It is empty unless the study has all of the benchmark's games."""
+    """Returns the benchmark's cells by config and then by game, or nothing unless the study has all of its games."""
     envs = _find_games(benchmark, games)
     configs = [config for config, pooled in poolable({env: games[env] for env in envs}).items() if pooled]
     return {config: {env: games[env].get(config, EMPTY) for env in envs} for config in configs}
 
 
 def _find_games(benchmark: Benchmark, games: Cells) -> list[str]:
-    """The benchmark's games under ids of one kind, since ``ALE/*-v5`` and ``*NoFrameskip-v4`` play differently."""
+    """Finds the benchmark's games under one kind of id, since ``ALE/*-v5`` and ``*NoFrameskip-v4`` play differently."""
     for env in games:
         envs = [env.replace(game_name(env), game) for game in benchmark.games]
         if all(each in games for each in envs):

@@ -1,4 +1,4 @@
-"""Which runs, and which of their scores, speak for a config on a game."""
+"""Groups runs by game and config, and chooses which runs and scores represent each group."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ class Cell(NamedTuple):
     """One config on one game."""
 
     runs: list[Record]
-    scored: list[Record]  # the finished ones, or failing any, those under way; one for each seed
+    scored: list[Record]  # one run for each seed: the finished runs or, if there are none, those under way
     source: str
 
     @property
@@ -22,13 +22,13 @@ class Cell(NamedTuple):
 
     @property
     def kinds(self) -> set[str]:
-        """How its scores were measured. Only scores of one kind are ranked together."""
+        """The ways in which the cell's scores were measured. Only scores of one kind are ranked together."""
         how = [f" {run.scoring}" if self.source == FINAL and run.scoring else "" for run in self.scored]
         return {self.source + each for each in how}
 
     @property
     def blind_players(self) -> dict[str, Games]:
-        """Random play, the chosen held action and the chosen cycle. A file lists the chosen one of a kind first."""
+        """The games of random play and of the best held action and cycle. A score file lists each kind's best first."""
         baselines = next((run.baselines for run in self.runs if run.baselines), {})
         first = {name.split()[0]: name for name in reversed(baselines)}
         return {first[kind]: baselines[first[kind]] for kind in ("random", "hold", "cycle") if kind in first}
@@ -59,14 +59,14 @@ def comparable(cells: Iterable[Cell]) -> bool:
 
 
 def sources_of(cells: Iterable[Cell]) -> set[str]:
-    """Their sources, each with the way in which it was measured if there are several."""
+    """Returns the cells' score sources, adding how each was measured if one source was measured in several ways."""
     cells = list(cells)
     sources, kinds = {cell.source for cell in cells if cell.source}, {kind for cell in cells for kind in cell.kinds}
     return kinds if len(kinds) > len(sources) else sources
 
 
 def poolable(games: Cells) -> dict[str, bool]:
-    """Each config, and whether its name means the same on every game."""
+    """Maps each config to whether it can be pooled across games: its name never stands for several settings on one."""
     return {config: not cell.runs[0].ambiguous for cells in games.values() for config, cell in cells.items()}
 
 

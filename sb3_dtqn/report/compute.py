@@ -22,7 +22,7 @@ _CAPTION = (
 
 
 def compute_picture(games: Cells, look: Looks) -> Picture | None:
-    """None unless a config has timed runs on all the games."""
+    """Draws score against training time. Returns None unless some config has timed runs on all of Atari-100k."""
     figure = Figure(figsize=(1.4 * WIDTH, 3.4))
     axes, legend, drawn = figure.subplots(), {}, []
     for config, cells in entrants(ATARI_100K, games).items():

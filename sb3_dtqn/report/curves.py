@@ -28,12 +28,12 @@ def curves_figure(env: str, cells: dict[str, Cell], look: Looks, by: str, single
 
 
 def drawn_runs(cell: Cell, by: str) -> list[Record]:
-    """Those that have something to show in this view."""
+    """Returns the cell's runs that have points to draw in this view."""
     return [run for run in cell.runs if _points(run, by)]
 
 
 def mean_curve(lines: list[np.ndarray]) -> np.ndarray:
-    """x, mean, low and high: (2, games) for each seed -> (4, points).
+    """Averages the seeds' curves into x, mean, low and high: (2, games) for each seed -> (4, points).
 
     Only the stretch that all the seeds cover has points. Past it, the mean would jump as seeds drop out.
     """
@@ -47,7 +47,7 @@ def _points(run: Record, by: str) -> int:
 
 
 def _line(run: Record, by: str) -> np.ndarray:
-    """The x and the running mean score of each game, or the step and the mean of each evaluation: (2, points)."""
+    """Returns a run's curve, (2, points): each game's x and running mean score, or each evaluation's step and mean."""
     if by == EVALUATION:
         return run.evaluations.T
     steps, seconds, scores = run.curve.T
@@ -56,7 +56,7 @@ def _line(run: Record, by: str) -> np.ndarray:
 
 
 def _plot(axes: Axes, cells: dict[str, Cell], look: Looks, by: str, single_seeds: bool) -> dict[str, Line2D]:
-    """Returns the legend's entries."""
+    """Draws each config's curves and the blind players' scores, and returns the legend's entries."""
     legend, marks, clocks = {}, {}, set()
     for config, cell in cells.items():
         if not (played := drawn_runs(cell, by)):
@@ -73,7 +73,7 @@ def _plot(axes: Axes, cells: dict[str, Cell], look: Looks, by: str, single_seeds
             if alone:
                 shown = own[:, np.unique(np.linspace(0, own.shape[1] - 1, _POINTS).astype(int))]
                 axes.plot(*shown, color=colour, linewidth=0.7, alpha=0.7, marker="." if own.shape[1] == 1 else "")
-            for switch in run.switches if by != EVALUATION else ():  # one may lie outside the evaluated steps
+            for switch in run.switches if by != EVALUATION else ():  # a switch may lie outside the evaluated steps
                 at, marker = np.interp(switch["step"], run.curve[:, 0], own[0]), _SWITCH_MARKERS[switch["loss"]]
                 height = np.interp(at, *own) if alone else np.interp(at, x, mean)
                 axes.plot(at, height, marker=marker, color=colour, markeredgecolor="black")

@@ -53,7 +53,7 @@ def _read_studies(root: Path) -> dict[Path, Grid]:
 
 
 def _tell_settings_apart(records: list[Record]) -> None:
-    """Runs of one name but other settings aren't seeds of each other, so they get a number."""
+    """Numbers the configs that share a name but differ in settings, so that their runs aren't pooled as seeds."""
     seen: dict[tuple[str, str], list[Any]] = defaultdict(list)
     names = [record.config for record in records]
     for record in records:

@@ -1,4 +1,4 @@
-"""From tables to CSV, and through the templates to HTML, Markdown and LaTeX. Users' text stays text in each."""
+"""Writes tables as CSV and, through the templates, as HTML, Markdown and LaTeX. Users' text is escaped in each."""
 
 import base64
 import re
@@ -16,7 +16,7 @@ from sb3_dtqn.report.tables import Best, Row, Table
 _PROSE = 60  # characters, above which a text may wrap
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[*"},  # the line break before a row would take these as its own
+    **{character: f"{{{character}}}" for character in "[*"},  # LaTeX's \\ before a row would read these as options
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 class Line(NamedTuple):
     entries: list[Entry]
     game: str = ""  # the heading that it stands under
-    kind: str = ""  # or "flagged" or "reference"
+    kind: str = ""  # "", "flagged" or "reference"
 
 
 class Layout(NamedTuple):
@@ -59,18 +59,18 @@ def render(template: str, **values: Any) -> bytes:
 
 def to_csv(table: Table) -> bytes:
     def inert(value: Any) -> Any:
-        """A spreadsheet would run text that starts like a formula."""
+        """Prefixes a quote to text that starts like a formula, which a spreadsheet would otherwise run."""
         if not isinstance(value, str) or re.fullmatch(r"-[\d.]+(e[-+]\d+)?", value):
             return value
         return f"'{value}" if value.lstrip().startswith(tuple("=+-@")) else value
 
-    # As objects, or a column of whole numbers with a gap would turn to floats.
+    # Without dtype=object, a column of integers with a missing value would turn into floats.
     frame = pd.DataFrame([map(inert, row.values()) for row in table.rows], columns=list(table.rows[0]), dtype=object)
     return frame.to_csv(index=False, lineterminator="\n").encode()
 
 
 def span(values: Iterable[float], show: Callable[[float], str] = number) -> str:
-    """The lowest to the highest, or one figure if those read the same."""
+    """Formats the values' range as "lowest to highest", or as one number if both print the same."""
     ordered = sorted(values)
     return " to ".join(dict.fromkeys(map(show, (ordered[0], ordered[-1]))))
 
@@ -85,7 +85,7 @@ def markdown(text: str) -> str:
 
 
 def lay_out(table: Table, compact: bool = True) -> Layout:
-    """``compact`` drops the empty columns, and turns the column of games into headings."""
+    """Arranges a table for display. ``compact`` drops empty columns, and turns the column of games into headings."""
     if table.name == "means":
         return _crossed(table.rows)
     columns = list(table.rows[0])
@@ -100,7 +100,7 @@ def lay_out(table: Table, compact: bool = True) -> Layout:
 
 
 def _crossed(rows: list[Row]) -> Layout:
-    """Players by games, as papers print them. Whichever are more run down the page."""
+    """Lays out the means as papers do, players against games. Whichever are more numerous become the rows."""
     frame = pd.DataFrame(rows)
     players = frame.sort_values("seeds", key=pd.isna, kind="stable").player.unique()  # the blind player comes last
     crossed = frame.assign(row=frame.index).pivot_table("row", "player", "game", aggfunc="first")

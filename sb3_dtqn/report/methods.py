@@ -13,7 +13,7 @@ from sb3_dtqn.report.wording import counted, had_budget, listed, say, seed_list
 
 _SOFTWARE = ("sb3_dtqn", "Stable-Baselines3", "PyTorch", "Gymnasium", "ale-py", "Python")
 _EACH = "Each run "
-_MOST_SETTINGS = 4  # configs that differ in more are different recipes, which no sentence can hold
+_MOST_SETTINGS = 4  # configs that differ in more settings are too unlike to compare in a sentence
 _SCALES = {
     HUMAN: "Across games, scores are human-normalised: 0 is random play and 1 is a human.",
     RELATIVE: "Across environments, scores are rescaled so that the worst run on each is 0 and the best is 1.",
@@ -21,7 +21,7 @@ _SCALES = {
 
 
 def describe_methods(games: Cells, rankings: list[Ranking]) -> str:
-    """Of the runs whose scores the tables hold. It is empty while there are none."""
+    """Writes the methods paragraph for the runs whose scores are in the tables. It is empty if there are none."""
     if not (runs := scored_runs(games)):
         return ""
     sentences = [
@@ -64,7 +64,10 @@ def _agent(run: Record) -> str:
 
 
 def _differing_settings(runs: list[Record]) -> Callable[[Record], str]:
-    """The plain settings in which a run differs from its rivals, since a name gives only one side of a difference."""
+    """Returns a function that lists the scalar settings in which a run differs from its rivals.
+
+    Config names aren't enough, since a name gives only one side of a difference.
+    """
 
     def describe(run: Record) -> str:
         rivals = [other.entry for other in runs if (other.env, other.algo) == (run.env, run.algo) and other.entry]
@@ -80,7 +83,7 @@ def _seeds(runs: list[Record]) -> str:
 
 
 def _budgets(runs: list[Record]) -> Callable[[Record], str]:
-    """With the steps that were taken, where the budget doesn't tell them."""
+    """Returns a function that states a run's budget, and also the steps taken if the budget doesn't give them."""
     phrases = {}
     for budget in {run.budget for run in runs}:
         taken = f"{span(run.steps for run in runs if run.budget == budget)} steps"
@@ -108,7 +111,7 @@ def _observation(run: Record) -> str:
 
 
 def _additions(run: Record) -> list[str]:
-    """What stood between the environment and the agent, apart from the Atari preprocessing that is spoken of."""
+    """Lists the wrappers between the environment and the agent, except Atari's, which have their own sentence."""
     additions = []
     for name, arguments in run.wrappers:
         if not (run.atari and name.startswith("Atari")):

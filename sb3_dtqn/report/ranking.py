@@ -31,7 +31,7 @@ class Ranking(NamedTuple):
 
 
 def rank(games: Cells) -> list[Ranking]:
-    """One ranking over all the games or, failing that, over those that all configs share, or one for each game."""
+    """Ranks the configs over all games if possible, else over the games that they share, else game by game."""
     configs = poolable(games)
     done = {env: [name for name in configs if cells.get(name, EMPTY).means] for env, cells in games.items()}
     complete = [name for name, pooled in configs.items() if pooled and all(name in done[env] for env in games)]

@@ -36,13 +36,13 @@ _CONTROLS = (CONTROL, BLANK_CONTROL)
 
 
 def read_run(record: Record, run: RunFolder, *score_files: Path) -> None:
-    """Fills the record in with whatever can be read. A damaged file costs its own part and leaves a note."""
+    """Fills in the record from whatever can be read. A damaged file is skipped, with a warning and a note."""
     model = run.final_model
     record.status = "finished" if model.exists() else "unfinished"
     record.env, record.config = record.env or run.settings_path.name, record.config or run.path.resolve().parent.name
     if not model.exists() and run.model_steps:
         model = run.checkpoints.model_path(max(run.model_steps))
-    if not model.exists() and score_files[0].exists():  # a copy of the results alone
+    if not model.exists() and score_files[0].exists():  # the results were copied without the model
         record.status = "finished"
     parts: list[tuple[Any, Path]] = [(partial(_read_settings, run), run.settings_path), (_read_curve, run.path)]
     parts += [
@@ -56,7 +56,7 @@ def read_run(record: Record, run: RunFolder, *score_files: Path) -> None:
                 read(record, path)
         except NewerFormatError:
             raise
-        except Exception as error:  # each library has its own ways of meeting a truncated file
+        except Exception as error:  # each library raises different errors for a truncated file
             record.note += f"Couldn't read {path.name} ({type(error).__name__}: {error}). "
             warnings.warn(f"Leaving {path} out of the report: {error}", stacklevel=2)
 
@@ -88,7 +88,7 @@ def _read_settings(run: RunFolder, record: Record, _: Path) -> None:
 
 
 def _as_run(args: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """The zoo leaves some of a run's settings among its flags."""
+    """Merges into the config entry those settings that the zoo records only among a run's flags."""
     entry = dict(config)
     if args.get("env_kwargs"):
         entry["env_kwargs"] = {**(config.get("env_kwargs") or {}), **args["env_kwargs"]}
@@ -139,25 +139,27 @@ def _read_curve(record: Record, run: Path) -> None:
     )
     if games:
         seconds, lengths, scores = np.array(games).T
-        in_frames = "Atari" in str((record.settings or {}).get("env_wrapper"))  # the monitor is under the frame skip
+        # The Atari monitor is inside the frame skip, so it counts frames rather than steps.
+        in_frames = "Atari" in str((record.settings or {}).get("env_wrapper"))
         skip = FRAME_SKIP if in_frames else 1
         record.curve = np.column_stack([lengths.cumsum() // skip, seconds, scores])
         record.seconds = float(seconds[-1])
         record.steps, record.scores[TRAINING] = int(record.curve[-1, 0]), scores[-TRAINING_GAMES:].tolist()
-        # The environments step together, so each has gone as far as the furthest, whose games are all in its file.
+        # The environments step together, so all have taken at least the steps of the one whose monitor file shows most.
         furthest = max((rows for _, rows in monitors), key=lambda rows: sum(length for _, length, _ in rows))
         if furthest and (elapsed := max(furthest)[0]) > 0:
             record.steps_per_second = len(paths) * (sum(length for _, length, _ in furthest) // skip) / elapsed
 
 
 def _read_speed(record: Record, run: Path) -> None:
-    """A checkpoint also knows of the games that hadn't ended."""
+    """Takes time and speed from the newest checkpoint, which unlike the monitors also covers unfinished games."""
     folder = CheckpointFolder(run)
     for step in folder.steps()[:1]:
         logs = json.loads((folder.inner / f"{step}.json").read_bytes())["run"]
         record.seconds = max(record.seconds, logs.get("seconds") or 0)
         shared_monitor = isinstance(record.settings, dict) and record.settings["flags"]["vec_env"] == "ale"
-        # A run whose checkpoint notes no "steps" keeps the figure of its monitors where that is sound.
+        # If the checkpoint has no "steps", the speed from the monitors is kept, unless it is missing or the
+        # environments shared one monitor file.
         if logs.get("seconds") and ("steps" in logs or shared_monitor or record.steps_per_second is None):
             record.steps_per_second = step / logs["seconds"]
 
@@ -170,9 +172,9 @@ class _Time:
 
 
 def _read_time(record: Record, path: Path) -> None:
-    """A finished run's own count, by the clock of its budget. Unlike the monitors', it leaves evaluations out.
+    """Reads a finished run's own timing, by the clock of its budget. Unlike the monitors', it excludes evaluations.
 
-    It may also describe the machine.
+    The file may also give the hardware and the software versions.
     """
     content = json.loads(path.read_bytes())
     clock, steps, by_clock = astuple(as_type(_Time, content))
@@ -191,9 +193,9 @@ def _read_time(record: Record, path: Path) -> None:
 
 def _read_model(record: Record, path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
-        data = json.loads(archive.read("data"))  # plain values stand in it as they are
+        data = json.loads(archive.read("data"))  # SB3 stores plain values here unpickled
         weights = th.load(io.BytesIO(archive.read("policy.pth")), map_location="cpu", weights_only=True)
-        if "system_info.txt" in archive.namelist():  # SB3's own note, which stands in for that in time.json
+        if "system_info.txt" in archive.namelist():  # SB3's list of versions, used unless time.json has one
             lines = archive.read("system_info.txt").decode(errors="replace")
             record.versions = dict(re.findall(r"^(?:- )?([\w-]+): (\S+)", lines, re.MULTILINE))
     # A shared tensor counts once, and neither a target network nor running statistics count.
@@ -210,7 +212,10 @@ def _read_model(record: Record, path: Path) -> None:
 
 
 def _take_steps(record: Record, steps: int) -> None:
-    """An Atari monitor also counts the frames of no-op starts and of resets, which are no steps of the agent's."""
+    """Sets the record's true number of steps, and rescales its curve and speed to match.
+
+    An Atari monitor also counts the frames of no-op starts and of resets, which aren't steps of the agent.
+    """
     share = min(steps / max(record.steps, 1), 1)
     record.curve[:, 0] *= share
     record.steps_per_second = record.steps_per_second and record.steps_per_second * share
@@ -227,7 +232,7 @@ def _read_evaluations(record: Record, path: Path) -> None:
 
 @dataclass
 class _Scoring:
-    """What older score files lack is None."""
+    """How a score file's games were played. A field that an older file lacks is None."""
 
     epsilon: FiniteFloat | None = None
     max_steps: int | None = None
@@ -269,13 +274,13 @@ def _read_scores(record: Record, path: Path) -> None:
 
 
 def _step_limits(record: Record, registered_limit: int | None) -> list[int]:
-    """Those at which the environment itself cuts a scored episode short, in the agent's steps."""
+    """Returns the limits at which the environment itself truncates a scored episode, in the agent's steps."""
     spec = gym.registry.get(record.env)
     options = _env_options({"env": record.env, "env_kwargs": record.env_changes}, record.entry)
     names = {name for name, _ in record.wrappers}
     own_skip = options["frameskip"] if isinstance(options.get("frameskip"), int) else 1
     wrapper_skip = FRAME_SKIP if "AtariWrapper" in names else 1
-    if names & {"AtariSprites", "AtariPreprocessing"}:  # they take the game's skipping over
+    if names & {"AtariSprites", "AtariPreprocessing"}:  # these wrappers take over the game's own frame skipping
         own_skip, wrapper_skip = 1, frames_per_step(own_skip)
     steps = options.get("max_episode_steps") or registered_limit or (spec and spec.max_episode_steps) or 0
     frames = options.get("max_num_frames_per_episode") or 0

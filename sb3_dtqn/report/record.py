@@ -22,7 +22,7 @@ class Record:
     status: str = "not started"  # or "unfinished", "finished" or "failed"
     note: str = ""
     settings: Any = None  # what two runs must share to count as seeds of one config
-    ambiguous: bool = False  # on some game, its name stands for several settings
+    ambiguous: bool = False  # whether, on some game, the config's name stands for several different settings
     curve: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))  # the step, second and score of each game
     scores: dict[str, list[float]] = field(default_factory=dict)  # by source
     top_action_share: float | None = None
@@ -32,14 +32,14 @@ class Record:
     switches: list[dict[str, Any]] = field(default_factory=list)
     baselines: dict[str, Games] = field(default_factory=dict)
     steps_per_second: float | None = None
-    seconds: float = 0.0  # of training, by ``clock``, as are the curve's
+    seconds: float = 0.0  # training time by ``clock``, which the curve's seconds use too
     clock: str = "wall"
-    cpu_seconds: float | None = None  # of training, if it used no GPU and all of its work could be counted
+    cpu_seconds: float | None = None  # CPU time of training, if it used no GPU and all work could be counted
     controls: dict[str, list[float]] = field(default_factory=dict)  # the final model's scores, by the control's name
     scoring: str = ""  # what two final scores must share to be ranked together
-    sprites: bool = False  # whether it saw those, and not pixels
+    sprites: bool = False  # whether the agent saw sprites rather than pixels
     protocol: dict[str, float] = field(default_factory=dict)  # what published scores must share to be comparable
-    evaluations: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))  # the step and mean score of each
+    evaluations: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))  # each evaluation's step and mean
     budget: str = ""  # in words
     atari: bool = False
     pixels: bool = False  # whether it saw an Atari game's screen
@@ -48,10 +48,10 @@ class Record:
     versions: dict[str, str] = field(default_factory=dict)  # of the software that trained it, by name
     hardware: str = ""
     algo: str = ""
-    entry: dict[str, Any] = field(default_factory=dict)  # of its config, with the flags that change it folded in
+    entry: dict[str, Any] = field(default_factory=dict)  # its config's entry, with the run's flags applied
     start: str = ""  # the agent that it began from, if any
-    start_steps: int | None = None  # of that agent's own run
-    attends: bool | None = None  # whether its tokens attend to each other, if a model was there to tell
+    start_steps: int | None = None  # the steps for which that agent had trained
+    attends: bool | None = None  # whether its tokens attend to each other; None if no model could be read
 
     @property
     def settings_lost(self) -> bool:
@@ -63,7 +63,7 @@ class Record:
 
     @property
     def wrappers(self) -> list[tuple[str, Any]]:
-        """The class's name and the arguments of each."""
+        """The class name and the arguments of each of the run's wrappers."""
         named: list[tuple[Any, Any]] = []
         for item in listed(self.entry.get("env_wrapper")) + listed(self.entry.get("vec_env_wrapper")):
             named += item.items() if isinstance(item, dict) else [(item, {})]

@@ -1,4 +1,4 @@
-"""What a report's figures share: a look for each config, and the way to SVG and PDF."""
+"""What a report's figures share: a line style for each config, and export to SVG and PDF."""
 
 import io
 import textwrap
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 WIDTH = 4.6  # inches: legible both on a phone and in one column of a paper
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's, less yellow
-_MARKERS = "osDXP*ph"  # one more than the colours, so that the pairs take long to repeat
+_MARKERS = "osDXP*ph"  # one more than the colours, so that colour and marker pairs seldom repeat
 _DASHES = ["-", "--", "-.", ":"]
 _STYLE: Any = {
     "axes.spines.top": False,
@@ -36,12 +36,12 @@ class Picture(NamedTuple):
 
 
 def styled() -> AbstractContextManager[None]:
-    """Figures are both drawn and saved within this."""
+    """Returns the matplotlib context within which figures must be both drawn and saved."""
     return rc_context(_STYLE)
 
 
 def looks(configs: list[str]) -> Looks:
-    """Markers tell the configs apart in grey print too. Once the colours run out, the lines turn to dashes."""
+    """Gives each config a colour, and a marker for greyscale print. Once the colours run out, lines are dashed."""
     return {
         config: {
             "color": _COLOURS[index % len(_COLOURS)],
@@ -54,12 +54,12 @@ def looks(configs: list[str]) -> Looks:
 
 
 def wrapped(name: str) -> str:
-    """A long name would leave the axes no room."""
+    """Wraps a long name, which would otherwise leave no room for the axes."""
     return textwrap.fill(name, 24)
 
 
 def add_legend(figure: Figure, entries: Mapping[str, Artist]) -> None:
-    """Below the axes. The figure grows by the legend's height."""
+    """Adds a legend below the axes, and makes the figure taller by the legend's height."""
     labels = [wrapped(name) for name in entries]
     columns = 3 if max(map(len, labels), default=0) <= 14 else 2
     legend = figure.legend(entries.values(), labels, loc="outside lower center", ncols=columns, frameon=False)

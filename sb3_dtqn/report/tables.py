@@ -46,7 +46,7 @@ class Table(NamedTuple):
 
 
 class Best(float):
-    """A figure that is printed in bold."""
+    """A number that is printed in bold."""
 
 
 def make_tables(records: list[Record]) -> list[Table]:
@@ -109,7 +109,7 @@ def make_tables(records: list[Record]) -> list[Table]:
 
 
 def sprite_note(runs: list[Record]) -> str:
-    """For the end of a caption."""
+    """Returns a caveat to append to a caption if any of these agents sees sprites."""
     note = (
         " Some of these agents see sprites, which a designed program finds for them. "
         "Their scores aren't comparable with those of methods that learn from pixels alone."
@@ -118,7 +118,7 @@ def sprite_note(runs: list[Record]) -> str:
 
 
 def mark_best(rows: list[Row], column: str) -> list[Row]:
-    """Makes the highest figure of the column bold, if it has rivals, and they all are scores of one kind."""
+    """Makes the column's highest number bold, if there are several numbers and all come from the same source."""
     rivals = [row for row in rows if row.get(column) is not None]
     if len(rivals) > 1 and len({row["source"] for row in rivals}) == 1:
         best = max(row[column] for row in rivals)
@@ -134,7 +134,7 @@ def _spread(scores: list[list[float]]) -> Row:
 
 
 def _source(cell: Cell, rivals: dict[str, Cell]) -> str:
-    """With the way in which it was measured, where that differs among the rivals."""
+    """Names the cell's score source, adding how it was measured if that differs among the rivals."""
     return cell.source if cell.source in sources_of(rivals.values()) else ", ".join(sorted(cell.kinds))
 
 
@@ -180,9 +180,10 @@ def _score_rows(env: str, cells: dict[str, Cell]) -> list[Row]:
 
 
 def _blind_players(cells: dict[str, Cell]) -> list[tuple[list[str], dict[str, Games]]]:
-    """Configs with other preprocessing play a slightly different game, and have blind players of their own.
+    """Returns each distinct set of blind players, after the configs that share it.
 
-    Each set comes with the configs that share it, or with none if it is the only set.
+    Configs with different preprocessing play slightly different games, so each has blind players of its own. If there
+    is only one set, its list of configs is empty.
     """
     users: dict[str, list[str]] = defaultdict(list)
     for config, cell in cells.items():

@@ -13,7 +13,7 @@ from sb3_dtqn.report.record import FINAL, Record
 from sb3_dtqn.report.wording import listed
 
 _NAMES = 6  # a longer list would push the figure off the first screen
-_UNEVEN = 1.5  # timed runs differ this much in steps only if the machine's speed changed
+_UNEVEN = 1.5  # seeds of a timed run differ in steps by this factor only if the computer's speed changed
 
 
 class Verdict(NamedTuple):
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
 
 def judge(ranking: Ranking, games: Cells) -> Verdict:
-    """``games`` is all that the report holds, of which the ranking may cover a part."""
+    """Writes the verdict on one ranking. ``games`` is the whole report, of which the ranking may cover only a part."""
     where = f"{'on' if len(ranking.games) == 1 else 'across'} {ranking.subject}"
     if len(ranking.sources) > 1:
         reason = f"Their scores are of different kinds: {_listed(sorted(ranking.sources))}."
@@ -100,7 +100,7 @@ def _cautions(ranking: Ranking, games: Cells) -> list[str]:
 
 
 def _needs_the_screen(run: Record) -> bool:
-    """True also where too few games were played to tell."""
+    """Whether the run scores clearly worse under each control. It is also true if too few games were played to tell."""
     scores = run.scores.get(FINAL, [])
     return all(min(len(scores), len(other)) < 2 or drops_clearly(scores, other) for other in run.controls.values())
 

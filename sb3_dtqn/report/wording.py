@@ -1,4 +1,4 @@
-"""Sentences that stay true where runs differ. They hold users' text, which the templates escape."""
+"""Builds sentences about runs that may differ from each other. They contain users' text, which the templates escape."""
 
 import re
 from collections import Counter, defaultdict
@@ -17,9 +17,9 @@ def counted(count: int, noun: str) -> str:
 
 
 def say(runs: list[Record], predicate: Callable[[Record], str], everyone: str = "Each run") -> list[str]:
-    """One sentence for each thing that the predicate says, naming the runs of which it says it.
+    """Groups the runs by the phrase that ``predicate`` gives, and writes a sentence for each group that names its runs.
 
-    A predicate is in the past tense and the singular. An empty one is left out.
+    A phrase must be in the past tense and the singular. An empty phrase gives no sentence.
     """
     groups: dict[str, list[Record]] = defaultdict(list)
     for run in runs:
@@ -34,7 +34,7 @@ def say(runs: list[Record], predicate: Callable[[Record], str], everyone: str = 
 
 
 def budget_note(runs: Iterable[Record]) -> str:
-    """For the end of a caption."""
+    """Returns sentences on the runs' budgets, to append to a caption."""
     begun = [run for run in runs if run.status != "not started"]
     return "".join(f" {sentence}" for sentence in say(begun, had_budget))
 
@@ -48,7 +48,7 @@ def had_budget(run: Record) -> str:
 
 
 def _name(some: list[Record], runs: list[Record]) -> str:
-    """As briefly as is exact: by config, by environment, by both, or else by seed."""
+    """Names ``some`` of the runs as briefly as is exact: by config, by environment, by both, or else by seed."""
     configs, envs = dict.fromkeys(run.config for run in some), dict.fromkeys(run.env for run in some)
     subject = "The run" + "s" * (len(some) > 1)
     if len(some) == sum(run.config in configs for run in runs):

@@ -92,7 +92,7 @@ def _aggregates(ranking: Ranking, look: Looks, suffix: str) -> tuple[Picture, Pi
 
 
 def _slug(env: str) -> str:
-    """Fit for a file's name, and for LaTeX's ``\\includegraphics``."""
+    """Makes a name safe for a file, and for LaTeX's ``\\includegraphics``."""
     return re.sub(r"[^\w-]", "-", env)
 
 
