@@ -60,9 +60,9 @@ class ResumableCheckpointCallback(BaseCallback):
                     self.their_handlers[number] = signal.signal(number, self._postpone)
 
     def _postpone(self, number: int, frame: FrameType | None) -> None:
-        # Only Ctrl-C can insist: one hang-up or shutdown often sends the other two more than once.
+        # Only a repeated Ctrl-C skips the checkpoint: one hang-up or shutdown often sends SIGHUP or SIGTERM repeatedly.
         insists = self.signal is not None and number == signal.SIGINT
-        # An exception that ends training leaves this handler in place.
+        # If an exception has ended training, this handler is still installed, and must pass the signal on.
         if insists or running_learn(self.model) is not self.learning:
             self._restore_handlers()
             signal.raise_signal(number)
@@ -82,7 +82,8 @@ class ResumableCheckpointCallback(BaseCallback):
         self.in_rollout = True
 
     def _on_step(self) -> bool:
-        if self.signal is not None:  # it may since have ended the reader of our output, and SB3 is about to print
+        # The signal may since have killed the process that reads our output, and SB3 is about to print.
+        if self.signal is not None:
             drop_dead_output()
         return True
 
@@ -91,7 +92,7 @@ class ResumableCheckpointCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         if self.lock.is_locked:  # the zoo calls this twice
-            if self.in_rollout and isinstance(self.model, OffPolicyAlgorithm):  # a callback has stopped it
+            if self.in_rollout and isinstance(self.model, OffPolicyAlgorithm):  # a callback stopped it mid-step
                 finish_step(self.model, self.locals)
             self._save()
             self._restore_handlers()
@@ -106,7 +107,8 @@ class ResumableCheckpointCallback(BaseCallback):
             signal.raise_signal(number)
 
     def _save(self) -> None:
-        # After a resume from an earlier checkpoint, a run may pass the step of a model that it once finished with.
+        # A run resumed from an earlier checkpoint may reach the step of a final model that was kept. That one is not
+        # overwritten.
         if self.model.num_timesteps > self.saved_step and not self.folder.is_kept(self.model.num_timesteps):
             if learner := getattr(self.model, "learner", None):
                 learner.read_results(self.model)

@@ -12,7 +12,8 @@ _BEAT, _LONGEST_SILENCE = 0.25, 2.0  # seconds
 class AwakeClock:
     """Wall time, less the time for which the process was suspended, as by Ctrl-Z or a closed lid.
 
-    A thread reads it several times a second. A long silence in which no CPU time was spent can only be a suspension.
+    A background thread reads the clock several times a second. A long gap between readings, in which no CPU time was
+    spent, can only be a suspension.
     """
 
     def __init__(self) -> None:

@@ -19,9 +19,10 @@ def _check_epsilon_greedy(callback: BaseCallback, model: BaseAlgorithm) -> None:
 
 
 def _with_precedence(pending: list[float], own: Schedule) -> Schedule:
-    """A value serves one step, so the model's own schedule is back as soon as an exception ends ``learn``.
+    """Returns a schedule that takes its value from ``pending`` if there is one, and from ``own`` otherwise.
 
-    It is a closure, since SB3 saves those by value, and the model then loads without this package.
+    Each pending value is used once, so the model's own schedule applies again as soon as an exception ends ``learn``.
+    It is a closure because SB3 saves closures by value, so the model can be loaded without this package.
     """
 
     def schedule(progress_remaining: float) -> float:
@@ -37,8 +38,8 @@ class EpisodeEpsilonCallback(GameCallback):
     Games that end during the warm-up don't count, and a loaded model carries on where it was.
 
     :param start: epsilon until the first game after ``learning_starts`` ends
-    :param end: its floor
-    :param decay_episodes: how many games it takes to get there
+    :param end: the lowest epsilon
+    :param decay_episodes: how many games epsilon takes to reach ``end``
     """
 
     def __init__(self, start: float = 1.0, end: float = 0.1, decay_episodes: int = 10_000, verbose: int = 0) -> None:
@@ -51,7 +52,7 @@ class EpisodeEpsilonCallback(GameCallback):
         self.start, self.end, self.decay_episodes = start, end, decay_episodes
 
     def check(self, model: BaseAlgorithm) -> None:
-        """Raises unless it can serve that model."""
+        """Raises if this callback can't work with that model."""
         _check_epsilon_greedy(self, model)
 
     def _init_callback(self) -> None:
@@ -90,7 +91,7 @@ class EvalEpsilonCallback(BaseCallback):
         self.epsilon = epsilon
 
     def check(self, model: BaseAlgorithm) -> None:
-        """Raises unless it can serve that model."""
+        """Raises if this callback can't work with that model."""
         _check_epsilon_greedy(self, model)
 
     def _init_callback(self) -> None:

@@ -45,7 +45,8 @@ class EpisodeEvalCallback(GameCallback):
     :param max_steps: a game that lasts this long is stopped, and counted as capped
     :param best_model_save_path: a folder for ``best_model.zip``, the model with the highest mean so far
     :param log_path: a folder for ``evaluations.npz``, laid out as by SB3's ``EvalCallback``
-    :param name: the prefix of what it logs and, unless it is ``eval``, of its files; two on one model must differ
+    :param name: the prefix of its log keys and, unless it is ``eval``, of its files. Two of these callbacks on one
+        model need different names.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class EpisodeEvalCallback(GameCallback):
             make_twin(self.training_env) if self.eval_env is None else wrap_as_in_training(self.model, self.eval_env)
         )
         self.actions = list_actions(self.env) or action_names(self.env)
-        mask_reader(self.env, uses_masks(self.model))  # refuses an environment without masks now, not in an hour
+        mask_reader(self.env, uses_masks(self.model))  # raises at once if the environment lacks needed masks
         if self.env.unwrapped is self.training_env.unwrapped:
             raise ValueError(
                 "eval_env is the training environment, whose games evaluation would cut short: make a second one"
@@ -102,7 +103,10 @@ class EpisodeEvalCallback(GameCallback):
             self._carry_on()
 
     def _carry_on(self) -> None:
-        """A resumed model has lost the evaluations after its checkpoint, but the best model may be one of those."""
+        """On a resume, rewrites the log from the model's evaluations, and recovers the best mean from the best model.
+
+        A resumed model has lost the evaluations after its checkpoint, but the best model may come from one of those.
+        """
         if self.log_path is not None:
             self._write_results(self._file(self.log_path, "evaluations.npz"))
         if self.best_model_save_path is not None:
@@ -165,7 +169,7 @@ class EpisodeEvalCallback(GameCallback):
         return Path(folder, name if self.name == "eval" else f"{self.name}_{name}")
 
     def _write_results(self, path: Path) -> None:
-        # Before it was saved, the model may have played another number of games, and the file's arrays are rectangular.
+        # The file's arrays are rectangular, so earlier evaluations with a different number of games are left out.
         rows = [row for row in self.evaluations if len(row["scores"]) == self.n_eval_episodes]
         steps, scores, lengths = ([row[key] for row in rows] for key in ("step", "scores", "lengths"))
         with atomic_write(path) as file:

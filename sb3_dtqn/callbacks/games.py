@@ -26,7 +26,7 @@ class GameCount:
 
 
 class GameCallback(BaseCallback):
-    """The base of callbacks that go by whole games."""
+    """The base class of callbacks that count whole games."""
 
     def __init__(self, verbose: int = 0) -> None:
         check_verbose(verbose)
@@ -39,7 +39,7 @@ class GameCallback(BaseCallback):
         self.has_monitor = monitored(self.training_env) is self.training_env
 
     def _on_step(self) -> bool:
-        if self.count.counted_step != self.num_timesteps:  # or another of these callbacks has counted already
+        if self.count.counted_step != self.num_timesteps:  # otherwise another callback has counted this step
             self.count.counted_step = self.num_timesteps
             ended = ("episode" in info for info in self.locals["infos"]) if self.has_monitor else self.locals["dones"]
             finished = int(sum(ended))

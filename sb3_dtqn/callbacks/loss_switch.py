@@ -20,7 +20,7 @@ from sb3_dtqn.learning.settings import DTQNSettings
 from sb3_dtqn.sb3.models import check_first_action, count_updates
 from sb3_dtqn.sb3.rollouts import WholeSteps, lend_class
 
-_own_classes: WeakKeyDictionary[DQN, type[Any]] = WeakKeyDictionary()  # of the models that have borrowed
+_own_classes: WeakKeyDictionary[DQN, type[Any]] = WeakKeyDictionary()  # each borrowing model's original class
 
 
 class _Borrower(DQN, WholeSteps):
@@ -65,7 +65,7 @@ class LossSwitchCallback(BaseCallback):
         self.rule = LossSwitch(initial_loss, window, cooldown, flat_tolerance, spike_ratio)
 
     def check(self, model: BaseAlgorithm) -> None:
-        """Raises unless it can serve that model."""
+        """Raises if this callback can't work with that model."""
         if not isinstance(model, DQN):
             raise ValueError(
                 f"LossSwitchCallback replaces DQN's loss, which {type(model).__name__} doesn't use: "
@@ -93,13 +93,14 @@ class LossSwitchCallback(BaseCallback):
             rule.loss, rule.updates = saved.loss, saved.updates
             rule.blocks, rule.open_block = saved.blocks, saved.open_block
         learner.switch = rule
-        if self.borrows:  # these outlast the loan, and are saved with the model
+        if self.borrows:  # these stay on the model after training, and are saved with it
             vars(model).update(loss_switch=learner.switch, loss_switches=learner.switches)
         self.counts_at_start = count_updates(model), learner.metrics.updates
 
     def _lend_learner(self) -> Learner:
         model: Any = self.model
-        _own_classes.setdefault(model, type(model))  # after an exception, it still has the class that it was lent
+        # After an exception the model still has the borrowed class, so the class recorded first is kept.
+        _own_classes.setdefault(model, type(model))
         lend_class(model, _Borrower)
         model.learner = learner = Learner(DTQNSettings(max_grad_norm=model.max_grad_norm), model.policy)
         learner.set_state({name: vars(model).get(name, fresh) for name, fresh in learner.get_state().items()})
@@ -142,6 +143,6 @@ class DTQNCallback(CallbackList):
         super().__init__([loss_switch, EpisodeEpsilonCallback(start, end, decay_episodes, verbose)])
 
     def check(self, model: BaseAlgorithm) -> None:
-        """Raises unless it can serve that model."""
+        """Raises if this callback can't work with that model."""
         for callback in self.callbacks:
             callback.check(model)  # type: ignore[attr-defined]

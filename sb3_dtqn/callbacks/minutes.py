@@ -26,7 +26,7 @@ def check_minutes(name: str, minutes: Any) -> None:
 
 
 def seconds_trained(model: Any) -> dict[str, float]:
-    """By each clock that has timed the model."""
+    """Returns the model's training time in seconds, by each clock that has timed it."""
     return vars(model).get("seconds_trained", {})
 
 
@@ -67,7 +67,7 @@ class StopTrainingOnMinutes(Stopwatch):
     callbacks, which is where evaluations and checkpoints happen, isn't counted. With ``reset_num_timesteps=False``,
     the time in ``model.seconds_trained`` counts towards the budget.
 
-    :param minutes: the budget. If ``learn``'s steps would run out sooner, the schedules follow those.
+    :param minutes: the budget. If ``learn``'s steps would run out sooner, the schedules follow the steps instead.
     :param clock: ``"wall"``, or ``"cpu"`` for the CPU time of this process's threads and of our workers
     """
 
