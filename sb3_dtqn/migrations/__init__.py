@@ -1,1 +1,1 @@
-"""All that knows what an earlier release stored. It imports no other part of the package, so any part can use it."""
+"""Support for the files of earlier releases. It imports no other part of the package, so any part can use it."""

@@ -1,10 +1,10 @@
-"""Packaged configs that have changed or gone, and that a stored study may have begun with."""
+"""Packaged configs that have been changed or removed, and that a stored study may have started with."""
 
 from pathlib import Path
 
 RETIRED_CONFIGS = {"dtqn/first-release": Path(__file__).with_name("first-release.yml")}
 
-# Where an entry of dtqn.yml differed from today's in each earlier release.
+# For each earlier release, the settings in which an entry of dtqn.yml differed from the current one.
 EARLIER_DEFAULTS: dict[str, dict[str, object]] = {
     "default, 0.1.0": dict(
         n_envs=4,

@@ -1,4 +1,7 @@
-"""A model of format 1 never saw a Dict's lists, nor one before format 3 its ``OneOf`` and ``Graph`` parts."""
+"""Hides the parts of a Dict observation that an older model was trained without.
+
+A model of format 1 never saw lists, and one before format 3 never saw ``OneOf`` or ``Graph`` parts.
+"""
 
 from collections.abc import Collection
 from typing import Any

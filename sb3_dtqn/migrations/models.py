@@ -1,4 +1,4 @@
-"""What the models and agents of an older format lack, or mean by a setting whose meaning has changed since."""
+"""Upgrades models and agents of older formats: fills in what they lack, and keeps the meaning of their settings."""
 
 from collections.abc import Collection, Mapping
 from pkgutil import resolve_name
@@ -7,7 +7,7 @@ from typing import Any
 from gymnasium.spaces import Discrete
 
 SQUASHED = "squashed"  # the ``value_range`` of a network that was trained under format 1's "auto"
-UNPADDED = "unpadded"  # follows the two ends of a ``value_range`` whose bins stop there, as they did before format 3
+UNPADDED = "unpadded"  # a third item in ``value_range``: the bins stop at its two ends, as before format 3
 
 
 def is_unpadded(value_range: Any) -> bool:
@@ -15,7 +15,7 @@ def is_unpadded(value_range: Any) -> bool:
 
 
 def with_older_head(policy_kwargs: Mapping[str, Any] | None, action_space: Any = None) -> dict[str, Any]:
-    """Before format 3, picks and several choices had a head for each option, and no ``ChoiceNetwork``."""
+    """Selects the head that picks and several choices had before format 3: one per option, not ``ChoiceNetwork``."""
     given = dict(policy_kwargs or {})
     return {**given, "choices": False} if given.get("picks") or not isinstance(action_space, Discrete) else given
 
@@ -30,14 +30,17 @@ def upgrade_agent_settings(settings: dict[str, Any], version: int) -> dict[str, 
 
 
 def own_value_range(asked: Any, stored: Any) -> Any:
-    """Asking for the range that a stored network was trained with doesn't change what its outputs stand for."""
+    """Returns the ``value_range`` to use for a stored network, given the one that the user asked for.
+
+    If that is the range that the network was trained with, the stored form is kept, so its outputs keep their meaning.
+    """
     if isinstance(asked, str):
         return SQUASHED if (asked, stored) == ("auto", SQUASHED) else asked
     return stored if is_unpadded(stored) and asked is not None and list(asked) == list(stored[:2]) else asked
 
 
 def upgrade_policy_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 gave a histogram's head by its three numbers."""
+    """Converts format 1's ``histogram`` argument, which was three numbers, to an ``HLGauss`` head."""
     arguments = dict(arguments)
     if bins := arguments.pop("histogram", None):
         arguments["head"] = resolve_name("sb3_dtqn.learning.objectives:HLGauss")(*bins)
@@ -45,7 +48,7 @@ def upgrade_policy_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_model(model: dict[str, Any]) -> None:
-    """Changes the attributes of a ``DTQN`` that has just been loaded."""
+    """Upgrades, in place, the attributes of a ``DTQN`` that has just been loaded."""
     model["policy_kwargs"] = upgrade_policy_arguments(model["policy_kwargs"])
     head = model["policy_kwargs"].get("head")
     if type(head).__name__ == "SquashedHLGauss":
@@ -61,7 +64,7 @@ def upgrade_model(model: dict[str, Any]) -> None:
 def _upgrade_from_format_2(model: dict[str, Any]) -> None:
     if resolve_name("sb3_dtqn.nets.policies:QPolicy") in model["policy_class"].__mro__:
         model["policy_kwargs"] = with_older_head(model["policy_kwargs"], model["action_space"])
-    if "reward_sizes" in model:  # nobody has watched its episodes, so no offset may be taken from its rewards
+    if "reward_sizes" in model:  # format 2 didn't track episode lengths, so a reward offset wouldn't be safe
         model["reward_sizes"]["lengths_differ"] = True
     model["waited_steps"] = min(round(model.pop("waited", 0) * model["_total_timesteps"]), model["num_timesteps"])
     if model.pop("knows_the_game", False):  # it began from an agent's file, and so had no random warm-up
@@ -71,12 +74,13 @@ def _upgrade_from_format_2(model: dict[str, Any]) -> None:
 
 
 def _upgrade_from_format_1(model: dict[str, Any]) -> None:
-    model["action_masking"] = bool(model["action_masking"])  # it was never found unasked
-    if "reward_count" in model:  # every reward counted in full, and this gives the same unit
+    model["action_masking"] = bool(model["action_masking"])  # format 1 never turned masking on by itself
+    if "reward_count" in model:  # format 1 capped no reward's size, and these values give the same reward unit
         count, total, largest = (model.pop(f"reward_{name}") for name in ("count", "total", "largest"))
         kept = min(4, count)
         model["reward_sizes"] = dict(count=count, largest=[largest] * kept, rest=total - kept * largest)
-    if model["replay_buffer_class"].__module__.startswith("sb3_dtqn."):  # its keywords could overrule the model
+    # In format 1, our buffer's keywords could override the model's n_steps and gamma.
+    if model["replay_buffer_class"].__module__.startswith("sb3_dtqn."):
         model["n_steps"] = model["replay_buffer_kwargs"].pop("n_steps", None) or model["n_steps"]
         if (gamma := model["replay_buffer_kwargs"].pop("gamma", None)) is not None and model["n_steps"] > 1:
             model["gamma"] = gamma
@@ -89,7 +93,7 @@ def recipe_for_pixels(saved: Mapping[str, Any]) -> str:
 
 
 def rename_weights(stored: dict[str, Any], wanted: Collection[str]) -> None:
-    """Moves a tokenizer's weights from where they once stood to the ``wanted`` names, which hold ``tokenizers``."""
+    """Renames a tokenizer's weights in place, from older names to the ``wanted`` ones, which contain ``tokenizers``."""
     for name in set(wanted) - stored.keys():
         extractor, found, rest = name.partition("tokenizers.")
         within = rest.partition(".")[2]

@@ -13,7 +13,7 @@ RENAMED = {
     "sb3_dtqn.nets.custom.TokenDTQNExtractor": "sb3_dtqn.nets.structured.TokenDTQNExtractor",
     "sb3_dtqn.replay.buffer._unpickle_chunk": "sb3_dtqn.replay.snapshot.restore_chunk",
 }
-BLANK_CONTROL = "agent, blanked screen"  # a player in older score files
+BLANK_CONTROL = "agent, blanked screen"  # the name of the control in older score files
 
 
 def _find_renamed(module: str, name: str) -> Any:
@@ -23,9 +23,9 @@ def _find_renamed(module: str, name: str) -> Any:
 
 
 class _Forwarding(MetaPathFinder, Loader):
-    """Has each module that lost a class answer for it, and stands in for a module that is gone.
+    """An import hook that forwards a moved class's old name to its new one, even if the old module is gone.
 
-    It acts on imports because SB3's own ``load`` unpickles, and takes no unpickler.
+    It has to be an import hook because SB3's ``load`` does the unpickling, and accepts no custom unpickler.
     """
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:

@@ -1,4 +1,4 @@
-"""Agents that were trained before the sprite finder ignored the palette's low bit keep the table that they know."""
+"""Keeps older agents on version 1 of the sprite finder, which didn't ignore the palette's low bit."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ _PAL_GAMES = re.compile(
 
 
 def upgrade_sprites(entry: dict[str, Any], env_id: str) -> dict[str, Any]:
-    """The entry of an agent's file of format 2 or less, or of a run or study of format 1."""
+    """Pins the first finder in a PAL game's entry, from an agent's file before format 3 or a format 1 run or study."""
     return with_first_finder(entry) if _PAL_GAMES.fullmatch(env_id) else entry
 
 
