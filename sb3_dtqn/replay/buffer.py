@@ -27,8 +27,8 @@ from sb3_dtqn.sb3.buffers import adopt_owner, find_owner
 from sb3_dtqn.sb3.rollouts import is_reshaped
 from sb3_dtqn.spaces import as_stored, parts_of, window_length
 
-FORMAT = 2  # the first kept lists with their padding
-_LARGEST_COPY = 2**30  # bytes of observations to decompress for one who reads the attribute
+FORMAT = 2  # format 1 stored lists with their padding
+_LARGEST_COPY = 2**30  # the most bytes to decompress when `observations` or `next_observations` is read
 
 
 class SequentialReplayBuffer(ReplayBuffer):
@@ -47,8 +47,8 @@ class SequentialReplayBuffer(ReplayBuffer):
     :param keep_lives: store which steps lost a life. ``DTQN`` sets it for ``lost_life_value``.
     """
 
-    takes_reshaped = True  # observations stacked outside VecNormalize, which it keeps as the policy saw them
-    looks_for_masks = False  # whether a first step that comes with masks turns ``keep_masks`` on
+    takes_reshaped = True  # accepts observations stacked outside VecNormalize, and stores them as the policy saw them
+    looks_for_masks = False  # if true, ``keep_masks`` turns on when the first step added comes with masks
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         return self.store.nbytes + self.gaps.nbytes + (self.priorities.values.nbytes if self.priorities else 0)
 
     def __getattr__(self, name: str) -> Any:
-        """SB3's arrays, of shape (buffer_size, n_envs, ...), as read-only copies."""
+        """Rebuilds the arrays of SB3's buffer on demand, as read-only copies of shape (buffer_size, n_envs, ...)."""
         if name not in ReplayBuffer.__annotations__:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         slots, envs = np.divmod(np.arange(self.size() * self.n_envs), self.n_envs)
@@ -150,7 +150,10 @@ class SequentialReplayBuffer(ReplayBuffer):
         masks: np.ndarray | None = None,
         next_masks: np.ndarray | None = None,
     ) -> None:
-        """As SB3's. The masks (n_envs, actions) of a logged step are looked for in its observations and infos."""
+        """Adds a step, as SB3's buffer does.
+
+        If masks (n_envs, actions) are kept but not given, they are looked for in the step's observations and infos.
+        """
         if len(infos) != self.n_envs:
             raise ValueError(
                 f"This buffer takes a step of each of its n_envs={self.n_envs} environments at once, and a list of "
@@ -186,7 +189,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         self._follow_store()
 
     def _as_stored(self, observations: Any) -> Observations:
-        """A user who logs steps may give them as the environment did, with its lists, and its channels last."""
+        """Converts observations to their stored form. A user's own steps may have raw lists, or channels last."""
         given = as_stored(self.observation_space, observations)
         parts = dict(given) if isinstance(self.observation_space, spaces.Dict) else {"": given}
         for key, space in parts_of(self.observation_space).items():
@@ -195,7 +198,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         return parts
 
     def _logged_masks(self, obs: Any, next_obs: Any, actions: np.ndarray, infos: list[dict[str, Any]]) -> Any:
-        """What was legal before and after the step, (2, n_envs, actions), from where the environment put it."""
+        """Finds the masks before and after a step that was added without them: (2, n_envs, actions)."""
         choices, last = self.choices, (self.store.end - 1) % self.store.capacity
         before, after = masks = np.zeros((2, self.n_envs, choices.n_columns), bool)
         for i, info in enumerate(infos):
@@ -204,7 +207,8 @@ class SequentialReplayBuffer(ReplayBuffer):
             if found is None and self.store.end and not self.store.columns["done"][last, i]:
                 found = np.unpackbits(self.store.columns["next_masks"][last, i], count=choices.n_columns)
             before[i] = False if found is None else found
-            before[i, choices.columns(actions[i])] = True  # where nothing else is known, this one trails no other
+            # The action taken was legal. If no mask is known it is the only legal one, so that its gap is zero.
+            before[i, choices.columns(actions[i])] = True
             found = masks_in(info, choices)
             if found is None:
                 found = masks_in(next_obs, choices, row)
@@ -224,13 +228,14 @@ class SequentialReplayBuffer(ReplayBuffer):
         tolerance: float | None = None,
         cut_lists: bool = False,
     ) -> Trajectories:
-        """Runs of up to ``n_steps`` steps. The other samplers give these in SB3's forms.
+        """Draws runs of up to ``n_steps`` steps. ``sample`` and ``sample_prioritized`` convert these to SB3's format.
 
-        :param beta: draw by priority, with weights that undo the bias this fully, from 0 to 1; None draws uniformly
+        :param beta: None draws uniformly. A number from 0 to 1 draws by priority, and says how fully the importance
+            weights undo the bias.
         :param env: normalises observations and rewards
         :param every_step: under ``HistoryWrapper``, learn from each step of the window, not only the newest
         :param tolerance: a run stops before a step whose gap is larger than this, or hasn't been measured
-        :param cut_lists: leave out the padding of lists, as far as all of the batch have it
+        :param cut_lists: pad lists only to the longest in the batch
         """
         if beta is None:
             return self._trajectories(*self._draw(batch_size), n_steps, env, every_step, tolerance, cut_lists)
@@ -329,7 +334,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         self._get_priorities().set(indices, priorities)
 
     def set_gaps(self, indices: np.ndarray, gaps: np.ndarray) -> None:
-        """Notes how far the actions of these steps trail the best ones, by the Q-values of now."""
+        """Stores how far these steps' actions trail the best ones by the current Q-values, and clears ``is_new``."""
         self.gaps.reshape(-1)[indices] = gaps
         self.is_new.reshape(-1)[indices] = False
 
@@ -384,7 +389,7 @@ class SequentialReplayBuffer(ReplayBuffer):
         return self.to_torch(values, copy=False)
 
     def restore(self, chunk: Chunk) -> None:
-        """Adds a chunk that ``store.chunks`` gave in a buffer with the same settings."""
+        """Adds a chunk from ``store.chunks()`` of a buffer with the same settings."""
         self.store.extend(chunk)
         self._follow_store()
 
@@ -407,7 +412,7 @@ class SequentialReplayBuffer(ReplayBuffer):
     def from_settings(
         cls, settings: dict[str, Any], model: OffPolicyAlgorithm | None = None
     ) -> "SequentialReplayBuffer":
-        """An empty buffer for saved steps. How they are sampled, and where they lie, is up to the loading model."""
+        """Makes an empty buffer for saved steps. The loading model, if any, decides n_steps, gamma and the folder."""
         settings = dict(settings)
         check_format("This replay buffer", settings.pop("format"), FORMAT)
         if model := model or find_owner("load_replay_buffer"):
@@ -433,7 +438,7 @@ class SequentialReplayBuffer(ReplayBuffer):
 
 
 def check_fit(loaded: ReplayBuffer, own: ReplayBuffer) -> None:
-    """Whether a saved buffer can take the place of the one that a model made for itself."""
+    """Raises unless a saved buffer can replace the one that a model made for itself."""
     if loaded.n_envs != own.n_envs:
         raise ValueError(
             f"This replay buffer was filled with n_envs={loaded.n_envs}, and the model has {own.n_envs} environments: "

@@ -33,10 +33,10 @@ class Priorities:
         self.largest = max(self.largest, float(np.max(values)))
 
     def draw(self, n: int) -> tuple[np.ndarray, np.ndarray]:
-        """Slots, and the probability that each had."""
+        """Draws ``n`` slots, and returns them with the probability that each had of being drawn."""
         totals = self.sums.cumsum()
         blocks = np.searchsorted(totals, np.random.random(n) * totals[-1], side="right")
-        hit, rows = np.unique(blocks, return_inverse=True)  # in a buffer that is still small, many are the same
+        hit, rows = np.unique(blocks, return_inverse=True)  # while the buffer is small, many draws share a block
         within = self.values[hit].cumsum(axis=1, dtype=np.float64)[rows]
         places = (within <= np.random.random((n, 1)) * within[:, -1:]).sum(axis=1)
         return blocks * self.block + places, self.values[blocks, places] / totals[-1]

@@ -16,7 +16,7 @@ _PREFIX, _SUFFIX = "sb3_dtqn-", ".frames"
 
 
 class Segment:
-    """Grows at its end and is deleted with this object.
+    """A scratch file that grows at its end, and is deleted with this object.
 
     :param folder: where the file goes, under a fresh name. With ``None`` it is a nameless file in the
         system's temporary folder, which not even ``kill -9`` leaves behind.
@@ -30,14 +30,14 @@ class Segment:
         create = tempfile.TemporaryFile if folder is None else tempfile.NamedTemporaryFile
         self.file: IO[bytes] = create(buffering=0, dir=folder, prefix=_PREFIX, suffix=_SUFFIX)
         if folder is not None and sys.platform != "win32":
-            with suppress(OSError):  # where there are no locks, nothing is taken for abandoned either
+            with suppress(OSError):  # on a file system without locks, `_remove_abandoned` deletes nothing either
                 fcntl.flock(self.file, fcntl.LOCK_EX)
         weakref.finalize(self, _close, self.file)
         self.size = 0
         self.data = memoryview(bytearray())  # the whole file; only the first ``size`` bytes are in use
 
     def append(self, blob: bytes | bytearray | memoryview) -> int:
-        """Returns the offset that the blob was written at."""
+        """Appends the blob, and returns the offset at which it was written."""
         start, end = self.size, self.size + len(blob)
         if end > len(self.data):
             self._grow(end + min(max(end, _MIN_GROWTH), _MAX_GROWTH))
@@ -46,7 +46,7 @@ class Segment:
         return start
 
     def _grow(self, length: int) -> None:
-        # Real writes claim the space. In a sparse file, a full disk would show only as a SIGBUS later.
+        # Writing zeros reserves the disk space. With a sparse file, a full disk would show only later, as a SIGBUS.
         try:
             while (missing := length - self.file.tell()) > 0:
                 self.file.write(bytes(min(missing, _MAX_GROWTH)))

@@ -1,4 +1,4 @@
-"""How a buffer's steps go into one pickle, with no second copy of them in memory."""
+"""Pickles a buffer's steps without making a second copy of them in memory."""
 
 import pickle
 from typing import Any, NamedTuple, SupportsIndex
@@ -7,7 +7,7 @@ from sb3_dtqn.replay.store import Chunk
 
 
 class PickledChunk(NamedTuple):
-    """Goes from the mapped file to the pickle with no copy, and back one chunk at a time."""
+    """A chunk that is pickled straight from the mapped file, and that restores itself to its buffer when unpickled."""
 
     buffer: Any
     chunk: Chunk
@@ -20,6 +20,6 @@ class PickledChunk(NamedTuple):
 
 def restore_chunk(buffer: Any, step: int, offset: int, rows: bytearray, frames: bytearray) -> None:
     buffer.restore(Chunk(step, offset, rows, frames))
-    # The unpickler holds on to all it has read until it is done.
+    # The unpickler keeps everything that it has read until it is done, so the bytes are freed here.
     rows.clear()
     frames.clear()

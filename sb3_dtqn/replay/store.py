@@ -73,7 +73,7 @@ class StepStore:
     :param extras: further columns, as the fields of a NumPy dtype
     """
 
-    length = 1  # of an observation, in steps: the oldest transition needs those before it too
+    length = 1  # the steps that one observation spans; the oldest transition needs its earlier ones kept too
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class StepStore:
         self.compressor = zstandard.ZstdCompressor(level=_LEVEL)
 
         self.end = 0  # the number of the next step
-        self.written = np.zeros(self.capacity, "<u4")  # the size of its segment after each step
+        self.written = np.zeros(self.capacity, "<u4")  # the size of each step's segment after that step
         self.recent: dict[str, list[Stack]] = {}  # the last step's next observations, by key and environment
         self.last_next: Observations = {}
 
@@ -118,7 +118,7 @@ class StepStore:
 
     def append(self, obs: Observations, next_obs: Observations, **values: np.ndarray) -> None:
         """Adds one step. ``values`` are its action, reward, terminal, done and extras."""
-        row = np.zeros(self.n_envs, self.rows.dtype)  # filled aside, so that a full disk leaves the ring as it was
+        row = np.zeros(self.n_envs, self.rows.dtype)  # filled separately, so that a full disk leaves the ring intact
         for name, value in values.items():
             row[name] = value
         obs, next_obs = self._conform(obs), self._conform(next_obs)
@@ -146,7 +146,10 @@ class StepStore:
         }
 
     def _follows(self, obs: Observations) -> np.ndarray:
-        """Whether each environment is still in the last step's episode. A reset or a resume sets no done flag."""
+        """Whether each environment is still in the last step's episode.
+
+        A manual reset or a resume sets no done flag, so the observation must also equal the last step's next one.
+        """
         if not self.end:
             return np.zeros(self.n_envs, bool)
         follows = ~self.columns["done"][(self.end - 1) % self.capacity]
@@ -157,7 +160,7 @@ class StepStore:
         return follows
 
     def _write(self, frames: list[bytes], earlier: Stack) -> Stack:
-        """Writes each frame, unless this stack or the one before it has the very same bytes."""
+        """Writes a stack's frames. One whose bytes are already in this stack or in ``earlier`` reuses that copy."""
         seen, spans = list(earlier[0]), list(earlier[1])
         for frame in frames:
             if frame in seen:  # comparing bytes is far quicker than hashing them
@@ -191,7 +194,7 @@ class StepStore:
         return self.read(("obs", first, envs), ("next", last, envs), cut_lists=cut_lists)
 
     def read(self, *requests: tuple[str, np.ndarray, np.ndarray], cut_lists: bool = False) -> list[Observations]:
-        """For each (side, steps, environments), what is stored as their ``"obs"`` or ``"next"``."""
+        """Reads observations for each request (side, steps, environments), where side is ``"obs"`` or ``"next"``."""
         results: list[Observations] = [{} for _ in requests]
         segments = np.concatenate([steps for _, steps, _ in requests], dtype=np.int64) // self.segment_steps
         for key, layout in self.layouts.items():
@@ -208,7 +211,7 @@ class StepStore:
         return results
 
     def _lists(self, segments: np.ndarray, spans: np.ndarray, layout: Layout, cut: bool) -> np.ndarray:
-        """(lists, rows, columns). With ``cut`` it has only as many rows as the longest of them."""
+        """Decompresses and pads lists to (lists, rows, columns). With ``cut``, they are padded only to the longest."""
         decompress = zstandard.ZstdDecompressor().decompress
         places = zip(segments.tolist(), spans.tolist(), strict=True)
         lists = [decompress(self.segments[number].data[start:end]) for number, (start, end) in places]
@@ -217,26 +220,30 @@ class StepStore:
         return np.frombuffer(padded, layout.dtype).reshape(-1, size * layout.shape[0] // layout.nbytes, layout.shape[1])
 
     def _frames(self, segments: np.ndarray, spans: np.ndarray, layout: Layout) -> np.ndarray:
-        """The bytes of each frame. Overlapping stacks share most of theirs, so each is decompressed only once."""
+        """Decompresses frames to (frames, bytes). A frame that overlapping stacks share is decompressed only once."""
         spans = spans.reshape(-1, 2)
         _, distinct, repeats = np.unique((segments << 32) + spans[:, 0], return_index=True, return_inverse=True)
-        if few_repeats := len(distinct) > 0.9 * len(spans):  # decompressing those twice is cheaper than a copy of all
+        # With few repeats, decompressing them twice is cheaper than copying every frame into place.
+        if few_repeats := len(distinct) > 0.9 * len(spans):
             distinct = np.arange(len(spans))
         places = zip(segments[distinct].tolist(), spans[distinct].tolist(), strict=True)
         compressed = b"".join([self.segments[number].data[start:end] for number, (start, end) in places])
         frames = np.empty((len(distinct), layout.nbytes // layout.n_frames), np.uint8)
-        # One for each read, since threads that shared it would spoil each other's frames.
+        # Each read has its own decompressor, since threads that shared one would corrupt each other's frames.
         zstandard.ZstdDecompressor().stream_reader(compressed, read_across_frames=True).readinto(frames)
         return frames if few_repeats else frames.take(repeats, axis=0)
 
     def chunks(self, since: int = 0) -> Iterator[Chunk]:
-        """Views of all that a copy lacks, oldest first. ``since`` is 0, or was ``end`` when the copy was made."""
+        """Yields views of the steps that a copy of this store lacks, oldest first.
+
+        :param since: 0 for every step, or the value that ``end`` had when the copy was made
+        """
         step = max(since, self.start)
         while step < self.end:
             # A chunk stops at the end of its segment and of the ring.
             stop = min(self.end, *((step // period + 1) * period for period in (self.segment_steps, self.capacity)))
             rows = self.rows[step % self.capacity :][: stop - step]
-            # The oldest step may share frames with evicted ones, so it takes its segment's head along.
+            # The oldest step may share frames with evicted ones, so its chunk includes the start of its segment.
             from_head = step == self.start or step % self.segment_steps == 0
             offset = 0 if from_head else int(self.written[(step - 1) % self.capacity])
             data = self._segment(step).data if self.on_disk else memoryview(bytearray())

@@ -1,4 +1,4 @@
-"""What the samplers give, and the returns that follow from it."""
+"""The batches that replay's samplers return, and the n-step returns that are computed from them."""
 
 from typing import Any, NamedTuple
 
@@ -23,9 +23,9 @@ class Trajectories(NamedTuple):
     indices: np.ndarray | None = None  # (batch,), of the drawn steps, for ``set_priorities`` and ``set_gaps``
     weights: np.ndarray | None = None  # (batch,), which undo the bias of a draw by priority
     next_masks: np.ndarray | None = None  # (batch, steps + n_steps - 1, actions), after each step, if masks are kept
-    lost_life: np.ndarray | None = None  # (batch,), whether the last step lost one, if lives are kept
+    lost_life: np.ndarray | None = None  # (batch,), whether the last step lost a life, if lives are kept
     masks: np.ndarray | None = None  # (batch, steps, actions), what was legal before each step
-    gaps: np.ndarray | None = None  # like the rewards, if a tolerance was given: inf where a return must stop
+    gaps: np.ndarray | None = None  # shaped like rewards, if a tolerance was given; inf where a return must stop
     is_new: np.ndarray | None = None  # (batch,), whether no update has learned from the drawn step yet
 
 
@@ -35,7 +35,7 @@ class Returns(NamedTuple):
     rewards: np.ndarray
     discounts: np.ndarray
     dones: np.ndarray  # 1 where the successor is terminal
-    next_positions: np.ndarray  # of the successor, in the observations and next observations laid end to end
+    next_positions: np.ndarray  # the successor's index in the observations followed by the next observations
     next_masks: np.ndarray | None = None  # the successor's action masks, with one more axis
 
 
@@ -53,11 +53,11 @@ class SequenceSamples(NamedTuple):
 def n_step_returns(
     trajectories: Trajectories, gamma: float | np.ndarray, reward_scale: float = 1.0, gap_share: float = 1.0
 ) -> Returns:
-    """``gamma`` is one discount, or (batch, 1). Rewards are divided by ``reward_scale``.
+    """Computes n-step returns. ``gamma`` is one discount, or (batch, 1). Rewards are divided by ``reward_scale``.
 
-    A plain sum of rewards would charge an action with the mistakes that were made after it. So, where the trajectories
-    have gaps, a return stops before a later action that is clearly worse than the best, and gets back the little that
-    any other has cost. The first is Watkins' Q(lambda), and the second the correction of arXiv 1602.04951.
+    A plain sum of rewards would blame an action for the mistakes that were made after it. So, if the trajectories have
+    gaps, a return stops before any later action that is clearly worse than the best, as in Watkins' Q(lambda). For the
+    other later actions, the small cost of each is added back, which is the correction of arXiv 1602.04951.
 
     :param gap_share: the share of a gap between Q-values that is a true cost
     """
@@ -65,7 +65,7 @@ def n_step_returns(
     n_steps, ahead, gamma = total - steps + 1, trajectories.lengths[:, None], np.asarray(gamma, np.float32)
     positions, end = np.arange(steps), steps - 1 + ahead
     onward = positions[:, None] + np.arange(n_steps)  # (steps, n_steps)
-    counted = onward < end[..., None]  # (batch, steps, n_steps), like the next
+    counted = onward < end[..., None]  # (batch, steps, n_steps), as is `rewards`
     rewards = trajectories.rewards[:, onward] / np.float32(reward_scale)
     if trajectories.gaps is not None:
         later_gaps = trajectories.gaps[:, onward[:, 1:]]
@@ -77,7 +77,7 @@ def n_step_returns(
         rewards=(np.where(counted, rewards, 0) * gamma[..., None] ** np.arange(n_steps, dtype=np.float32)).sum(axis=-1),
         discounts=gamma ** (successors - positions).astype(np.float32),
         dones=(trajectories.terminal[:, None] & (successors == end)).astype(np.float32),
-        # A successor is valued in the first window if it is there, since that one shows more of its past.
+        # A successor that lies in the first window is valued there, since that window shows more of its past.
         next_positions=np.where(successors < steps, successors, steps + successors - ahead),
         next_masks=None if masks is None else np.take_along_axis(masks, successors[..., None] - 1, axis=1),
     )

@@ -39,7 +39,7 @@ class WindowStore(StepStore):
         self, first: np.ndarray, last: np.ndarray, envs: np.ndarray, cut_lists: bool = False
     ) -> list[Observations]:
         past, lanes = np.concatenate([first, last])[:, None] + np.arange(1 - self.length, 1), np.tile(envs, 2)
-        # A step is in the window if each one after it follows on.
+        # A past step belongs to the window if every later step continues the same episode.
         follows = self.get("follows", past[:, 1:], lanes[:, None])
         valid = np.ones(past.shape, bool)
         valid[:, :-1] = np.logical_and.accumulate(follows[:, ::-1], axis=1)[:, ::-1]
@@ -52,7 +52,7 @@ class WindowStore(StepStore):
 
 
 def padded(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """The values, one for each true cell of the mask, with zeros in the other cells."""
+    """Puts the values into the true cells of the mask, and zeros into the other cells."""
     result = np.zeros(mask.shape + values.shape[1:], values.dtype)
     result[mask] = values
     return result
