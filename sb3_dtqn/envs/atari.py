@@ -36,7 +36,7 @@ class Protocol:
     clip_reward: bool
     fire_on_reset: bool
     centre_crop: bool
-    move_on_reset: bool = True  # after FIRE, as the zoo does. In some games that move does harm.
+    move_on_reset: bool = True  # take a second action after FIRE, as the zoo does; it does harm in some games
     show_action: bool = False
 
 
@@ -72,7 +72,10 @@ def check_discrete(continuous: bool) -> None:
 
 
 def lost_life(before: Any, after: Any, most: Any) -> Any:
-    """Games without lives count one until they end, won or lost. So only a game that has shown more has any."""
+    """Whether a life was lost. ``most`` is the most lives that the game has shown.
+
+    A game without lives reports one life until it ends, even in a win, so a drop counts only if ``most`` is above 1.
+    """
     return (after < before) & (most > 1)
 
 
@@ -117,7 +120,7 @@ class _MarkLostLives(gym.Wrapper):
 
 
 class _FireOnly(gym.Wrapper):
-    """SB3's wrapper presses a second action too, and refuses the board games that have no NOOP."""
+    """Presses only FIRE on reset. SB3's wrapper takes a second action too, and rejects board games that lack NOOP."""
 
     def __init__(self, env: gym.Env, fire: int) -> None:
         super().__init__(env)
@@ -139,9 +142,9 @@ class _PaperFrame(WarpFrame):
 
 
 class AtariRules(gym.Wrapper):
-    """How a game is played, whatever is observed of it: its starts, its frames a step, its lives and its rewards.
+    """The Atari wrappers that pixels and sprites share: random starts, frame skip, lives and reward clipping.
 
-    :param observe: given the game and its frames a step, the wrapper that plays those and makes the observation
+    :param observe: takes the game and the frame skip, and returns a wrapper that skips frames and makes the observation
     """
 
     def __init__(self, env: gym.Env, protocol: Protocol, observe: Callable[[gym.Env, int], gym.Env]) -> None:
@@ -154,11 +157,11 @@ class AtariRules(gym.Wrapper):
                 f"{name} needs the raw colour screen, not shape {env.observation_space.shape}: "
                 "leave obs_type at 'rgb', and apply no other preprocessing first. With 'ram', leave this wrapper out."
             )
-        # Take the skipping over from v5 ids. Theirs would multiply with ours, and has no maximum over two frames.
+        # Turn off the built-in frame skip of v5 ids. It would multiply with ours, and takes no maximum over two frames.
         skip = frames_per_step(take_frameskip(game))
-        self.game_spec, self.protocol = game.spec, protocol  # enough to make a twin for evaluation
+        self.game_spec, self.protocol = game.spec, protocol  # `make_twin` copies the game from these
 
-        if not is_wrapped(env, Monitor):  # or SB3 would add one outside, and report clipped rewards life by life
+        if not is_wrapped(env, Monitor):  # otherwise SB3 would add one outermost, and report clipped rewards per life
             env = Monitor(env)
         actions = game.get_action_meanings()
         env = _MarkLostLives(observe(NoopResetEnv(env, NOOP_MAX) if "NOOP" in actions else env, skip))
@@ -171,7 +174,7 @@ class AtariRules(gym.Wrapper):
         super().__init__(ClipRewardEnv(env) if protocol.clip_reward else env)
 
     def _finish(self, env: gym.Env, actions: list[str]) -> gym.Env:
-        """Adds the wrappers that needn't see the steps within a reset."""
+        """Lets a subclass add the wrappers that needn't process the steps taken during a reset."""
         return env
 
 

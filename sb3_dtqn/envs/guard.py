@@ -1,4 +1,4 @@
-"""Takes environments as people write them, and names what can't be taken."""
+"""Tolerates common quirks in users' environments, and raises clear errors for those that can't be tolerated."""
 
 import warnings
 from copy import deepcopy
@@ -18,7 +18,10 @@ _CHECKED_STEPS = 200
 
 
 class Guard(UnseenWrapper):
-    """Hands out copies, since SB3 keeps observations and writes into infos. It checks the first steps in full."""
+    """Checks an environment's first steps in full, and copies all its observations and infos.
+
+    The copies are needed because SB3 keeps observations and writes into infos.
+    """
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -51,7 +54,7 @@ class Guard(UnseenWrapper):
                 if np.asarray(value).size != 1 or np.asarray(value).dtype.kind not in "biuf":
                     raise ValueError(f"The {name} that the environment's step returns must be one value, not {value!r}")
         info = dict(info)
-        if not isinstance(info.get("episode", {}), dict):  # SB3 takes that key for a finished episode's statistics
+        if not isinstance(info.get("episode", {}), dict):  # SB3 reserves this key for episode statistics
             info["env_episode"] = info.pop("episode")
         return self._observe(observation, "step"), np.asarray(reward).item(), bool(terminated), bool(truncated), info
 
@@ -102,16 +105,16 @@ def _items(space: spaces.Sequence, value: Any, what: str) -> list[Any]:
 
 
 def _layout(space: spaces.Space) -> list[Any]:
-    """What a network is built for. Bounds may change."""
+    """The shapes and categories that a network depends on. Bounds are left out, since they may change."""
     return [(path, part.shape, categories(part)) for path, part in leaves(space)]
 
 
 def guarded(env: gym.Env) -> gym.Env:
-    """With a ``Guard`` beneath its ``Monitor``, which is the first to write into an info, or else around it."""
+    """Adds a ``Guard``. It goes inside any ``Monitor``, because that is the first wrapper to write into infos."""
     monitor, inner = None, env
     while isinstance(inner, gym.Wrapper) and not isinstance(inner, Guard):
         monitor, inner = inner if isinstance(inner, Monitor) else monitor, inner.env
-    if isinstance(inner, Guard | AtariEnv):  # the emulator needs none, and is faster with nothing around it
+    if isinstance(inner, Guard | AtariEnv):  # Atari needs no Guard, and is faster without one
         return env
     if monitor is None:
         return Guard(env)

@@ -1,4 +1,4 @@
-"""One of Gymnasium's vector environments as one of SB3's."""
+"""Adapts a Gymnasium vector environment to SB3's ``VecEnv`` interface."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,11 +12,11 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-_SEPARATE = (SyncVectorEnv, AsyncVectorEnv)  # these can reset some of their environments, and call their methods
+_SEPARATE = (SyncVectorEnv, AsyncVectorEnv)  # these support partial resets and calls to each environment's methods
 
 
 class _Member(gym.Env):
-    """Stands for one of the environments, and hands out its share of what they all returned."""
+    """A stand-in for one sub-environment, which returns its part of the vector environment's last reset or step."""
 
     def __init__(self, vector: VectorEnv) -> None:
         self.observation_space, self.action_space = vector.single_observation_space, vector.single_action_space
@@ -31,7 +31,7 @@ class _Member(gym.Env):
 
 
 class GymnasiumVecEnv(DummyVecEnv):
-    """Steps them all at once. Each one's result then passes through the wrappers that any single environment gets.
+    """Steps the vector environment, and passes each sub-environment's result through a single environment's wrappers.
 
     :param wrap: adds those wrappers, which must leave the actions as they are
     """
@@ -85,7 +85,10 @@ class GymnasiumVecEnv(DummyVecEnv):
 
 
 def _with_partial_resets(vector: VectorEnv) -> VectorEnv:
-    """By default Gymnasium spends a step on each reset, which would be stored as if it were play."""
+    """Returns a vector environment for the same task that can reset its sub-environments individually.
+
+    By default Gymnasium spends a step on each reset, and that step would be stored as a real transition.
+    """
     if isinstance(vector.unwrapped, _SEPARATE) or vector.metadata.get("autoreset_mode") == AutoresetMode.DISABLED:
         return vector
     if vector is vector.unwrapped and vector.spec is not None and vector.spec.entry_point is not None:
@@ -98,7 +101,7 @@ def _with_partial_resets(vector: VectorEnv) -> VectorEnv:
 
 
 def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
-    """Gymnasium has an array for each key, and under ``_key`` which environments gave that key."""
+    """One sub-environment's info. Gymnasium has an array for each key, and ``_key`` marks which entries are set."""
     own = {}
     for key, values in infos.items():
         is_flag = isinstance(key, str) and key.startswith("_") and key[1:] in infos

@@ -15,7 +15,7 @@ Window = dict[str, np.ndarray]
 
 
 def _leaves(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], spaces.Space]]:
-    """The plain spaces inside any nesting of Tuples and Dicts, each with the keys that lead to it."""
+    """The non-nested spaces inside any nesting of Tuples and Dicts, each with the keys that lead to it."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _leaves(inner, (*path, key))

@@ -1,4 +1,4 @@
-"""An Atari action as the switches that it closes, and a picture of them for the agent to see."""
+"""Describes an Atari action by the joystick switches that it closes, and draws them into the agent's frames."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,12 @@ import numpy as np
 from stable_baselines3.common.type_aliases import AtariStepReturn
 
 SWITCHES = ("UP", "DOWN", "LEFT", "RIGHT", "FIRE")
-STRIP = 3  # rows at the bottom of a frame; one is still there after a random shift of two
+STRIP = 3  # rows at the bottom of a frame; one row survives a random shift of two pixels
 _BRIGHTNESS = 128
 
 
 def switches(action_names: Sequence[str]) -> np.ndarray:
-    """Booleans (actions, 5), from names such as ``UPLEFTFIRE``."""
+    """Which switches each action closes, as booleans (actions, 5), from names such as ``UPLEFTFIRE``."""
     return np.array([[switch in name for switch in SWITCHES] for name in action_names])
 
 

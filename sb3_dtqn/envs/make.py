@@ -19,7 +19,7 @@ from sb3_dtqn.sb3.wrappers import stack_depth
 
 VEC_ENVS = ("dummy", "subproc", "ale")
 MAX_ENVS = 4_096
-_GAME_BYTES = {"dummy": 1e6, "subproc": 1e8, "ale": 5e5}  # at the least; a subprocess imports PyTorch
+_GAME_BYTES = {"dummy": 1e6, "subproc": 1e8, "ale": 5e5}  # lower bounds; a subprocess imports PyTorch
 _FOR_A_WINDOW = "For a window, use make_atari(..., render_mode='human') with the default vec_env"
 
 gym.register_envs(ale_py)
@@ -41,7 +41,7 @@ class _AtariStack(VecFrameStack):
 
 
 def _make_game(env_id: str, render_mode: str) -> gym.Env:
-    # A subprocess imports this module to find this function, which registers the games there too.
+    # To unpickle this function, a subprocess imports this module, which registers the games in that process too.
     return gym.make(env_id, render_mode=render_mode)
 
 
@@ -113,7 +113,7 @@ def make_twin(env: VecEnv) -> VecEnv:
             "Only games under AtariPreprocessing or AtariSprites can be copied for evaluation: pass an eval_env"
         )
     spec, protocol = env.get_attr("game_spec", 0)[0], env.get_attr("protocol", 0)[0]
-    make = partial(spec.make, render_mode="rgb_array")  # with no second window
+    make = partial(spec.make, render_mode="rgb_array")  # so that the copy opens no second window
     if env.has_attr("sprite_settings"):
         return make_vec_env(make, wrapper_class=AtariSprites, wrapper_kwargs=env.get_attr("sprite_settings", 0)[0])
     twin = make_vec_env(make, wrapper_class=AtariPreprocessing, wrapper_kwargs=vars(protocol))

@@ -28,7 +28,7 @@ MASK_KEYS = ("action_mask", "action_masks")
 
 
 class FinalMasks(UnseenWrapper):
-    """Keeps the legal actions of the state where a time limit cuts an episode, before a ``VecEnv`` resets it."""
+    """Puts the final state's action mask in the info when an episode is truncated, before a ``VecEnv`` resets it."""
 
     def action_masks(self) -> Any:
         masks = self.env.get_wrapper_attr(_METHOD)
@@ -42,17 +42,18 @@ class FinalMasks(UnseenWrapper):
 
 
 def with_mask_of(observation: Any, info: dict[str, Any]) -> dict[str, Any]:
-    """For a wrapper that is about to reshape an observation beyond recognition."""
+    """Copies the observation's action mask into the info, for a wrapper that is about to restructure observations."""
     own = [key for key in MASK_KEYS if isinstance(observation, dict) and key in observation]
     return {**{key: deepcopy(observation[key]) for key in own}, **info}
 
 
 def _has_method(env: VecEnv) -> bool:
-    if isinstance(env.unwrapped, SubprocVecEnv | WorkerVecEnv):  # whose get_attr would pickle the whole environment
+    # With subprocesses, get_attr would pickle the method, and the whole environment with it.
+    if isinstance(env.unwrapped, SubprocVecEnv | WorkerVecEnv):
         return env.has_attr(_METHOD)
     try:
         return all(map(callable, env.get_attr(_METHOD)))
-    except Exception:  # a batched VecEnv of the user's may answer None to any name, or refuse in any way
+    except Exception:  # a user's own VecEnv may return None for any attribute, or raise any error
         return False
 
 
@@ -60,7 +61,7 @@ def _as_mask(mask: Any, choices: Choices) -> np.ndarray | None:
     """One environment's mask as booleans (columns,), or None if it isn't one."""
     try:
         flat = choices.flat_mask(mask)
-    except (LookupError, ValueError):  # its parts aren't those of the action space
+    except (LookupError, ValueError):  # the mask's structure doesn't match the action space
         return None
     fits = (
         mask is not None
@@ -71,7 +72,7 @@ def _as_mask(mask: Any, choices: Choices) -> np.ndarray | None:
 
 
 def checked_mask(mask: Any, choices: Choices) -> np.ndarray:
-    """(columns,), from any form that ``Choices.flat_mask`` takes."""
+    """The mask as booleans (columns,), from any form that ``Choices.flat_mask`` takes. Any other value raises."""
     if (flat := _as_mask(mask, choices)) is None:
         raise ValueError(
             f"An action mask must hold True or False for each of the {choices.n_columns} options of {choices.space}, "
@@ -82,7 +83,7 @@ def checked_mask(mask: Any, choices: Choices) -> np.ndarray:
 
 
 def as_masks(masks: Any, n_envs: int, choices: Choices) -> np.ndarray:
-    """A mask for each environment, or the one mask of a single one, as booleans (n_envs, columns)."""
+    """Converts a batch of masks to booleans (n_envs, columns). With one environment, a bare mask is accepted too."""
     is_batch = isinstance(masks, np.ndarray | list | tuple) and len(masks) == n_envs
     if n_envs == 1 and not (is_batch and _as_mask(masks[0], choices) is not None):
         masks = [masks]
@@ -108,7 +109,7 @@ def _playable(rows: np.ndarray, choices: Choices) -> np.ndarray:
 
 
 def masks_in(holder: Any, choices: Choices, row: int | None = None) -> np.ndarray | None:
-    """The mask in an info or an observation, or in that row of a batch of observations, if it has one."""
+    """The mask in an info or an observation, or None if it has none. ``row`` selects one from a batch."""
     for key in MASK_KEYS if isinstance(holder, dict) else ():
         if (mask := holder.get(key)) is not None:
             return checked_mask(mask if row is None else mask[row], choices)
@@ -124,7 +125,7 @@ class MaskReader:
 
     @property
     def missed_a_reset(self) -> bool:
-        """Whether someone else, such as an evaluation, has played in the environment since its last step was noted."""
+        """Whether other code, such as an evaluation, has reset the environment since this reader last noted a reset."""
         return not all(map(operator.is_, self.resets, self.env.unwrapped.reset_infos))
 
     def note_resets(self) -> None:
@@ -140,7 +141,7 @@ class MaskReader:
             inner.envs = [each if isinstance(each, FinalMasks) else FinalMasks(each) for each in inner.envs]
 
     def find(self, observations: Any, infos: Any = None, dones: Any = None) -> np.ndarray | None:
-        """What is legal (n_envs, columns) after a reset, or after the step with these infos. None without masks."""
+        """The masks (n_envs, columns) after a reset, or after the step with these infos. None if there are none."""
         if self.asks:
             return as_masks(self.env.env_method(_METHOD), self.env.num_envs, self.choices)
         rows, self.resets = [], list(self.env.unwrapped.reset_infos)
@@ -156,18 +157,22 @@ class MaskReader:
         return None
 
     def read(self, observations: Any, infos: Any = None, dones: Any = None) -> np.ndarray:
-        """As ``find``, for an agent that needs masks."""
+        """Like ``find``, but raises if there are no masks."""
         if (masks := self.find(observations, infos, dones)) is None:
             raise ValueError(NO_MASKS)
         return masks
 
     def check_none_in(self, infos: list[dict[str, Any]]) -> None:
-        """For a step of an environment whose reset had no mask."""
+        """Raises if a step's infos hold a mask. It is called for environments whose reset gave none."""
         if any(info.get(key) is not None for info in infos for key in MASK_KEYS):
             raise ValueError(_SOME_MASKS)
 
     def successors(self, before: np.ndarray, now: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
-        """The masks of the states that a step led to. Where an episode was cut, ``now`` is the next episode's."""
+        """The masks of the states that a step led to.
+
+        After a truncation, ``now`` holds the next episode's first mask, so the final state's mask is looked up in the
+        info. If it was lost, the mask in ``before`` is used instead.
+        """
         masks = now.copy()
         for i in (i for i, info in enumerate(infos) if info.get("TimeLimit.truncated")):
             last: Any = infos[i].get("terminal_observation")
@@ -187,13 +192,16 @@ class MaskReader:
 
 
 def has_masks(env: VecEnv) -> bool:
-    """For an environment that is about to be reset anyway."""
+    """Whether the environment provides action masks. Finding out may reset the environment."""
     reader = MaskReader(env)
     return reader.asks or reader.offers_any(env.reset())
 
 
 def masks_unasked(observations: Any, choices: Choices) -> Any:
-    """For a ``predict`` that is given none. It gives None if there are none to be found."""
+    """Looks for masks when ``predict`` isn't given any, and returns None if it finds none.
+
+    It reads them from the environment of a calling ``evaluate_policy`` or ``enjoy``, or else from the observations.
+    """
     if loop := calling_loop():
         env, infos, dones = loop
         return MaskReader(env).read(observations, infos, dones)
@@ -201,6 +209,6 @@ def masks_unasked(observations: Any, choices: Choices) -> Any:
         each = [masks_unasked(observation, choices) for observation in observations]
         return each if each and all(mask is not None for mask in each) else None
     for mask in with_mask_of(observations, {}).values():
-        if isinstance(mask, dict | tuple) or np.isin(mask, (0, 1, 2)).all():  # unless VecNormalize has changed it
+        if isinstance(mask, dict | tuple) or np.isin(mask, (0, 1, 2)).all():  # VecNormalize may have rescaled the mask
             return mask
     return None

@@ -1,4 +1,4 @@
-"""Cutting a screen of palette indices into pieces of one colour. It is compiled by numba, and slow to import."""
+"""Cuts a screen of palette indices into pieces of one colour. This module uses numba, so it is slow to import."""
 
 import hashlib
 from collections.abc import Callable
@@ -12,18 +12,20 @@ from sb3_dtqn import spaces
 from sb3_dtqn.spaces import AREA, COLOUR, HEIGHT, LEFT, MAX_PIECES, N_COLUMNS, PICTURE, PICTURE_SIDE, TOP, WIDTH
 
 REACH = 2  # pixels of one colour belong together if they are at most this far apart along each axis
-# The console gives a sprite one colour on each line, so one of several colours is a pile of stripes.
+# The console gives a sprite one colour on each line, so a multicoloured sprite is a stack of stripes. Two stacked
+# pieces are merged if one is at most STRIPE_HEIGHT tall and both are NARROWEST to WIDEST pixels wide.
 STRIPE_HEIGHT, NARROWEST, WIDEST = 4, 3, 16
 
-_EACH_BYTE = np.uint64(0x0101010101010101)  # screens are read eight pixels at a time, as most of them are plain
-_ROW, _START, _END, _COLOUR = range(4)  # of a run, which is a stretch of one colour within a row
+_EACH_BYTE = np.uint64(0x0101010101010101)  # screens are read eight pixels at a time, since most areas are uniform
+_ROW, _START, _END, _COLOUR = range(4)  # the columns of a run: a stretch of one colour within a row
 
 _COLUMNS = {name: value for name, value in vars(spaces).items() if isinstance(value, int)}
 _FINGERPRINT = hashlib.sha256(Path(__file__).read_bytes() + repr(_COLUMNS).encode()).hexdigest()[:12]
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # numba files a function's code under its name, and checks only its own source, not what it takes from other files.
+    # numba caches compiled code under the function's name, and notices changes only in that function's own file. The
+    # fingerprint in the name invalidates the cache when this file or the constants in `spaces` change too.
     function.__qualname__ += f"_{_FINGERPRINT}"
     try:
         return njit(cache=True)(function)
@@ -33,10 +35,10 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @compiled
 def overlay(frames: np.ndarray) -> tuple[np.ndarray, int]:
-    """One screen of a step's frames (frames, height, width), oldest first, and its commonest colour.
+    """Merges a step's frames (frames, height, width), oldest first. Returns the screen and its commonest colour.
 
-    Games draw sprites in turns, so where the last two frames differ, the colour that is rarer in the last wins.
-    The frames before those give only colours that both lack, since they would smear whatever moves.
+    Games draw sprites on alternate frames. So where the last two frames differ, the colour that is rarer in the last
+    frame wins. Earlier frames add only colours that the later ones lack, since they would smear whatever moves.
     """
     screen = frames[-1].copy()
     pixels, counts = screen.reshape(-1), np.zeros(256, np.int64)
@@ -93,7 +95,7 @@ def _join(parents: np.ndarray, i: int, j: int) -> None:
 
 @compiled
 def _number(parents: np.ndarray) -> tuple[np.ndarray, int]:
-    """Each member's group, numbered in the order of their first members, and how many there are."""
+    """Labels a union-find forest. Returns each element's group, numbered by first appearance, and the group count."""
     groups, n = np.empty(len(parents), np.int32), 0
     for i in range(len(parents)):
         groups[i] = n if parents[i] == i else groups[parents[i]]
@@ -103,10 +105,14 @@ def _number(parents: np.ndarray) -> tuple[np.ndarray, int]:
 
 @compiled
 def _join_runs(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The forest in which near runs of one colour are joined, and the pairs where one lies on another colour."""
+    """Joins nearby runs of one colour in a union-find forest.
+
+    Returns the forest, and the pairs of runs of different colours where one lies directly below the other.
+    """
     parents, stacked, n = np.arange(len(runs)), np.empty((2 * len(runs), 2), np.int32), 0
     for gap in range(REACH + 1):
-        first = 0  # the first run that may be near, `gap` rows up. Runs are in reading order, so it never goes back.
+        # The first run that may be within reach, `gap` rows up. Runs are in reading order, so this only advances.
+        first = 0
         for i in range(len(runs)):
             row, start, end = runs[i, _ROW] - gap, runs[i, _START], runs[i, _END]
             while runs[first, _ROW] < row or (runs[first, _ROW] == row and runs[first, _END] + REACH <= start):
@@ -124,7 +130,7 @@ def _join_runs(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @compiled
 def _measure(runs: np.ndarray, groups: np.ndarray, n: int) -> np.ndarray:
-    """The columns up to ``AREA``. A piece has the colour of its first run."""
+    """Each piece's colour, bounding box and area: the columns up to ``AREA``. The colour is that of its first run."""
     pieces = np.zeros((n, AREA + 1), np.int32)
     for i in range(len(runs)):
         piece, start, end = groups[i], runs[i, _START], runs[i, _END]
@@ -140,7 +146,7 @@ def _measure(runs: np.ndarray, groups: np.ndarray, n: int) -> np.ndarray:
 
 @compiled
 def _places_of_largest(areas: np.ndarray) -> np.ndarray:
-    """Each piece's row among the ``MAX_PIECES`` that are kept, or -1."""
+    """Keeps the ``MAX_PIECES`` largest pieces. Returns each piece's row among them, or -1 if it is dropped."""
     smallest = 1
     while (areas >= smallest + 1).sum() >= MAX_PIECES:
         smallest += 1
@@ -153,7 +159,7 @@ def _places_of_largest(areas: np.ndarray) -> np.ndarray:
 
 @compiled
 def find_pieces(screen: np.ndarray, background: int) -> np.ndarray:
-    """A sprite's row for each piece, in reading order, with the columns that need no earlier step."""
+    """A row of the sprite table for each piece, in reading order. Columns that depend on earlier steps stay zero."""
     runs = _find_runs(screen, background)
     parents, stacked = _join_runs(runs)
     groups, n = _number(parents)
@@ -178,9 +184,9 @@ def find_pieces(screen: np.ndarray, background: int) -> np.ndarray:
 
 @compiled
 def _draw_pictures(pieces: np.ndarray, runs: np.ndarray, owners: np.ndarray) -> None:
-    """The percentage of each cell that a piece covers, in a grid over its box.
+    """Fills each piece's ``PICTURE`` columns with the percentage that it covers of each cell in a grid over its box.
 
-    Pixels are counted as ``PICTURE_SIDE`` units each way, so that a cell is a whole number of units.
+    A pixel counts as ``PICTURE_SIDE`` units along each axis, so that a cell's sides are whole numbers of units.
     """
     for i in range(len(runs)):
         piece = owners[i]

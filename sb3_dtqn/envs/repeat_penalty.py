@@ -1,4 +1,4 @@
-"""The penalty on repeated actions that the paper suggests against collapse."""
+"""A penalty on repeated actions, which the paper suggests to keep a policy from collapsing onto one action."""
 
 import numpy as np
 from gymnasium import spaces
@@ -10,7 +10,7 @@ from sb3_dtqn.checks import check_count, check_number
 
 
 def monitored(env: VecEnv) -> VecEnv:
-    """The environment, made to report ``info["episode"]`` if it doesn't yet."""
+    """Wraps the environment in ``VecMonitor``, unless it already reports ``info["episode"]``."""
     return env if is_vecenv_wrapped(env, VecMonitor) or all(env.env_is_wrapped(Monitor)) else VecMonitor(env)
 
 
@@ -21,7 +21,7 @@ class VecRepeatPenalty(VecEnvWrapper):
 
     :param venv: an environment with discrete actions
     :param penalty: taken off each reward once the action has been held too long
-    :param patience: how many steps in a row an action is free
+    :param patience: how many steps in a row an action may be taken without a penalty
     """
 
     def __init__(self, venv: VecEnv, penalty: float = 0.01, patience: int = 8) -> None:

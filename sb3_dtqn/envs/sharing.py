@@ -1,4 +1,4 @@
-"""What an environment's code shares with the rest of the user's program, of which a worker would have only a copy."""
+"""Detects state that an environment shares with the rest of the user's program. A worker would have only a copy."""
 
 import dis
 import inspect
@@ -43,7 +43,7 @@ class Variable(NamedTuple):
 
 
 def is_constant(value: Any) -> bool:
-    """Whether a copy is as good as the value itself."""
+    """Whether the value counts as immutable, so that a worker's copy behaves the same as the original."""
     if isinstance(value, tuple | frozenset):
         return all(map(is_constant, value))
     if is_dataclass(value) and vars(type(value)).get("__dataclass_params__", None):
@@ -52,10 +52,10 @@ def is_constant(value: Any) -> bool:
 
 
 def outside_constants(sources: Iterable[Any]) -> list[Variable] | None:
-    """The variables outside an environment that the user's own code for it reads, if all hold constants.
+    """Lists the outside variables that the user's environment code reads, provided that they all hold constants.
 
-    It gives None if one holds anything else, such as a list that a callback might change, or an opponent's model. So it
-    does if the code changes such a variable itself, or draws from a global generator.
+    Returns None if a variable holds anything else, such as a list that a callback might change or an opponent's model.
+    It also returns None if the code assigns to an outside variable or draws from a global random generator.
 
     :param sources: the classes and functions that make the environment, and their arguments
     """
@@ -121,9 +121,12 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _reaches_out(function: FunctionType, variables: list[Variable]) -> bool:
-    """The trial's few steps would miss what happens only now and then, so this reads the function's bytecode."""
+    """Whether the function may change outside state, use a global random generator, or read a placeholder.
+
+    It inspects the bytecode, because the few trial steps of ``WorkerVecEnv`` would miss code that runs only rarely.
+    """
     values = [variable.get() for variable in variables]
-    if any(value is None for value in values):  # a place is kept for something, such as an opponent
+    if any(value is None for value in values):  # None is a placeholder for an object such as an opponent
         return True
     if any(isinstance(getattr(value, "__self__", None), random.Random | np.random.RandomState) for value in values):
         return True
@@ -142,16 +145,16 @@ def _reaches_out(function: FunctionType, variables: list[Variable]) -> bool:
 
 
 def resources() -> tuple[int, set[str]]:
-    """The number of threads, and the files that are being written. A worker would lose the one and garble the other."""
+    """The number of threads, and the files open for writing. A fork would lose the threads and garble the files."""
     process = psutil.Process()
     written = {file.path for file in process.open_files() if getattr(file, "mode", "r") != "r"}
     return process.num_threads(), {
         path for path in written if not path.endswith(Monitor.EXT)
-    }  # which flushes each line
+    }  # Monitor's files are safe, because it flushes every line
 
 
 def process_state(shared_spaces: Iterable[gym.Space]) -> list[Any]:
-    """What changes if an environment draws from a generator that isn't its own, starts a thread or opens a file."""
+    """A snapshot that changes if an environment uses a shared random generator, starts a thread or opens a file."""
     _, key, position, *_ = np.random.get_state()
     generators = [space.np_random.bit_generator.state for space in shared_spaces]
     torch_state = th.get_rng_state().numpy().tobytes()

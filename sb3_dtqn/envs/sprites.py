@@ -16,15 +16,17 @@ from sb3_dtqn.sb3.ale import FramePlayer
 from sb3_dtqn.spaces import MAX_PIECES, N_COLUMNS, N_PRESSED, N_SWITCHES, sprite_space
 
 MAX_SPRITES = 56
-VERSION = 2  # of the finder. The first told apart a colour and the grey that a PAL console shows for it at times.
+# The sprite finder's version. Version 1 keeps the palette's low bit, so it tells a colour apart from the grey that a
+# PAL console sometimes shows for it.
+VERSION = 2
 _RULES = ("terminal_on_life_loss", "clip_reward", "fire_on_reset", "move_on_reset")
 
 
 class _FindSprites(MaxAndSkipEnv):
-    """Takes the place of SB3's frame skip, and is known as one to code that looks for that."""
+    """Skips frames and finds sprites. It subclasses ``MaxAndSkipEnv`` so that code that looks for one finds it."""
 
     def __init__(self, env: gym.Env, skip: int, max_sprites: int, version: int) -> None:
-        from sb3_dtqn.envs import tracking  # numba takes a second to import, which other users needn't wait for
+        from sb3_dtqn.envs import tracking  # imported late, because numba takes a second to import
 
         if inner := unwrap_wrapper(env, gym.ObservationWrapper) or unwrap_wrapper(env, gym.ActionWrapper):
             raise ValueError(f"AtariSprites reads the emulator itself, past {inner.class_name()}: put that outside it")
@@ -52,7 +54,7 @@ class _FindSprites(MaxAndSkipEnv):
         return self._observe(), *outcome
 
     def render(self) -> Any:
-        """The brighter of the last two frames. One alone would lack the sprites that are drawn in turns."""
+        """The pixel-wise maximum of the last two frames, since some sprites are drawn only on alternate frames."""
         screen = self.env.render()
         if not isinstance(screen, np.ndarray) or screen.shape[:2] != self.frames.shape[1:]:
             return screen
@@ -75,8 +77,8 @@ class AtariSprites(AtariRules):
     It reads only the screen, and knows nothing of any one game. The last row holds the last four actions.
 
     :param env: an Atari environment, ``*NoFrameskip-v4`` or ``ALE/*-v5``
-    :param max_sprites: of more than this, those that stand still and have many look-alikes are left out
-    :param version: of the finder, so that an agent can keep the table that it was trained on
+    :param max_sprites: the most sprites to observe. Those that stand still and have many look-alikes are dropped first.
+    :param version: the sprite finder's version, so that an agent keeps the observations that it was trained on
     :param overrides: ``terminal_on_life_loss``, ``clip_reward``, ``fire_on_reset`` or ``move_on_reset``,
         as for ``AtariPreprocessing``. The first three are on by default.
     """
@@ -88,7 +90,7 @@ class AtariSprites(AtariRules):
 
 
 def sprite_settings(max_sprites: int = MAX_SPRITES, version: int = VERSION, **overrides: bool) -> dict[str, Any]:
-    """All of ``AtariSprites``' keywords, checked."""
+    """Validates ``AtariSprites``' keyword arguments, and returns all of them with the defaults filled in."""
     check_count("max_sprites", max_sprites)
     check_limit("max_sprites", max_sprites, MAX_PIECES, 1e6 * 2 * N_COLUMNS * max_sprites)
     if version not in range(1, VERSION + 1):

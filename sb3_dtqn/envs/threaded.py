@@ -30,11 +30,11 @@ from sb3_dtqn.sb3.wrappers import chosen, take_seeds
 class ThreadedAtari(VecEnv):
     """Stands in for several ``AtariPreprocessing(Monitor(game))``, with the emulators on C++ threads.
 
-    ale-py's own life-loss options restart the game or garble the last frame, so lives are watched here.
-    It can't step one game alone either: FIRE replaces the agent's first action after a lost life.
-    With sticky actions it replaces a game's first action too, since ale-py presses FIRE for just one frame.
+    ale-py's own life-loss options restart the game or garble the last frame, so this class tracks lives itself. ale-py
+    also can't step one game alone, so FIRE replaces the agent's first action after a lost life. With sticky actions,
+    FIRE replaces a game's first action too, since ale-py's reset presses it for just one frame.
 
-    :param num_threads: the most threads that the emulators run on; by default, one for each game up to one a core
+    :param num_threads: the most threads that the emulators run on; by default one per game, and at most one per core
     """
 
     def __init__(
@@ -136,7 +136,7 @@ class ThreadedAtari(VecEnv):
         return frames, rewards.astype(np.float32), over | life_over, infos
 
     def _finish_game(self, i: int) -> dict[str, float]:
-        # The length is in frames, as from a Monitor under the frame skip.
+        # The length is in frames, as a Monitor inside the frame-skip wrapper would report it.
         game = {
             "r": float(self.scores[i]),
             "l": int(self.steps[i]) * self.frame_skip,

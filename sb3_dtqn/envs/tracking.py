@@ -1,4 +1,4 @@
-"""Following pieces from step to step, and choosing those that an agent sees. It is compiled by numba."""
+"""Tracks pieces from step to step, and chooses which of them the agent sees. The code is compiled by numba."""
 
 import numpy as np
 
@@ -24,9 +24,9 @@ from sb3_dtqn.spaces import (
     WIDTH,
 )
 
-FARTHEST = 28  # pixels of movement and growth together, past which a piece is a new one
-RECOLOURING = 14  # what another colour counts as, in those pixels
-PATIENCE = 2  # steps for which a piece may be hidden, by flicker or by touching its own colour, and still be known
+FARTHEST = 28  # a piece that has moved and changed size by more pixels than this in total counts as new
+RECOLOURING = 14  # a change of colour counts as this many pixels
+PATIENCE = 2  # steps that a track survives while its piece is hidden by flicker or merged with one of its colour
 HIDDEN = N_COLUMNS  # a track has one more column than a sprite: the steps since it was last seen
 
 
@@ -36,13 +36,13 @@ def no_tracks() -> np.ndarray:
 
 @compiled
 def _looks(rows: np.ndarray) -> np.ndarray:
-    """One number for each row's colour and size."""
+    """Packs each row's colour, width and height into one integer."""
     return (rows[:, COLOUR].astype(np.int64) * 256 + rows[:, WIDTH]) * 256 + rows[:, HEIGHT]
 
 
 @compiled
 def _match(pieces: np.ndarray, tracks: np.ndarray) -> np.ndarray:
-    """Each piece's track, or -1. One that hasn't moved keeps its track, and the others take the nearest of the rest."""
+    """Each piece's track, or -1. An unmoved piece keeps its track, and the others take the nearest remaining one."""
     matches, free = np.full(len(pieces), -1), np.ones(len(tracks), np.bool_)
     boxes = (_looks(pieces) * 256 + pieces[:, LEFT]) * 256 + pieces[:, TOP]
     old_boxes = (_looks(tracks) * 256 + tracks[:, LEFT]) * 256 + tracks[:, TOP]
@@ -69,7 +69,7 @@ def _match(pieces: np.ndarray, tracks: np.ndarray) -> np.ndarray:
 
 @compiled
 def _follow(pieces: np.ndarray, tracks: np.ndarray) -> np.ndarray:
-    """The new tracks: these pieces with their motion, and then the tracks that are hidden."""
+    """The new tracks: first these pieces with their motion, and then the old tracks whose pieces are hidden."""
     matches, n = _match(pieces, tracks), len(pieces)
     new, lost = np.zeros((n + len(tracks), N_COLUMNS + 1), np.int32), tracks[:, HIDDEN] < PATIENCE
     for i in range(n):
@@ -82,7 +82,7 @@ def _follow(pieces: np.ndarray, tracks: np.ndarray) -> np.ndarray:
         for edge, size, speed, drift in ((LEFT, WIDTH, DX, DRIFT_X), (TOP, HEIGHT, DY, DRIFT_Y)):
             moved = (new[i, edge] - tracks[j, edge] + (new[i, size] - tracks[j, size]) / 2) / steps
             new[i, speed] = int(moved)
-            new[i, drift] = int(0.75 * tracks[j, drift] + 4 * moved)  # settles at the pixels moved in 16 steps
+            new[i, drift] = int(0.75 * tracks[j, drift] + 4 * moved)  # converges to the pixels moved in 16 steps
         change = 0
         for column in range(PICTURE, N_COLUMNS):
             change += abs(new[i, column] - tracks[j, column])
@@ -98,7 +98,7 @@ def _follow(pieces: np.ndarray, tracks: np.ndarray) -> np.ndarray:
 
 @compiled
 def _dullness(sprites: np.ndarray) -> np.ndarray:
-    """Scenery and crowds are dull: this grows with the look-alikes that a sprite has, and with its time at rest."""
+    """A score that ranks scenery and crowds last. It grows with a sprite's look-alikes and with its time at rest."""
     looks, dullness = _looks(sprites), np.zeros(len(sprites))
     for i in range(len(sprites)):
         alike = 0
@@ -110,7 +110,7 @@ def _dullness(sprites: np.ndarray) -> np.ndarray:
 
 @compiled
 def _ranks(keys: np.ndarray) -> np.ndarray:
-    """Each key's place in a stable sort. For a few hundred, counting is as quick as sorting and compiles sooner."""
+    """Each key's rank in a stable sort. For a few hundred keys, counting is as fast as sorting and compiles faster."""
     places = np.zeros(len(keys), np.int64)
     for i in range(len(keys)):
         place = 0

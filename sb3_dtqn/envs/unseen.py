@@ -1,4 +1,4 @@
-"""A base for the wrappers that we add to a user's environment unasked."""
+"""A base class for the wrappers that we add to a user's environment automatically."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import gymnasium as gym
 
 
 class UnseenWrapper(gym.Wrapper):
-    """Passes public attributes through both ways, so that ``set_attr`` and ``envs[0].level`` still reach their mark."""
+    """Forwards reads and writes of public attributes, so ``set_attr`` and ``envs[0].level`` reach the inner env."""
 
     def __getattr__(self, name: str) -> Any:
         if name == "env" or name.startswith("_"):

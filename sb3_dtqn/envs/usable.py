@@ -1,4 +1,4 @@
-"""Makes any observation one that SB3 can vectorise and store."""
+"""Converts observations to a form that SB3 can vectorise and store."""
 
 import warnings
 from functools import partial
@@ -33,7 +33,7 @@ _EDGES_PER_NODE, _MOST_EDGES = 16, 1_000_000
 
 
 class PadLists(gym.Wrapper, gym.utils.RecordConstructorArgs):
-    """What ``usable_observations`` wraps an environment in. Use it yourself for long lists and large graphs.
+    """The wrapper that ``usable_observations`` applies. Apply it yourself to allow longer lists or larger graphs.
 
     :param max_length: the most items that a list, or nodes that a graph, may have. By default it is 256, or the
         number of actions of a ``Discrete`` space if that is larger.
@@ -94,7 +94,7 @@ def _is_usable(space: spaces.Space) -> bool:
 
 
 def prepared(env: Any) -> Any:
-    """The last wrappers of every environment that we train or score in. A ``DummyVecEnv`` is changed in place."""
+    """Adds the outermost wrappers that all training and scoring needs. A ``DummyVecEnv`` may be changed in place."""
     check_one_player(env)
     if isinstance(env, gym.vector.VectorEnv):
         return GymnasiumVecEnv(env, prepared)
@@ -111,7 +111,7 @@ def prepared(env: Any) -> Any:
 
 
 def _seen_through(env: gym.Env) -> gym.Env:
-    """SB3's ``set_attr`` sets an attribute of the outermost wrapper, so that one must pass it on."""
+    """Makes sure that the outermost wrapper forwards attributes, since SB3's ``set_attr`` sets them only there."""
     return env if isinstance(env, UnseenWrapper) else UnseenWrapper(env)
 
 
@@ -136,7 +136,7 @@ def _storable(space: spaces.Space, max_length: int, max_edges: int) -> spaces.Sp
 
 
 def check_not_normalised(env: VecEnv | None) -> None:
-    """``VecNormalize`` keeps the space, so the network couldn't tell."""
+    """Rejects normalised sprites or lists. ``VecNormalize`` keeps the space, so the network couldn't detect them."""
     normalize = None if env is None else unwrap_vec_normalize(env)
     if normalize is None or not normalize.norm_obs:
         return

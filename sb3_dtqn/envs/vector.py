@@ -1,4 +1,4 @@
-"""A vector environment that moves to worker processes where that is faster, and changes no result."""
+"""A vector environment that moves to worker processes when that is faster, without changing any result."""
 
 import multiprocessing
 import os
@@ -22,20 +22,20 @@ from sb3_dtqn.envs.sharing import Variable, is_constant, outside_constants, proc
 from sb3_dtqn.envs.worker import Group, Worker
 
 TRIAL_STEPS = 20
-LEAST_WORK = 1e-3  # seconds a step; with less to do, a worker's messages cost more than it saves
-_LONG_STEP = 0.03  # seconds; the learner then mostly waits, and so needs no core of its own
+LEAST_WORK = 1e-3  # seconds of work per worker and step; below this, messaging costs more than a worker saves
+_LONG_STEP = 0.03  # seconds; with longer steps the learner mostly waits, so it needs no core of its own
 
 
 class WorkerVecEnv(VecEnv):
     """Begins as a ``DummyVecEnv``. If ``cores`` is above 1, it times a few steps, and may then move to workers.
 
-    It stays in this process if that is quick enough, or if the environments share anything with the user's program.
+    It stays in this process if the steps are quick, or if the environments share state with the user's program.
 
     :param sources: the classes and functions that make the environments, and their arguments
     """
 
     def __init__(self, env_fns: list[Callable[[], gym.Env]], sources: Sequence[Any] = ()) -> None:
-        self.cores = 1  # that it may use, counting the learner's
+        self.cores = 1  # how many cores it may use, including the learner's
         self.workers: list[Worker] = []
         self.timings: list[tuple[float, float]] = []  # the wall and CPU seconds of each step of the trial
         self.variables: list[Variable] = []
@@ -57,7 +57,7 @@ class WorkerVecEnv(VecEnv):
 
     @property
     def envs(self) -> list[gym.Env]:
-        """Whoever takes the environments may keep them, so they stay in this process from then on."""
+        """The environments. The caller may keep references to them, so reading this rules out a move to workers."""
         if self.workers:
             raise AttributeError(
                 "The environments have moved to worker processes: use get_attr, set_attr and env_method, "
@@ -97,13 +97,13 @@ class WorkerVecEnv(VecEnv):
             self.timings.append((time.perf_counter() - wall, time.thread_time() - cpu))
         try:
             pickle.dumps(result[3:])
-        except Exception:  # the infos couldn't come back from a worker
+        except Exception:  # a worker couldn't send these infos back
             self.may_move = False
         return result
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
-        """Keeps the environments here if they change anything outside themselves."""
+        """Rules out a move to workers if the environments change any outside state within this context."""
         if not self.may_move:
             yield
             return
@@ -123,11 +123,11 @@ class WorkerVecEnv(VecEnv):
 
     def _changed(self, earlier: list[Any]) -> dict[int, Any]:
         pairs = enumerate(zip(self._values(), earlier, strict=True))
-        # A class gives a new object for a class method each time, which equals the last.
+        # Each access to a class method creates a new bound method, so methods are compared by equality.
         return {i: now for i, (now, old) in pairs if now is not old and not (ismethod(now) and now == old)}
 
     def _move(self) -> None:
-        """Decides once, at the end of the trial."""
+        """Starts workers if the timed steps show that they would help. This is decided only once."""
         self._find_variables()
         wall, cpu = (median(times) for times in zip(*self.timings, strict=True))
         n_workers = count_workers(wall, cpu, self.cores, self.num_envs) if self.may_move else 0
@@ -137,11 +137,11 @@ class WorkerVecEnv(VecEnv):
         self.groups = [range(part[0], part[-1] + 1) for part in np.array_split(np.arange(self.num_envs), n_workers)]
         self.sent = self._values()
         state: Any = np.random.get_state()
-        envs, seed = self.local.envs, int(state[1][0]) // 2  # which leaves the generator as it is
+        envs, seed = self.local.envs, int(state[1][0]) // 2  # reading the state doesn't advance the generator
         self.workers = [Worker(Group(envs[g.start : g.stop], self.variables), seed + g.start) for g in self.groups]
 
     def _ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> None:
-        """Sends each worker its arguments, after any outside variable that the user has given a new value."""
+        """Sends each worker a request. Any outside variables that the user has reassigned are sent first."""
         if self.workers and (changed := self._changed(self.sent)):
             if outside_constants(changed.values()) is None:
                 names = ", ".join(self.variables[i].name for i in changed)
@@ -173,7 +173,7 @@ class WorkerVecEnv(VecEnv):
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         values = self._each(indices, "get_attr", attr_name)
-        self.may_move &= all(map(is_constant, values))  # or the user now holds a part of an environment
+        self.may_move &= all(map(is_constant, values))  # the user might change a mutable value later
         return values
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
@@ -185,7 +185,7 @@ class WorkerVecEnv(VecEnv):
         return self._each(indices, "env_method", method_name, *args, **kwargs)
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return self.local.env_is_wrapped(wrapper_class, indices)  # the copies that stay behind can tell
+        return self.local.env_is_wrapped(wrapper_class, indices)  # the local copies have the same wrappers
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         return [image for images in self._call("get_images", [()] * len(self.groups)) for image in images]
@@ -200,12 +200,12 @@ class WorkerVecEnv(VecEnv):
 
 
 def allowed_cores() -> int:
-    """PyTorch's threads follow ``--num-threads`` and ``OMP_NUM_THREADS``, and the affinity follows ``taskset``."""
+    """How many cores may be used, as limited by ``--num-threads``, ``OMP_NUM_THREADS`` and ``taskset``."""
     return min(th.get_num_threads(), len(os.sched_getaffinity(0))) if sys.platform == "linux" else 1
 
 
 def count_workers(wall: float, cpu: float, cores: int, n_envs: int) -> int:
-    """How many are worth having, for a step of all environments that takes so many seconds, and so many of CPU time."""
+    """How many workers are worth starting, given the wall and CPU seconds of one step of all environments."""
     if cores == 1:
         return 0
     free_cores = cores if cpu > _LONG_STEP else cores - 1
@@ -220,7 +220,7 @@ def _layers(env: gym.Env) -> Iterator[gym.Env]:
 
 
 def _joined(parts: Sequence[Any]) -> Any:
-    """The results of all groups as one."""
+    """Concatenates the results of all groups."""
     if len(parts) == 1:
         return parts[0]
     if isinstance(parts[0], dict):

@@ -46,27 +46,28 @@ class Group(DummyVecEnv):
 
 
 class Worker:
-    """A forked process. It takes its environments along as they are, so they needn't be picklable."""
+    """A forked process that steps environments. It inherits them through the fork, so they needn't be picklable."""
 
-    cpu_seconds = 0.0  # of all workers so far
+    cpu_seconds = 0.0  # the total over all workers so far
 
     def __init__(self, group: Group, seed: int) -> None:
         context = multiprocessing.get_context("fork")
         self.pipe, other_end = context.Pipe()
         self.process = context.Process(target=_serve, args=(other_end, group, seed), daemon=True)
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Python 3.12's, about threads
+        # Python 3.12 warns about forking a process that has threads.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self.process.start()
         other_end.close()
         self.unanswered = 0
         self.stop = weakref.finalize(self, _stop, self.process)
 
     def ask(self, method: str, *args: Any) -> None:
-        with suppress(OSError):  # if it has died, `answer` says so
-            self.pipe.send(CloudpickleWrapper((method, args)))  # which can send a lambda
+        with suppress(OSError):  # if the worker has died, `answer` reports that
+            self.pipe.send(CloudpickleWrapper((method, args)))  # unlike pickle, cloudpickle can send a lambda
         self.unanswered += 1
 
     def answer(self) -> Any:
-        """To the last request. An error may have left earlier ones unread."""
+        """Returns the reply to the last request, skipping any earlier replies that an error left unread."""
         while self.unanswered:
             try:
                 result, seconds = self.pipe.recv()
@@ -89,12 +90,14 @@ def _stop(process: Any) -> None:
 
 
 def _serve(pipe: Any, group: Group, seed: int) -> None:
-    gc.freeze()  # or collecting the parent's garbage would delete its temporary files
+    gc.freeze()  # collecting garbage inherited from the parent would delete the parent's temporary files
     detach()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)  # the parent's handlers would write checkpoints
     th.set_num_threads(1)
-    random.seed(seed)  # or all workers would draw the same numbers, should an environment begin to use these
+    # Each worker gets its own seed, in case an environment starts to use the global generators. Otherwise all workers
+    # would draw the same numbers.
+    random.seed(seed)
     np.random.seed(seed)
     counted = time.process_time()
     while True:
@@ -103,7 +106,7 @@ def _serve(pipe: Any, group: Group, seed: int) -> None:
         try:
             try:
                 result = getattr(group, method)(*args)
-            finally:  # it ends by being killed, so what an environment has printed mustn't wait
+            finally:  # a worker is stopped by a kill, which would lose any output that isn't flushed
                 print(end="", flush=True)
             pipe.send((result, (counted := time.process_time()) - before))
         except BaseException as error:
