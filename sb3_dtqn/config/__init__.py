@@ -1,1 +1,1 @@
-"""From a YAML file, flags or keywords to one typed and checked value, the ``RunSpec``."""
+"""Turns a YAML file, flags or keywords into one typed and validated value, the ``RunSpec``."""

@@ -20,7 +20,7 @@ from sb3_dtqn.typed import Count, Flag, Keywords, Settings, at_most, check_keys,
 MAX_FRAME_STACK = 4096
 SCHEDULES = ("learning_rate", "clip_range")
 _GIVEN_BY_FLAGS = {"env", "seed", "device", "verbose", "tensorboard_log", "_init_setup_model"}
-# The zoo takes any prefix for `lin_`, so that `cos_1e-3` would silently fall in a straight line.
+# The zoo treats any prefix as `lin_`, so `cos_1e-3` would silently give a linear decay. We accept only `lin_`.
 _Falling = Annotated[str, Field(pattern=r"^lin_(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")]
 _Rate = Annotated[
     Annotated[float, Field(ge=0, lt=inf)] | Schedule | _Falling, "a number such as 1e-4, or lin_1e-4 to fall to zero"
@@ -53,7 +53,7 @@ class ZooSettings(Settings):
 
 
 class Entry(ZooSettings, DQNSettings):
-    """For any algorithm. Only what is ``given`` reaches it, so it keeps its own defaults."""
+    """An entry for any algorithm. Only the ``given`` settings are passed on, so the algorithm's own defaults apply."""
 
     model_config = ConfigDict(extra="allow")
     policy: Any
@@ -79,7 +79,7 @@ class Entry(ZooSettings, DQNSettings):
 
     @staticmethod
     def stored(values: Mapping[str, Any]) -> "Entry":
-        """Unchecked: a run carries on as it began, whatever today's checks would say."""
+        """Makes an entry without validation, so that a run can resume with settings that the checks would reject."""
         values = copied(as_meant(values))
         return Entry.model_construct(set(values), **values)
 
@@ -104,7 +104,11 @@ def apply_flags(entry: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str,
 
 
 def as_meant(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """YAML leaves ``5,000`` and ``(4, "step")`` as text, and makes ``1e5`` a fraction. The zoo takes None for unset."""
+    """Converts an entry's values to the types that the user meant.
+
+    YAML reads ``5,000`` and ``(4, "step")`` as strings, and ``1e5`` as a float. Zoo settings that are None are dropped,
+    because the zoo treats them as unset.
+    """
     values = {key: _as_meant(value) for key, value in entry.items()}
     return {key: value for key, value in values.items() if value is not None or key not in ZooSettings.model_fields}
 
@@ -125,7 +129,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def _check_part(name: str, item: Any) -> None:
-    """A wrapper or callback: its dotted name, or ``{name: arguments}``."""
+    """Checks a wrapper or callback, which is given as a dotted name or as ``{name: arguments}``."""
     if isinstance(item, dict) and (len(item) != 1 or not isinstance(next(iter(item.values())), dict)):
         raise ValueError(f"{name} takes a class's name, with any arguments indented beneath it, not {item}")
     path, arguments = next(iter(item.items())) if isinstance(item, dict) else (item, {})
@@ -141,7 +145,7 @@ def _check_part(name: str, item: Any) -> None:
 
 
 def check_booleans(arguments: Any, owner: Any) -> None:
-    """Other people's classes take any text, ``"false"`` too, for true."""
+    """Rejects strings for ``owner``'s boolean parameters, since third-party code would treat ``"false"`` as true."""
     for key, value in arguments.items() if isinstance(arguments, dict) else ():
         parameter = signature(owner).parameters.get(key)
         if parameter and isinstance(parameter.default, bool) and isinstance(value, str):

@@ -1,4 +1,4 @@
-"""One config file: its entries, and the line of each key. What is written here is read back the same."""
+"""Reads a config file's entries and the line of each key, and writes YAML that reads back unchanged."""
 
 import re
 import runpy
@@ -10,10 +10,10 @@ from typing import Any
 import yaml
 
 _TAG = "tag:yaml.org,2002:"
-_RUN_TAG = f"{_TAG}python/object/apply:collections.OrderedDict"  # the zoo writes a run's settings as one
+_RUN_TAG = f"{_TAG}python/object/apply:collections.OrderedDict"  # the zoo saves a run's settings with this tag
 _DECIMAL = r"[-+]?\d[\d_]*"
 _NUMBER = r"\s*[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*"
-# All of these are text to YAML 1.1. Each has its tag, its pattern and the characters that it can begin with.
+# Spellings that YAML 1.1 would read as strings. Each has a tag, a pattern and its possible first characters.
 _SPELLINGS = (
     (f"{_TAG}int", _DECIMAL, "-+0123456789"),
     (f"{_TAG}float", r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?", "-+.0123456789"),
@@ -28,9 +28,10 @@ class Located(dict):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.lines: dict[Any, int] = {}
-        self.repeats: dict[int, tuple[str, bool]] = {}  # in the whole file, by line: what, and whether values differ
-        self.anchored: set[Any] = set()  # the keys whose value is there to be referred to, as in `rate: &rate 1e-3`
-        self.algo: str | None = None  # if the file is the record of a run
+        # The duplicate keys of the whole file, by line: a message, and whether the two values differ.
+        self.repeats: dict[int, tuple[str, bool]] = {}
+        self.anchored: set[Any] = set()  # the keys whose value defines a YAML anchor, as in `rate: &rate 1e-3`
+        self.algo: str | None = None  # set only if the file is a run's own config.yml
 
 
 class _RunRecord(Located):
@@ -38,7 +39,7 @@ class _RunRecord(Located):
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads ``1e-4``, ``None`` and ``(0, 10)``, which are text to YAML 1.1, and notes a key that is given twice."""
+    """Parses ``1e-4``, ``None`` and ``(0, 10)``, which YAML 1.1 reads as strings, and records duplicate keys."""
 
     def __init__(self, text: bytes) -> None:
         super().__init__(text)
@@ -58,7 +59,7 @@ class _Loader(yaml.SafeLoader):
         mapping = Located()
         mapping.repeats = self.repeats
         yield mapping
-        mapping.update(self.construct_mapping(node))  # which puts the merged keys before the node's own
+        mapping.update(self.construct_mapping(node))  # this also puts merged (<<) keys before the node's own
         for key, value in node.value:
             mapping.lines[self.construct_object(key)] = key.start_mark.line + 1
             if value.start_mark.buffer[value.start_mark.pointer] == "&":
@@ -70,7 +71,7 @@ class _Loader(yaml.SafeLoader):
         return record
 
     def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
-        """To YAML 1.1, ``0100`` is 64 and ``1:30`` is 90."""
+        """Reads ``0100`` as 100 and keeps ``1:30`` as a string. YAML 1.1 would read them as 64 and 90."""
         if ":" in node.value:
             return node.value
         if node.tag.endswith("float"):
@@ -80,7 +81,7 @@ class _Loader(yaml.SafeLoader):
         return self.construct_yaml_int(node)
 
     def construct_python(self, suffix: str, node: Any) -> Any:
-        """Builds no object and imports nothing, so that reading a file runs no code."""
+        """Accepts only Python tuples and names. It builds no object and imports nothing, so reading runs no code."""
         kind, _, name = suffix.partition(":")
         if kind == "tuple":
             return tuple(self.construct_sequence(node, deep=True))
@@ -105,7 +106,7 @@ for _tag, _pattern, _first in _SPELLINGS:
 
 
 def to_yaml(settings: Any) -> str:
-    """Keys keep their order, which may mean something to an environment."""
+    """Dumps the settings with their keys in order, since the order may matter to an environment."""
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, width=120)
 
 
@@ -120,12 +121,15 @@ def read_config(path: Path) -> Located:
 def _read_yaml(path: Path) -> Any:
     try:
         return yaml.load(path.read_bytes(), _Loader)
-    except (yaml.YAMLError, ValueError, TypeError, IndexError) as error:  # some from building a cut-off value
+    except (yaml.YAMLError, ValueError, TypeError, IndexError) as error:  # a truncated file can raise any of these
         raise ValueError(f"{path} isn't valid YAML: {str(error).replace('<byte string>', path.name)}") from error
 
 
 def _config_of_run(entry: Located, args_file: Path) -> Located:
-    """The run's one entry serves any environment. The zoo keeps two of its settings among the flags."""
+    """Turns a run's saved settings into a config for any environment.
+
+    The zoo saves overrides of ``env_kwargs`` and ``n_timesteps`` in ``args.yml``, so they are merged in from there.
+    """
     flags = _read_yaml(args_file) if args_file.is_file() else None
     config = Located({"atari": entry, "default": entry})
     if isinstance(flags, dict):
@@ -138,7 +142,7 @@ def _config_of_run(entry: Located, args_file: Path) -> Located:
 
 
 def read_value(key: str, text: str) -> Any:
-    """As it would be read after ``key:`` in a file."""
+    """Parses ``text`` as if it followed ``key:`` in a config file."""
     try:
         return yaml.load(text.encode(), _Loader)
     except yaml.YAMLError as error:
@@ -146,7 +150,7 @@ def read_value(key: str, text: str) -> Any:
 
 
 def lines_in(value: Any) -> set[int]:
-    """Of all the keys within it, wherever they were merged in from."""
+    """The line numbers of all keys nested in ``value``, including keys that were merged in from elsewhere."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
     return set(getattr(value, "lines", {}).values()).union(*map(lines_in, items))
 

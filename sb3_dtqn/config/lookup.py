@@ -1,4 +1,4 @@
-"""From a config file and those that it extends to the settings for one environment, and where each was written."""
+"""Finds one environment's settings in a config file and the files that it extends, and where each was written."""
 
 import difflib
 import warnings
@@ -13,11 +13,11 @@ from sb3_dtqn.config.file import Located, lines_in, locate
 from sb3_dtqn.config.packaged import ALGORITHMS, lineage, short_name
 from sb3_dtqn.typed import copied
 
-NO_ID = "function/"  # begins the name of an environment that a program has given in place of an id
+NO_ID = "function/"  # prefixes the name of an environment that was passed from Python and has no id
 
 
 def split_module(env_id: str) -> tuple[str, list[str]]:
-    """Gymnasium reads ``mine:Mine-v0`` as an id, and the module to import for it."""
+    """Splits ``mine:Mine-v0`` into the id and the modules to import for it, following Gymnasium's syntax."""
     module, _, name = env_id.rpartition(":")
     return name, [module] if module else []
 
@@ -27,7 +27,7 @@ def is_atari(env_id: str) -> bool:
 
 
 def shows_ram(env_id: str, entry: dict[str, Any]) -> bool:
-    """Whether it is an Atari game that gives its memory in place of its screen."""
+    """Whether it is an Atari game whose observation is the console's RAM rather than its screen."""
     arguments = entry.get("env_kwargs")
     if not is_atari(env_id):
         return False
@@ -37,7 +37,7 @@ def shows_ram(env_id: str, entry: dict[str, Any]) -> bool:
 def read_entry(config: Path, env_id: str, ram: bool = False) -> tuple[dict[str, Any], dict[str, str]]:
     """The settings for one environment, and where each was written.
 
-    :param ram: the game shows its memory, which is a vector like any other
+    :param ram: whether the game's observation is its RAM, which is treated like any other vector
     """
     if env_id not in gym.registry and not env_id.startswith(NO_ID):
         skip_at_random = {
@@ -78,7 +78,7 @@ def read_entry(config: Path, env_id: str, ram: bool = False) -> tuple[dict[str, 
 
 
 def _check_top_level(path: Path, entries: Located, names: list[str]) -> None:
-    """The zoo passes over what it doesn't look for, such as a misspelt id or a setting that lost its indent."""
+    """Reports top-level keys that the zoo would silently ignore, such as a misspelt id or an unindented setting."""
     settings = set().union(*map(setting_names, ALGORITHMS))
     for key, value in entries.items():
         place, text = locate(path, entries, key), str(key).strip().lower()

@@ -33,7 +33,7 @@ def short_name(config: Path) -> str | None:
 
 
 def full_path(path: Path) -> Path:
-    """Follows a link unless that would lose its suffix, as with the files in a model hub's cache."""
+    """The absolute path. A symlink is followed unless its target has another suffix, as in a model hub's cache."""
     target = path.resolve()
     return target if target.suffix == path.suffix else path.parent.resolve() / path.name
 
@@ -49,7 +49,7 @@ def find_config(name: str, folder: Path = Path()) -> Path:
 
 
 def choose_config(algo: str | None, name: str | None) -> tuple[str, Path]:
-    """The algorithm and config file to use. Either one gives the other, going by the packaged layout."""
+    """The algorithm and config file to use. If only one is given, the packaged configs' layout implies the other."""
     if name is None:
         algo = algo or "dtqn"
         if algo not in DEFAULTS:

@@ -1,4 +1,4 @@
-"""What a run is."""
+"""``RunSpec``, the full description of one run, and the checks on it."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,9 +19,9 @@ from sb3_dtqn.envs.make import MAX_ENVS
 from sb3_dtqn.files import PACKAGED
 from sb3_dtqn.typed import Count, Flag, Keywords, Natural, Positive, Settings, Whole, at_most
 
-FORMAT = 2  # of what we add to a run folder
-ENDLESS = 10**15  # the steps of a run that its minutes end
-# The zoo and SB3 check some input with assert, and meet the rest with whatever Python raises.
+FORMAT = 2  # the format version of what we add to the zoo's run folder
+ENDLESS = 10**15  # the step count of a run whose budget is in minutes
+# The zoo and SB3 check some input with assert. Other bad input causes whichever error Python happens to raise.
 _UNUSABLE = (TypeError, AttributeError, ImportError, NameError, SyntaxError, KeyError, AssertionError, RuntimeError)
 
 
@@ -34,7 +34,7 @@ def check_device(device: Any) -> Any:
 
 
 class RunSpec(Settings, title="a run"):
-    """All that decides one run. All fields but two are flags of ``sb3-dtqn train``, and are stored as such."""
+    """Everything that defines one run. All fields but ``entry`` and ``places`` are stored as ``train``'s flags."""
 
     entry: InstanceOf[Entry]
     """The config's settings, with every override folded in."""
@@ -91,7 +91,7 @@ class RunSpec(Settings, title="a run"):
 
     @classmethod
     def among(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The zoo's parser gives None for a flag that is left out."""
+        """Also drops values of None, which the zoo's parser gives for flags that are left out."""
         return {name: value for name, value in super().among(values).items() if value is not None}
 
     def with_settings(self, **settings: Any) -> Self:
@@ -103,11 +103,11 @@ class RunSpec(Settings, title="a run"):
 
     @property
     def env_name(self) -> str:
-        """The id as it stands in a file's name."""
+        """The environment's id in the form that file names use."""
         return str(EnvironmentName(self.env))
 
     def as_flags(self) -> dict[str, Any]:
-        """What a run's folder holds of it, for a resume and for the zoo's own tools."""
+        """The flags to save in the run's ``args.yml``, for resuming and for the zoo's own tools."""
         flags = self.model_dump(exclude={"entry", "places"})
         flags.update({name: list(value) for name, value in flags.items() if isinstance(value, tuple)})
         steps, env_kwargs = self.n_timesteps if self.minutes is None else -1, self.entry.given.get("env_kwargs")
@@ -115,7 +115,7 @@ class RunSpec(Settings, title="a run"):
 
 
 def check_budget(n_timesteps: int, minutes: float | None, clock: str | None, vec_env: str | None = None) -> None:
-    """The flags as they were given, with -1 or None for those that weren't."""
+    """Validates the budget flags. A flag that wasn't given is -1 or None."""
     if n_timesteps != -1:
         check_count("-n", n_timesteps)
     if minutes is not None:
@@ -131,12 +131,12 @@ def check_budget(n_timesteps: int, minutes: float | None, clock: str | None, vec
 
 
 class NoSettingsFault(ValueError):
-    """No setting is at fault, so none is named."""
+    """An error that no setting caused, so ``naming_places`` adds no file and line to it."""
 
 
 @contextmanager
 def naming_places(settings: Mapping[str, Any], places: Mapping[str, str], config: object) -> Iterator[None]:
-    """Puts the file and line of the setting that an error speaks of in front of it."""
+    """Prefixes an error's message with the file and line of the setting that the message mentions."""
     try:
         yield
     except NoSettingsFault:
@@ -148,7 +148,7 @@ def naming_places(settings: Mapping[str, Any], places: Mapping[str, str], config
         cause = "" if isinstance(error, ValueError) else "a setting can't be used: "
         place = places.get(key, str(config))
         if place.startswith(str(PACKAGED)) and (isinstance(error, ValueError) or not key):
-            raise  # our own settings are right, so the cause is in what they were given
+            raise  # the packaged configs are valid, so the cause must be the user's other input
         raise ValueError(f"{place}: {cause}{error}") from error
 
 
@@ -159,7 +159,7 @@ def _holds(value: Any, word: str) -> bool:
 
 
 def read_spec(settings: Mapping[str, Any], **flags: Any) -> RunSpec:
-    """The run of an entry's values, as far as they can be checked without building it."""
+    """Makes a ``RunSpec`` from an entry and flags, with the checks that don't need the run to be built."""
     with naming_places(settings, flags.get("places", {}), flags.get("conf_file")):
         entry = Entry.read(flags["algo"], settings)
         if entry.n_timesteps is None and not flags.get("minutes"):

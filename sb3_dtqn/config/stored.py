@@ -1,4 +1,4 @@
-"""Settings that a study or a file keeps, and comparing them with those that a command asks for."""
+"""Compares the settings that a study has stored with those that a command asks for, and writes config files."""
 
 import json
 import warnings
@@ -19,9 +19,10 @@ from sb3_dtqn.migrations.sprites import with_first_finder
 
 
 def keeps_stored(name: str, stored: dict[str, Any], today: dict[str, Any], asked: dict[str, Any]) -> bool:
-    """Whether a study of a packaged config, which may have improved since, carries on with the entry that it stored.
+    """Whether a study should continue with its stored entry, though its packaged config may have changed since.
 
-    It does unless the command asks for something else. ``asked`` is that entry under the command's overrides.
+    It should unless the command's overrides change that entry. ``asked`` is the stored entry with those overrides
+    applied, and ``today`` is the entry from the installed config.
     """
     stored = as_meant(stored)
     if stored not in _ways_stored(asked):
@@ -33,7 +34,10 @@ def keeps_stored(name: str, stored: dict[str, Any], today: dict[str, Any], asked
 def as_inherited(
     name: str, stored: dict[str, Any], today: dict[str, Any], places: Mapping[str, str], algo: str
 ) -> dict[str, Any]:
-    """The stored entry of a user's config, if only the packaged defaults that it extends have changed."""
+    """Chooses between the stored entry of a user's config and the entry that the config gives ``today``.
+
+    The stored entry is kept if the two differ only in defaults that are inherited from a packaged config.
+    """
     inherited = {key for key, place in places.items() if place.startswith(str(PACKAGED))}
     entries = [today] + [today | {key: old[key] for key in inherited & old.keys()} for old in EARLIER_DEFAULTS.values()]
     earlier = [in_effect(way, algo) for entry in entries for way in _ways_stored(entry)]
@@ -44,7 +48,10 @@ def as_inherited(
 
 
 def _ways_stored(entry: dict[str, Any]) -> list[dict[str, Any]]:
-    """As today's studies hold it, and as those of format 1 did, which made lists of tuples and text of keys."""
+    """The forms in which a study may have stored this entry.
+
+    Format 1 stored tuples as lists and keys as strings, and reading it may pin the sprite finder to version 1.
+    """
     flattened = json.loads(json.dumps(plain(entry), skipkeys=True))
     return [plain(entry), flattened, with_first_finder(flattened)]
 
@@ -55,7 +62,7 @@ def _say_kept(name: str, stored: dict[str, Any], today: dict[str, Any]) -> None:
 
 
 def in_effect(entry: Mapping[str, Any], algo: str) -> dict[str, Any]:
-    """The entry in a form that is equal for two ways of writing the same settings."""
+    """Normalises an entry, so that two ways of writing the same settings compare equal."""
     register()
     defaults = {name: each.default for name, each in signature(ALGOS[algo]).parameters.items()}
     entry = {key: value for key, value in as_meant(entry).items() if value != defaults.get(key, ...)}

@@ -1,4 +1,4 @@
-"""Settings in JSON, which has no tuples and takes only text for a key. Studies, agents and scores all store them so."""
+"""Encodes settings for JSON, which lacks tuples and non-string keys. Studies, agents and scores all use this."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 _TUPLE = "!tuple"
-_DICT = "!dict"  # a list of keys and values
+_DICT = "!dict"  # a dict that is stored as a list of [key, value] pairs
 
 
 def _refuse(value: Any) -> NoReturn:
@@ -15,9 +15,9 @@ def _refuse(value: Any) -> NoReturn:
 
 
 def to_json(value: Any, fallback: Callable[[Any], Any] = _refuse) -> Any:
-    """A value that JSON keeps as it is, and that ``from_json`` turns back.
+    """Encodes a value so that it survives JSON unchanged. ``from_json`` decodes it.
 
-    :param fallback: describes any other object, for a record that is only ever shown
+    :param fallback: converts objects of any other type, for records that are displayed but never loaded
     """
     if isinstance(value, np.generic):
         value = value.item()
@@ -49,5 +49,5 @@ def from_json(stored: Any) -> Any:
 
 
 def plain(settings: Any) -> Any:
-    """A copy of the settings as they come back from a file. What no file can hold is refused."""
+    """A copy of the settings as they would be read back from JSON. Raises for values that can't be stored."""
     return from_json(to_json(settings))

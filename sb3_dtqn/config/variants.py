@@ -20,7 +20,7 @@ _LONGEST_NAME = 120  # it becomes a folder's name
 class Variant:
     config: str | None
     overrides: dict[str, str] = field(default_factory=dict)  # the text of each value, by dotted key
-    label: str = ""  # what `name=` gave
+    label: str = ""  # the value of the override `name=`
 
     @classmethod
     def parse(cls, given: Any) -> "Variant":
@@ -44,7 +44,10 @@ class Variant:
         return cls(config, overrides, label)
 
     def name(self, base: str) -> str:
-        """``base`` is the config's own name. A nested key goes by its last part."""
+        """The label if there is one, or else the config's name ``base`` followed by the overrides.
+
+        A dotted key is shortened to its last part.
+        """
         overrides = (f"{key.rpartition('.')[2]}={text}" for key, text in self.overrides.items())
         name = self.label or ",".join([base, *overrides])
         if len(name.encode()) > _LONGEST_NAME and name != base:
@@ -52,17 +55,17 @@ class Variant:
         return name
 
     def read(self, config: Path, env_id: str, flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        """The file's settings for one environment under all overrides, and where each was written."""
+        """The file's settings for one environment with all overrides applied, and where each was written."""
         ram = shows_ram(env_id, self.apply({}, flags))
         entry, places = read_entry(config, env_id, ram)
-        if not ram and shows_ram(env_id, self.apply(entry, flags)):  # the file itself asks for it
+        if not ram and shows_ram(env_id, self.apply(entry, flags)):  # the config file itself sets obs_type to "ram"
             entry, places = read_entry(config, env_id, ram=True)
         places.update(dict.fromkeys(flags.get("hyperparams") or {}, "Among the overrides"))
         places.update({key.split(".")[0]: f"Among the overrides of {self.config}" for key in self.overrides})
         return self.apply(entry, flags), places
 
     def apply(self, entry: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-        """The entry under the command's flags, and then under these overrides, which are the more particular."""
+        """Applies the command's flags to the entry, and then these overrides, which win as the more specific."""
         if flags.get("minutes") and "n_timesteps" in {*self.overrides, *(flags.get("hyperparams") or ())}:
             raise ValueError("n_timesteps and --minutes are two ways to give the budget: leave one out")
         entry = copied(apply_flags(entry, flags))
