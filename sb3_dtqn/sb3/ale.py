@@ -26,7 +26,7 @@ def take_frameskip(game: AtariEnv) -> object:
 
 
 def can_run_unseen(env: gym.Env) -> bool:
-    """Whether it is a ``Monitor`` with no wrapper inside that would miss a frame."""
+    """Whether ``run_unseen`` is safe: ``env`` is a ``Monitor``, and no wrapper inside it needs to see every frame."""
     inner: Any = env.env if type(env) is Monitor else None
     while type(inner) in (OrderEnforcing, PassiveEnvChecker):
         inner = inner.env
@@ -34,7 +34,7 @@ def can_run_unseen(env: gym.Env) -> bool:
 
 
 def run_unseen(monitor: Any, game: Any, action: int, frames: int) -> float:
-    """Plays frames without drawing them, and keeps the monitor's books. Follow it with an ordinary step.
+    """Plays frames without drawing them, and records their rewards in the monitor. Follow it with an ordinary step.
 
     If the game ends on the way, that step reports it: the emulator does nothing more after the end.
     """
@@ -51,9 +51,9 @@ def run_unseen(monitor: Any, game: Any, action: int, frames: int) -> float:
 
 
 class FramePlayer:
-    """Plays an action for some frames, and keeps each as palette indices. Where it can, it draws none in colour."""
+    """Repeats an action for several frames and stores each as palette indices, avoiding RGB rendering where it can."""
 
-    before_last: np.ndarray | None = None  # if it is given one, this receives the last frame but one in colour
+    before_last: np.ndarray | None = None  # if set to an array, it receives the second-to-last frame in RGB
 
     def __init__(self, env: gym.Env) -> None:
         inner = env.env if isinstance(env, NoopResetEnv) else env
@@ -77,9 +77,9 @@ class FramePlayer:
 
 
 class BareGame:
-    """The emulator of an environment, played as its wrappers would play it but with no frame drawn.
+    """Plays an environment's emulator directly, by the same rules as its wrappers but without drawing any frame.
 
-    It leaves the wrappers behind the game, so give the environment a true reset afterwards.
+    The wrappers' state goes out of date, so give the environment a full reset afterwards.
 
     :param wrappers: those around the game, outermost first
     """
@@ -94,7 +94,7 @@ class BareGame:
         # Where a lost life ends an episode, the wrappers' reset presses these before the player's next turn.
         fires = [1, 2] if each(FireResetEnv) else [wrapper.fire for wrapper in wrappers if "fire" in vars(wrapper)]
         self.after_lost_life = [0, *fires] if each(EpisodicLifeEnv) else []
-        self.rules = dict(  # all that decides a game, but for its seed and its player
+        self.rules = dict(  # everything that determines a game, except its seed and its player
             emulator=ale_py.__version__,
             game={name: value for name, value in game.spec.kwargs.items() if name != "render_mode"},
             frames=self.frames,
@@ -104,7 +104,7 @@ class BareGame:
 
     @classmethod
     def beneath(cls, env: VecEnv) -> "BareGame | None":
-        """That of the first environment. None unless it is Atari, under wrappers whose effect on a game is known."""
+        """The first environment's game, or None unless it is Atari and the effect of all its wrappers is known."""
         wrappers: list[Any] = []
         inner: Any = env
         while isinstance(inner, VecEnvWrapper | DummyVecEnv | gym.Wrapper):
@@ -122,7 +122,7 @@ class BareGame:
         return self.ale.cloneState(include_rng=True)
 
     def play(self, start: ale_py.ALEState, cycle: Sequence[int], max_steps: int) -> tuple[float, int, bool]:
-        """Takes these actions in turn. Returns the score since the start, the steps, and whether the game was cut."""
+        """Repeats ``cycle`` from ``start``. Returns the score gained, the steps, and whether the game was truncated."""
         ale, score, steps = self.ale, 0.0, 0
         ale.restoreState(start)
         lives = ale.lives()

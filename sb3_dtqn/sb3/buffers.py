@@ -1,4 +1,4 @@
-"""SB3 tells a custom replay buffer nothing about its model: neither ``n_steps`` nor ``gamma``."""
+"""Lets a custom replay buffer find its model, since SB3 passes it neither ``n_steps`` nor ``gamma``."""
 
 import inspect
 import warnings
@@ -10,7 +10,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_dtqn.sb3.rollouts import WholeSteps, is_reshaped, lend_class
 
-# SB3 says this of every custom buffer. It is false of ours, which finds the setting by itself.
+# SB3 gives this warning for every custom buffer. It is wrong for ours, which reads n_steps from the model.
 warnings.filterwarnings("ignore", message=r"`n_steps=\d+` is ignored .*`SequentialReplayBuffer`")
 
 _declared: ContextVar[OffPolicyAlgorithm | None] = ContextVar("owner", default=None)
@@ -18,7 +18,7 @@ _declared: ContextVar[OffPolicyAlgorithm | None] = ContextVar("owner", default=N
 
 @contextmanager
 def owning_buffers(model: OffPolicyAlgorithm) -> Iterator[None]:
-    """Declares the owner of the buffers that are made or unpickled within."""
+    """Declares ``model`` the owner of any buffer that is created or unpickled inside this context."""
     token = _declared.set(model)
     try:
         yield
@@ -27,9 +27,9 @@ def owning_buffers(model: OffPolicyAlgorithm) -> Iterator[None]:
 
 
 def find_owner(method: str) -> OffPolicyAlgorithm | None:
-    """The model that a buffer is for. A stock one declares nothing, so its ``method`` is sought on the stack.
+    """The model that owns a buffer. Stock SB3 models don't declare themselves, so we look for ``method`` on the stack.
 
-    Without this, ``DQN(n_steps=5)`` would learn from 1-step returns, and with another ``gamma`` inside them.
+    Without this, ``DQN(n_steps=5)`` would learn from 1-step returns, and the buffer wouldn't use the model's ``gamma``.
     """
     if declared := _declared.get():
         return declared
@@ -42,9 +42,9 @@ def find_owner(method: str) -> OffPolicyAlgorithm | None:
 
 
 def adopt_owner() -> OffPolicyAlgorithm | None:
-    """The model that is building a ``SequentialReplayBuffer``, made fit to fill it."""
+    """Finds the model that is building a ``SequentialReplayBuffer``, and adjusts it to fill that buffer correctly."""
     if model := find_owner("_setup_model"):
-        model.optimize_memory_usage = False  # or a second `learn` would write to the buffer's `dones`
+        model.optimize_memory_usage = False  # otherwise a second `learn` would write to the buffer's `dones`
         is_stock = _declared.get() is None
         if is_stock and is_reshaped(model.get_vec_normalize_env(), model.observation_space):
             lend_class(model, WholeSteps)

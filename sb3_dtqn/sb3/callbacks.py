@@ -1,4 +1,7 @@
-"""SB3 takes callbacks only in ``learn``, lets none drive its schedules, and saves all that is set on a model."""
+"""Patches a single model so that it keeps callbacks, or so that a callback drives its schedules.
+
+SB3 offers neither. It also saves every attribute of a model, so the patches must be excluded from saving.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,7 +15,10 @@ _REPLACEABLE = ("_init_callback", "_update_current_progress_remaining")
 
 
 def _replace_method(model: BaseAlgorithm, name: str, method: Callable[..., Any], *arguments: Any) -> None:
-    """For this one model, which is saved without it. Unlike a closure, a partial follows the model into a deep copy."""
+    """Overrides a method on this model only, and excludes the override from ``save``.
+
+    It uses a partial because, unlike a closure, a partial refers to the new model after a deep copy.
+    """
     vars(model).update({name: partial(method, model, *arguments), "_excluded_save_params": partial(_excluded, model)})
 
 
@@ -21,7 +27,7 @@ def _excluded(model: BaseAlgorithm) -> list[str]:
 
 
 def attach_callbacks(model: BaseAlgorithm, callbacks: Sequence[BaseCallback]) -> None:
-    """Makes each ``learn`` of this one model run them, before any that it is given. They aren't saved with it."""
+    """Makes every ``learn`` of this model run these callbacks before those passed to it. They aren't saved."""
     _replace_method(model, "_init_callback", _init_callback, callbacks)
 
 
@@ -34,13 +40,13 @@ def _init_callback(
 
 
 def drive_schedules(model: BaseAlgorithm, share_left: Callable[[], float]) -> None:
-    """In the ``learn`` that is under way, schedules read this share of the run wherever it is below that of steps."""
+    """For the current ``learn``, caps the ``progress_remaining`` that schedules read at ``share_left()``."""
     _replace_method(model, "_update_current_progress_remaining", _update_progress, model.start_time, share_left)
 
 
 def _update_progress(model: BaseAlgorithm, started: int, share_left: Callable[[], float], *steps: int) -> None:
     type(model)._update_current_progress_remaining(model, *steps)
-    if model.start_time == started:  # or an exception ended that `learn`, and this is a later one
+    if model.start_time == started:  # false in a later `learn`, if an exception left this patch in place
         model._current_progress_remaining = min(model._current_progress_remaining, share_left())
 
 
@@ -51,7 +57,7 @@ def release_schedules(model: BaseAlgorithm) -> None:
 
 
 def surround_hooks(root: BaseCallback, context: Callable[[], AbstractContextManager]) -> None:
-    """Runs within the context each call that ``learn`` makes, once it has started, to its outermost callback."""
+    """Runs the outermost callback's rollout, step and end-of-training hooks inside ``context``."""
 
     def call(name: str) -> Any:
         with context():

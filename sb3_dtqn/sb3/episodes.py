@@ -1,4 +1,8 @@
-"""Three of SB3's buffers take consecutive steps for one episode, even when the environment was reset between them."""
+"""Marks where episodes were abandoned in SB3's replay buffers.
+
+HER, n-step and memory-optimised buffers assume that consecutive steps belong to one episode, even if the environment
+was reset between them.
+"""
 
 import warnings
 
@@ -8,7 +12,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 
 def cut_episodes(buffer: ReplayBuffer | None) -> None:
-    """Ends the unfinished episodes as a time limit would. Other buffers need no such mark."""
+    """Marks the unfinished episodes as truncated, in the three kinds of buffer that need it."""
     if buffer is None or not buffer.size():
         return
     if isinstance(buffer, HerReplayBuffer):
@@ -21,7 +25,7 @@ def cut_episodes(buffer: ReplayBuffer | None) -> None:
 
 
 def attach_buffer(model: OffPolicyAlgorithm, buffer: ReplayBuffer) -> None:
-    """What ``load_replay_buffer`` does with a buffer once it is unpickled, and the cut that it leaves out."""
+    """Attaches a buffer as ``load_replay_buffer`` does, and also truncates unfinished episodes if a reset is due."""
     model.replay_buffer, buffer.device = buffer, model.device
     if isinstance(buffer, HerReplayBuffer) and model.env is not None:
         buffer.set_env(model.env)

@@ -1,4 +1,4 @@
-"""SB3's monitor files and TensorBoard's event files, neither of which is made to be wound back."""
+"""Reads SB3's monitor files, and rewinds them and TensorBoard's logs to a checkpoint, which neither supports."""
 
 import csv
 import glob
@@ -16,17 +16,20 @@ from stable_baselines3.common.vec_env import VecEnv
 
 
 def monitor_files(folder: Path) -> list[Path]:
-    """SB3's own search takes the folder's name for a pattern, and minds the case."""
+    """The folder's monitor files. SB3's own search treats the folder's name as a glob, and is case-sensitive."""
     return sorted(path for path in folder.iterdir() if path.name.lower().endswith(Monitor.EXT))
 
 
 def monitor_seconds(env: VecEnv) -> float:
-    """The time by which the monitors stamp their games."""
+    """The seconds since the monitors started, which is the timestamp that they give a finished game."""
     return time.time() - env.get_attr("t_start", 0)[0]
 
 
 def wind_back_monitors(env: VecEnv, sizes: dict[Path, int], seconds: float) -> None:
-    """Cuts each file to the whole lines within its size, while ``env`` has it open for appending."""
+    """Truncates each monitor file to the whole lines within its given size, and sets the clock back to ``seconds``.
+
+    The monitors of ``env`` already have these files open for appending.
+    """
     start = time.time() - seconds
     env.env_method("set_wrapper_attr", "t_start", start)
     header, headless = {"t_start": start}, []
@@ -48,26 +51,27 @@ def event_files(folder: Path) -> list[Path]:
 
 
 def numbered_logger(folder: str, name: str, verbose: int) -> Logger:
-    """Logs to a new ``<name>_<number>`` in the folder. SB3 takes that for a pattern, and may reuse a number."""
+    """Logs to a new ``<name>_<number>`` in the folder. SB3 treats the folder as a glob, and so may reuse a number."""
     number = get_latest_run_id(glob.escape(folder), name) + 1
     return configure(os.path.join(folder, f"{name}_{number}"), [*(["stdout"] if verbose else []), "tensorboard"])
 
 
 def continued_logger(folder: Path, step: int, verbose: int) -> Logger:
-    """Logs to a TensorBoard folder, and hides what is there from after ``step``."""
+    """Logs to an existing TensorBoard folder, and hides the events that it holds from after ``step``."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
     logger = configure(str(folder), ["stdout", "tensorboard"] if verbose else ["tensorboard"])
     output = logger.output_formats[-1]
     assert isinstance(output, TensorBoardOutputFormat) and output.writer.file_writer is not None
-    for _ in range(2):  # TensorBoard takes the first start that it meets for the run's own, and SB3 logs none
+    # TensorBoard only treats a second START event as a restart, and SB3 logs none, so we write two.
+    for _ in range(2):
         output.writer.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
     output.writer.flush()
     return logger
 
 
 def read_monitor(path: Path) -> tuple[float, list[tuple[float, ...]], str]:
-    """When it started, each game's second, length and score, and the numbers of the lines that hold no game."""
+    """Returns a monitor file's start time, each game's (time, length, score), and the unreadable lines' numbers."""
     *whole, tail = path.read_text("utf-8-sig", "replace").replace("\0", "").split("\n")
     lines = {number: line for number, line in enumerate(whole, 1) if line.strip(' \t,;"')}
     if len(lines) < 2:

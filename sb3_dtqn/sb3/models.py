@@ -1,4 +1,4 @@
-"""What SB3's models, policies and buffers can do, but offer no public call for."""
+"""Helpers that rely on the private API of SB3's models, policies and buffers."""
 
 import json
 import zipfile
@@ -19,22 +19,22 @@ from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
 
 def wrap_as_in_training(model: BaseAlgorithm, env: GymEnv) -> VecEnv:
-    """Monitored, vectorised and with images channels-first, as the model's own environment was made."""
+    """Wraps an environment as SB3 does for training: monitored, vectorised and with images channels-first."""
     return model._wrap_env(env)
 
 
 def with_channels_first(env: VecEnv) -> VecEnv:
-    """As a model would wrap it."""
+    """Transposes images to channels-first, as a model does with its own environment."""
     return BaseAlgorithm._wrap_env(env)
 
 
 def network_arguments(policy: DQNPolicy) -> dict[str, Any]:
-    """What a ``QNetwork`` is built from, with an extractor of its own."""
+    """The arguments for building a ``QNetwork`` for this policy, with a new features extractor."""
     return policy._update_features_extractor(policy.net_args, features_extractor=None)
 
 
 def arguments_of(network: QNetwork) -> dict[str, Any]:
-    """What would build this one again, around the same extractor."""
+    """The arguments that would rebuild this network, sharing its features extractor."""
     return network._get_constructor_parameters()
 
 
@@ -43,12 +43,15 @@ def count_updates(model: BaseAlgorithm) -> int:
 
 
 def plan_total(model: BaseAlgorithm, steps: int) -> None:
-    """As if its last call of ``learn`` had been asked to reach this step."""
+    """Sets the total that schedules measure progress against, as if ``learn`` had been asked to reach this step."""
     model._total_timesteps = steps
 
 
 def begin_updates(model: DQN, learning_rate: float | None) -> None:
-    """:param learning_rate: by default, that of the model's schedule"""
+    """Puts the policy in training mode, and sets and logs the learning rate.
+
+    :param learning_rate: if None, it comes from the model's schedule
+    """
     if learning_rate is None:
         learning_rate = model.lr_schedule(model._current_progress_remaining)
     model.policy.set_training_mode(True)
@@ -62,7 +65,7 @@ def count_as_made(model: DQN, updates: int) -> None:
 
 
 def check_first_action(model: BaseAlgorithm) -> None:
-    """SB3's own Q-network plays the number of its best column, wherever the actions start."""
+    """Rejects actions that don't start at 0 with SB3's own Q-network, which plays its argmax and ignores ``start``."""
     if type(getattr(model, "q_net", None)) is QNetwork and np.any(getattr(model.action_space, "start", False)):
         raise ValueError(
             f"SB3's {type(model.policy).__name__} plays actions from 0, but these are {model.action_space}: "
@@ -90,14 +93,18 @@ def saved_attribute(path: Path, name: str) -> Any:
 
 
 def refresh_target(model: DQN, share: float = 1.0) -> None:
-    """:param share: of the way that ``tau`` asks for"""
+    """Moves the target network towards the online network by the fraction ``share * tau``."""
     for online, target in zip(model.q_net.parameters(), model.q_net_target.parameters(), strict=True):
-        target.data.lerp_(online.data, share * model.tau)  # unlike SB3's sum, this leaves equal weights as they are
+        # Unlike SB3's weighted sum, lerp adds no rounding error where the weights are already equal.
+        target.data.lerp_(online.data, share * model.tau)
     polyak_update(model.batch_norm_stats, model.batch_norm_stats_target, 1.0)
 
 
 def offline_updates(model: DQN, updates: int) -> Iterator[float]:
-    """Yields the share that is left before each update, and does what only ``learn`` would do around them."""
+    """Yields the fraction of updates remaining before each one, for training outside ``learn``.
+
+    As ``learn`` would, it gives the model a logger and refreshes the target network when that is due.
+    """
     if not hasattr(model, "_logger"):
         model._logger = Logger(None, [])
     frequency = getattr(model.train_freq, "frequency", 1)

@@ -1,4 +1,4 @@
-"""SB3's ``evaluate_policy`` and the zoo's ``enjoy`` call ``predict`` with nothing but the observations."""
+"""Finds the environment of SB3's ``evaluate_policy`` or the zoo's ``enjoy``, which give ``predict`` no masks."""
 
 import inspect
 from typing import Any
@@ -9,7 +9,10 @@ _LOOPS = {("stable_baselines3.common.evaluation", "evaluate_policy"), ("rl_zoo3.
 
 
 def calling_loop() -> tuple[VecEnv, Any, Any] | None:
-    """The environment that one of those is playing in, and the infos and dones of its last step, if it took one."""
+    """The calling loop's environment and its last step's infos and dones, or None if neither loop is on the stack.
+
+    The infos and dones are None before the first step.
+    """
     frame = inspect.currentframe()
     while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) not in _LOOPS:
         frame = frame.f_back

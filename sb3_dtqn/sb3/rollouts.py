@@ -1,4 +1,4 @@
-"""Where SB3's collection of steps drops one, or stores a wrong one."""
+"""Fixes for the cases where SB3's rollout collection drops a step or stores a wrong one."""
 
 import inspect
 from types import FrameType
@@ -19,9 +19,9 @@ from sb3_dtqn.sb3.episodes import cut_episodes
 def finish_step(model: OffPolicyAlgorithm, step: dict[str, Any]) -> None:
     """Stores the step on which a callback stopped training. ``step`` is that callback's ``locals``.
 
-    SB3 counts it and drops it, and the next ``learn`` would start from the observation before it.
+    SB3 counts that step but doesn't store it, and the next ``learn`` would start from the observation before it.
     """
-    if model._last_obs is not step["new_obs"]:  # or it is stored already
+    if model._last_obs is not step["new_obs"]:  # otherwise the step is already stored
         model._update_info_buffer(step["infos"], step["dones"])
         names = "replay_buffer", "buffer_actions", "new_obs", "rewards", "dones", "infos"
         model._store_transition(*(step[name] for name in names))
@@ -32,16 +32,16 @@ def finish_step(model: OffPolicyAlgorithm, step: dict[str, Any]) -> None:
 def is_reshaped(normalize: VecNormalize | None, space: spaces.Space) -> bool:
     """Whether a wrapper around ``VecNormalize`` stacks or transposes its observations into ``space``.
 
-    SB3 would store them as they were inside, which fits neither the buffer nor the network.
+    SB3 would store the observations as ``VecNormalize`` saw them, in a shape that fits neither buffer nor network.
     """
     return normalize is not None and get_obs_shape(normalize.observation_space) != get_obs_shape(space)
 
 
 class _StepGuard(CallbackList):
-    """Stands between one rollout and its callback."""
+    """Wraps a rollout's callback, so that the current step is still stored if the callback stops training or raises."""
 
     model: OffPolicyAlgorithm
-    mid_step = False  # whether the environment may be ahead of the model
+    mid_step = False  # whether the environment may have taken a step that the model hasn't stored
 
     def _on_rollout_start(self) -> None:
         super()._on_rollout_start()
@@ -106,14 +106,17 @@ class WholeSteps(OffPolicyAlgorithm):
 
 
 def lend_class(model: OffPolicyAlgorithm, lent: type) -> None:
-    """Gives this one model the methods of ``lent``, beneath a subclass's own. SB3 saves no class in the zip."""
+    """Mixes ``lent`` into this model's class. Methods of a user's subclass still take precedence.
+
+    Saved models aren't affected, because SB3 doesn't store the class in the zip.
+    """
     own = type(model)
     if not issubclass(own, lent):
         model.__class__ = lent if issubclass(lent, own) else type(own.__name__, (own, lent), {})
 
 
 def running_learn(model: OffPolicyAlgorithm) -> FrameType | None:
-    """The call of ``model.learn`` that is under way. SB3 doesn't tell callbacks when an exception ends one."""
+    """The stack frame of the running ``model.learn``, or None. SB3 doesn't tell callbacks when ``learn`` raises."""
     frame = inspect.currentframe()
     while frame and not (frame.f_code.co_name == "learn" and frame.f_locals.get("self") is model):
         frame = frame.f_back
@@ -121,7 +124,7 @@ def running_learn(model: OffPolicyAlgorithm) -> FrameType | None:
 
 
 class AnyDiscreteActions(OffPolicyAlgorithm):
-    """A mixin to list after ``DQN``, whose constructor tells its base to refuse all but ``Discrete``."""
+    """Lifts ``DQN``'s restriction to ``Discrete`` actions. List this mixin after ``DQN`` among the base classes."""
 
     def __init__(self, *args: Any, supported_action_spaces: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -1,4 +1,7 @@
-"""SB3's subprocesses share our process group, so a Ctrl-C or a SIGTERM to it ends them before we can checkpoint."""
+"""Subprocess environments that run outside our process group.
+
+SB3's subprocesses share the group, so a Ctrl-C or SIGTERM sent to it would end them before we can checkpoint.
+"""
 
 import multiprocessing
 import os
@@ -11,7 +14,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 
 def _end_with_parent() -> None:
-    """Forked processes hold each other's pipes open, so those would never tell them."""
+    """Exits when the parent dies. The pipes wouldn't show that, because forked siblings hold each other's open."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
@@ -30,7 +33,7 @@ def _detached(make_env: Callable[[], gym.Env]) -> gym.Env:
 
 
 class DetachedVecEnv(SubprocVecEnv):
-    """Its processes get no signal meant for the group. They end when it closes, or when its process dies."""
+    """A ``SubprocVecEnv`` whose workers get no signals sent to our group. They end on ``close`` or when we exit."""
 
     def __init__(self, env_fns: list[Callable[[], gym.Env]], start_method: str | None = None) -> None:
         super().__init__([partial(_detached, make_env) for make_env in env_fns], start_method)

@@ -1,4 +1,4 @@
-"""What SB3's environment wrappers know, but offer no public call for."""
+"""Helpers that rely on the internals of SB3's environment wrappers."""
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 
 class LifeLossTerminal(EpisodicLifeEnv):
-    """SB3's wrapper, except that only the reset straight after a lost life carries the game on."""
+    """SB3's ``EpisodicLifeEnv``, except that only an unseeded reset right after a lost life continues the game."""
 
     def step(self, action: int) -> AtariStepReturn:
         result = super().step(action)
@@ -33,7 +33,7 @@ class LifeLossTerminal(EpisodicLifeEnv):
 
 
 def abandon_games(env: VecEnv) -> None:
-    """Makes the next reset a true one. SB3's life-loss wrapper would carry the last game on."""
+    """Makes the next reset start a new game. SB3's life-loss wrapper would otherwise continue the last one."""
     if all(env.env_is_wrapped(EpisodicLifeEnv)):
         env.env_method("set_wrapper_attr", "was_real_done", True)
 
@@ -52,7 +52,7 @@ def stack_depth(env: VecEnv) -> int:
 
 
 def take_seeds(env: VecEnv) -> Sequence[int | None]:
-    """The seeds that ``env.seed`` left for the next reset, and for that one only."""
+    """Returns the seeds that ``env.seed`` left for the next reset, and clears them so that they are used once."""
     seeds = env._seeds
     env._reset_seeds()
     return seeds
@@ -64,7 +64,10 @@ def chosen(env: VecEnv, indices: VecEnvIndices) -> list[int]:
 
 
 def copy_normalization(source: VecEnv, target: VecEnv) -> None:
-    """As SB3's ``sync_envs_normalization``, which fails unless both have the same wrappers in the same order."""
+    """Copies the ``VecNormalize`` statistics from ``source`` to ``target``.
+
+    SB3's ``sync_envs_normalization`` fails unless both have the same wrappers in the same order.
+    """
     for theirs, ours in zip(_normalizers(source), _normalizers(target), strict=False):
         vars(ours).update(deepcopy({name: vars(theirs)[name] for name in vars(theirs).keys() & {"obs_rms", "ret_rms"}}))
 

@@ -1,4 +1,4 @@
-"""The RL Zoo has no plugin hook, builds its parsers inside its commands, and keeps its useful parts private."""
+"""Hooks into the RL Zoo, which has no plugin API, builds parsers inside its commands and keeps useful parts private."""
 
 import argparse
 import glob
@@ -21,7 +21,7 @@ CONFIGS = Path(exp_manager.__file__).with_name("hyperparams")
 
 
 def rebound(function: Any, **names: Any) -> Callable[..., Any]:
-    """A copy of the function that sees these in place of its module's globals. The module stays as it is."""
+    """A copy of the function in which ``names`` override its module's globals. The module itself isn't changed."""
     assert names.keys() <= function.__globals__.keys(), f"{function} has changed: this zoo isn't supported"
     scope = {**function.__globals__, **names}
     return FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
@@ -52,12 +52,12 @@ def add_flags(parser: argparse.ArgumentParser, command: str, without: Collection
 
 
 def evaluate(code: str, **names: Any) -> Any:
-    """A setting that is written as Python, with the names that the zoo offers it, such as ``nn`` and ``th``."""
+    """Evaluates a setting that is written as Python, with the zoo's names in scope, such as ``nn`` and ``th``."""
     return eval(code, {**vars(exp_manager), **names})
 
 
 def latest_run_number(folder: Path, env_id: str) -> int:
-    return get_latest_run_id(glob.escape(str(folder)), EnvironmentName(env_id))  # it takes the folder for a pattern
+    return get_latest_run_id(glob.escape(str(folder)), EnvironmentName(env_id))  # the zoo globs the folder's name
 
 
 def make_pruner(name: str, **flags: Any) -> BasePruner:
@@ -65,7 +65,8 @@ def make_pruner(name: str, **flags: Any) -> BasePruner:
 
 
 def make_sampler(name: str, **flags: Any) -> BaseSampler:
-    if name == "tpe":  # the zoo's would stop modelling the settings together once one trial had drawn none
+    # The zoo omits group=True, so its sampler stops modelling the settings jointly once a trial has sampled none.
+    if name == "tpe":
         return TPESampler(n_startup_trials=flags["n_startup_trials"], seed=flags["seed"], multivariate=True, group=True)
     return ExperimentManager._create_sampler(SimpleNamespace(**flags), name)  # type: ignore[arg-type]
 
@@ -73,8 +74,8 @@ def make_sampler(name: str, **flags: Any) -> BaseSampler:
 class Tuner(ExperimentManager):
     """The zoo's own ``-optimize``, in environments that we make.
 
-    :param make_env: takes the number of environments, and by name whether they are for ``evaluation``
-    :param options: those of ``ExperimentManager``
+    :param make_env: takes the number of environments, and the keyword ``evaluation``
+    :param options: passed to ``ExperimentManager``
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class Tuner(ExperimentManager):
         return self.make_env(n_envs, evaluation=eval_env)
 
     def optimize(self, arguments: dict[str, Any], n_envs: int, callbacks: Any, sample: Callable[..., Any]) -> None:
-        """Each trial has these arguments, under the settings that ``sample`` draws for it."""
+        """Runs the search. Each trial uses ``arguments``, overridden by the settings that ``sample`` draws for it."""
         self._hyperparams, self.n_envs, self.specified_callbacks = arguments, n_envs, callbacks
         if self.n_evaluations is None:
             self.n_evaluations = max(1, self.n_timesteps // 100_000)  # as the zoo does
