@@ -1,4 +1,4 @@
-"""How long a run trains: so many steps, or so many minutes by one clock."""
+"""A run's training budget: a number of steps, or a number of minutes of wall or CPU time."""
 
 import json
 import os
@@ -24,12 +24,12 @@ def describe_budget(spec: RunSpec) -> str:
 
 
 def whole_budget(spec: RunSpec) -> float:
-    """In steps, or else in seconds."""
+    """The total budget, in steps, or in seconds if it was given in minutes."""
     return spec.n_timesteps if spec.minutes is None else 60 * spec.minutes
 
 
 def spent_budget(spec: RunSpec, model: Any) -> float:
-    """In steps, or else in seconds."""
+    """How much of the budget is spent, in the same unit as ``whole_budget``."""
     return model.num_timesteps if spec.minutes is None else seconds_trained(model)[spec.clock]
 
 
@@ -50,7 +50,7 @@ class SecondsBar(ProgressBarCallback):
 
 
 def record_time(spec: RunSpec, model: Any, folder: RunFolder) -> None:
-    """Says what the run really took, and on what. One that a release without a stopwatch began has nothing to say."""
+    """Saves and prints how long the run trained, and saves the hardware too. It does nothing for an untimed run."""
     if seconds := seconds_trained(model):
         record = dict(format=1, minutes=spec.minutes, clock=spec.clock, steps=model.num_timesteps, seconds=seconds)
         with atomic_write(folder.time_file) as file:
@@ -60,7 +60,7 @@ def record_time(spec: RunSpec, model: Any, folder: RunFolder) -> None:
 
 
 def _machine(device: th.device) -> dict[str, Any]:
-    """For a report's methods, which may be written on another machine."""
+    """The hardware and library versions for a report's methods section, since the report may be written elsewhere."""
     cpuinfo = Path("/proc/cpuinfo")  # on Linux, `platform` knows only the architecture
     lines = cpuinfo.read_text(errors="replace").splitlines() if os.access(cpuinfo, os.R_OK) else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))

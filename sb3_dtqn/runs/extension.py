@@ -21,7 +21,7 @@ _SCHEDULES = {"learning rate": "lr_schedule", "exploration": "exploration_schedu
 
 
 def with_budget(spec: RunSpec, n_timesteps: int, minutes: float | None, clock: str | None) -> RunSpec:
-    """The run under the flags that were given, if any were."""
+    """The spec with the budget that the flags give, or unchanged if they give none."""
     if minutes is not None:
         return spec.but(minutes=minutes, clock=clock or spec.clock)
     if n_timesteps != -1:
@@ -73,7 +73,7 @@ def _seconds_at(stored: RunFolder, manifest: Manifest | None, spec: RunSpec) -> 
 
 
 def reopen(stored: RunFolder, step: int) -> None:
-    """Makes a finished run unfinished. Its final model stays for good, as that of its last checkpoint."""
+    """Marks a finished run as unfinished. Its final model survives as the last checkpoint's, which is never pruned."""
     stored.checkpoints.keep_model(step)
     for path in (stored.statistics_file, stored.time_file):
         if path.exists():
@@ -87,7 +87,7 @@ def describe_schedules(model: Any, callbacks: Sequence[BaseCallback], old: RunSp
     before, after = (max(1 - spent_budget(spec, model) / whole_budget(spec), 0.0) for spec in (old, new))
     schedules = {name: getattr(model, attribute) for name, attribute in _SCHEDULES.items() if hasattr(model, attribute)}
     if any(isinstance(callback, EpisodeEpsilonCallback | DTQNCallback) for callback in callbacks):
-        del schedules["exploration"]  # it goes by games, whatever the budget
+        del schedules["exploration"]  # epsilon decays by games played, regardless of the budget
     values = {name: (schedule(before), schedule(after)) for name, schedule in schedules.items()}
     changes = [f"{name} goes from {was:.3g} to {now:.3g}" for name, (was, now) in values.items() if was != now]
     return (

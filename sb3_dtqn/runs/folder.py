@@ -1,4 +1,4 @@
-"""A run's folder. No other module knows what its files are called."""
+"""A run's folder: the names of its files, and how to read and write them."""
 
 import importlib
 import pickle
@@ -51,7 +51,7 @@ class RunFolder:
     """
 
     def __init__(self, path: str | Path, trusted: bool = True, env_name: str | None = None) -> None:
-        """:param env_name: for a run that is still to be written"""
+        """:param env_name: needed for a new run, whose files don't exist yet"""
         self.path, self.loader = Path(path), yaml.UnsafeLoader if trusted else _InertLoader
         found = [env_name] if env_name else [args.parent.name for args in self.path.glob("*/args.yml")]
         if len(found) != 1:
@@ -76,7 +76,7 @@ class RunFolder:
     def _read(self, path: Path, *required: str) -> dict[str, Any]:
         try:
             values = yaml.load(path.read_bytes(), self.loader)
-        except (yaml.YAMLError, ValueError, TypeError, IndexError) as error:  # some from building a cut-off object
+        except (yaml.YAMLError, ValueError, TypeError, IndexError) as error:  # a truncated file can raise any of these
             raise ValueError(f"{path} is damaged or cut off, so restore it: {error}") from error
         missing = [key for key in required if key not in values] if isinstance(values, dict) else ["its settings"]
         if missing:
@@ -87,7 +87,8 @@ class RunFolder:
 
     @cached_property
     def args(self) -> dict[str, Any]:
-        # The zoo sorts them, so a file that has `verbose` has all that playing needs. A report needs fewer.
+        # The zoo sorts the flags, so a file that reaches `verbose` has every flag that playing needs, even if it is
+        # truncated. A report, which reads untrusted folders, needs fewer.
         needed = ["seed"] if self.loader is _InertLoader else ["env_kwargs", "gym_packages", "verbose"]
         return self._read(self.args_file, "algo", "env", *needed)
 
@@ -101,11 +102,11 @@ class RunFolder:
         return RunSpec(entry=Entry.stored(apply_flags(self.config, self.args)), **RunSpec.among(self.args))
 
     def write(self, spec: RunSpec) -> None:
-        """Records the run's settings, and adds this command to those that it has had."""
+        """Saves the run's settings, and appends the current command line to its ``command.txt``."""
         settings, flags = (OrderedDict(sorted(each.items())) for each in (spec.entry.given, spec.as_flags()))
         earlier = f"{self.commands_file.read_text('utf-8')}\n" if self.commands_file.exists() else ""
         texts = earlier + shlex.join(sys.orig_argv), to_yaml(settings), to_yaml(flags)
-        # The flags go last, since they make the folder a run.
+        # args.yml is written last, since its presence marks the folder as a run.
         for path, text in zip((self.commands_file, self.config_file, self.args_file), texts, strict=True):
             with atomic_write(path) as file:
                 file.write(text.encode(errors="backslashreplace"))
@@ -118,7 +119,7 @@ class RunFolder:
 
     @property
     def model_steps(self) -> list[int]:
-        """The steps of the models that were saved on the way."""
+        """The steps of the models that were saved during training."""
         names = (path.stem.split("_")[2] for path in self.path.glob("rl_model_*_steps.zip"))
         return [int(step) for step in names if step.isdigit()]
 
@@ -127,7 +128,7 @@ class RunFolder:
         return {**(self.config.get("env_kwargs") or {}), **(self.args["env_kwargs"] or {})}
 
     def model_path(self, best: bool = False, step: int | None = None) -> Path:
-        """The best model, a checkpoint's or the final one; while a run is unfinished, its newest checkpoint's."""
+        """The path of the best model, a given step's model, or the final one. An unfinished run gives its newest."""
         if best or step is not None:
             path = self.path / "best_model.zip" if step is None else self.checkpoints.model_path(step)
         elif not self.final_model.exists() and self.checkpoints.steps():
@@ -140,7 +141,7 @@ class RunFolder:
         return path
 
     def load_model(self, path: Path, device: str = "auto", env: VecEnv | None = None) -> BaseAlgorithm:
-        """:param env: a changed environment, to whose number of actions an agent that picks from a list adapts"""
+        """:param env: a changed environment. An agent that picks from a list adapts to its number of actions."""
         return ALGOS[self.args["algo"]].load(path, env, device=device, buffer_size=1)
 
     def import_packages(self) -> None:
@@ -152,7 +153,7 @@ class RunFolder:
         self.import_packages()
         env_kwargs = {**self.env_kwargs, **env_kwargs}
         hyperparams, stats_path = get_saved_hyperparams(str(self.settings_path), test_mode=True)
-        # The zoo trains with None as if it were left out, but can't read it back.
+        # In training the zoo treats None as unset, but it fails on None when it loads a run's settings.
         hyperparams = {"normalize": False, **{key: value for key, value in hyperparams.items() if value is not None}}
         hyperparams["env_wrapper"] = wrappers_of(self)
         return create_test_env(
@@ -161,14 +162,14 @@ class RunFolder:
 
 
 def wrappers_of(run: RunFolder | AgentFile) -> list[Any]:
-    """Its own, and then the last wrapper of every training environment, which no config needs to name."""
+    """The run's own wrappers followed by ``prepared``, which every training environment gets whatever its config."""
     return [*listed(run.config.get("env_wrapper") or None), "sb3_dtqn.envs.usable.prepared"]
 
 
 def open_trained(
     path: str | Path, gym_packages: Collection[str] = (), env_id: str | None = None
 ) -> RunFolder | AgentFile:
-    """An agent's file can play another environment than its own."""
+    """Opens a run's folder or an agent's file. Only for a file may ``env_id`` differ from the one it trained on."""
     if layout.is_agent_file(path):
         return _open_agent(path, gym_packages, env_id)
     if Path(path).is_file():
@@ -182,7 +183,7 @@ def open_trained(
 
 
 def _open_agent(path: str | Path, gym_packages: Collection[str], env_id: str | None) -> AgentFile:
-    """``--env my_module:MyClass`` names the class of an environment that has no id."""
+    """Opens an agent's file. ``--env my_module:MyClass`` may name the class of an environment that has no id."""
     modules = [importlib.import_module(package) for package in gym_packages]
     homes = [module.__name__ for module in modules if env_id and callable(getattr(module, env_id, None))]
     if not (env_id and homes):
@@ -192,6 +193,6 @@ def _open_agent(path: str | Path, gym_packages: Collection[str], env_id: str | N
     if env_id not in gym.registry:  # the zoo's `enjoy` takes only an id
         gym.register(env_id, f"{homes[-1]}:{env_id}", disable_env_checker=True)
     agent, (record, _) = AgentFile(path, gym_packages, env_id), layout.read(path)
-    if record.env == layout.NO_ENV:  # so its arguments were for this class
+    if record.env == layout.NO_ENV:  # it trained without an id, so its stored env_kwargs belong to this class
         agent.env_kwargs = dict(record.settings.get("env_kwargs") or {})
     return agent

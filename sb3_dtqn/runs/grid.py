@@ -25,7 +25,7 @@ _TRIED_GAMES = 3
 
 @dataclass(frozen=True)
 class Grid:
-    """All that decides a study's results. How many cores or machines run it is no part of this."""
+    """Everything that determines a study's results. It leaves out how many cores or machines run the study."""
 
     configs: dict[str, dict[str, Any]]  # by name: its "algo", and its "entries" by environment
     envs: list[str]
@@ -43,7 +43,10 @@ class Grid:
     opening: bool = False  # whether scored Atari games open with random actions
 
     def kind(self, config: str, env: str) -> tuple[str, str]:
-        """What a dry run tries only once. Among many Atari games, one stands for all that have the same settings."""
+        """A key that groups jobs, so that a dry run tries only one of each group.
+
+        In a study of many games, all Atari games with the same settings share a key.
+        """
         many = len(self.envs) > _TRIED_GAMES and is_atari(env)
         return config, repr(self.configs[config]["entries"][env]) if many else env
 
@@ -83,7 +86,7 @@ class Grid:
             file.write(json.dumps({"format": FORMAT, **to_json(asdict(self))}, indent=1).encode())
 
     def jobs(self, root: Path) -> list["Job"]:
-        """Seed by seed, so that a study stopped early still compares everything."""
+        """All jobs, ordered by seed, so that a study that is stopped early still covers every config and game."""
         return [Job(root, config, env, seed) for seed, env, config in product(self.seeds, self.envs, self.configs)]
 
 
@@ -108,7 +111,7 @@ class Job:
 
     @property
     def scores(self) -> Path:
-        """Written last, so it marks the job as finished."""
+        """The scores file. It is written last, so it marks the job as finished."""
         return self.folder / "scores.json"
 
     @property
@@ -117,7 +120,7 @@ class Job:
 
     @property
     def failed(self) -> bool:
-        """An error from an earlier try doesn't count once there are scores."""
+        """Whether the job left an error and no scores. Scores mean that the error came from an earlier try."""
         return self.error.exists() and not self.scores.exists()
 
     @property
@@ -133,7 +136,7 @@ _GAME_SETTINGS = ("env_wrapper", "vec_env_wrapper", "env_kwargs")
 
 
 def baselines_path(grid: Grid, job: Job) -> Path:
-    """Shared by all the jobs that play the same game under the same wrappers."""
+    """The file of baseline scores, which is shared by all jobs that play the same game under the same wrappers."""
     entry = grid.configs[job.config]["entries"][job.env]
     game = json.dumps(to_json([job.env, *map(entry.get, _GAME_SETTINGS)]), sort_keys=True)
     return job.root / "baselines" / f"{job.folder.parent.name}-{hashlib.sha256(game.encode()).hexdigest()[:8]}.json"

@@ -16,14 +16,14 @@ from sb3_dtqn.sb3.logs import continued_logger, event_files, monitor_files, moni
 
 
 class RunCheckpointCallback(ResumableCheckpointCallback):
-    """Also records the state of the run folder's logs."""
+    """A checkpoint callback that also records how far the run's logs had got."""
 
     def __init__(self, save_freq: int, run: RunFolder) -> None:
         super().__init__(save_freq, run.path)
         self.run = run
 
     def _deliver_signal(self) -> None:
-        if self.signal not in (None, signal.SIGINT):  # the run itself speaks of Ctrl-C, whenever that comes
+        if self.signal not in (None, signal.SIGINT):  # `_train` prints this hint for any Ctrl-C
             print(f"Stopped. To carry on: sb3-dtqn train --resume {shlex.quote(str(self.run.path))}", flush=True)
         super()._deliver_signal()
 
@@ -44,7 +44,7 @@ def continue_logs(model: BaseAlgorithm, folder: Path, record: dict[str, Any]) ->
     """Drops what was logged after the checkpoint, since those steps will be taken again."""
     assert model.env is not None
     sizes = record["monitor_sizes"]
-    # The environments' files are numbered. One that the checkpoint doesn't list was begun after it.
+    # Our environments' monitor files are numbered. Any that the checkpoint doesn't list were created after it.
     ours = [path for path in monitor_files(folder) if path.name in sizes or path.name.split(".")[0].isdigit()]
     cuts = {path: sizes.get(path.name, sizes.get(path.name.lower(), 0)) for path in ours}
     wind_back_monitors(model.env, cuts, record["seconds"])
@@ -53,12 +53,12 @@ def continue_logs(model: BaseAlgorithm, folder: Path, record: dict[str, Any]) ->
 
 
 def _own_board(run: Path, record: dict[str, Any]) -> Path:
-    """The TensorBoard folder to go on in. A copy of a run must leave the original's alone."""
+    """The TensorBoard folder in which to continue logging. A copy of a run must not write to the original's folder."""
     board, own = Path(record["tensorboard"]), run / "tensorboard"
     if board.is_relative_to(run) or record.get("folder") == str(run):
         return board
     if "folder" in record and board.anchor == Path(record["folder"]).anchor:
-        twin = (run / os.path.relpath(board, record["folder"])).resolve()  # if the logs were copied along
+        twin = (run / os.path.relpath(board, record["folder"])).resolve()  # where the logs are if they were copied too
         if twin != board.resolve() and any(path.name in record["event_files"] for path in event_files(twin)):
             return twin
     own.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""One run in one folder, laid out as the zoo lays it out: from its start, or from where it stopped."""
+"""Trains one run in a folder with the zoo's layout, either from the start or from where it stopped."""
 
 import shlex
 import shutil
@@ -36,7 +36,7 @@ from sb3_dtqn.sb3.zoo import latest_run_number
 
 
 def run(spec: RunSpec, callbacks: Sequence[BaseCallback] = ()) -> Path:
-    """Trains it in a new numbered folder, which it returns."""
+    """Trains the run in a new numbered folder, and returns that folder."""
     print(f"{'=' * 10} {spec.env} {'=' * 10}\nSeed: {spec.seed}\nConfig: {spec.conf_file}")
     _check_record(spec)
     if spec.track:
@@ -49,7 +49,7 @@ def run(spec: RunSpec, callbacks: Sequence[BaseCallback] = ()) -> Path:
             folder.write(spec)
             _train(spec, folder, model, callbacks, resumed=False)
     finally:
-        if not folder.args_file.exists():  # or `enjoy` would take it for the latest run
+        if not folder.args_file.exists():  # `enjoy` would mistake the leftover folder for the latest run
             shutil.rmtree(folder.path, ignore_errors=True)
     return folder.path
 
@@ -63,9 +63,9 @@ def resume(
     clock: str | None = None,
     **machine: Any,
 ) -> None:
-    """Carries a run on to its budget, or to a larger one that is given as a new total.
+    """Continues a run until its budget is spent. ``n_timesteps`` or ``minutes`` can give it a larger total budget.
 
-    ``machine`` replaces fields that change no result, such as ``device``.
+    ``machine`` overrides the ``RunSpec`` fields that don't affect results, such as ``device``.
     """
     check_budget(n_timesteps, minutes, clock)
     stored = RunFolder(path)
@@ -88,7 +88,7 @@ def resume(
         if extends:
             check_extension(stored, manifest, begun, wanted)
         spec = wanted.but(**RunSpec.among(machine))
-        if manifest is not None:  # it holds the network, and the model that the run began from may be gone
+        if manifest is not None:  # the checkpoint has the network, and the pretrained model may no longer exist
             settings = {key: value for key, value in spec.entry.given.items() if key not in ("policy", "policy_kwargs")}
             spec = spec.but(entry=Entry.stored(settings), trained_agent="")
         builder = Builder(_tracked(spec) if spec.track else spec)
@@ -104,7 +104,7 @@ def resume(
 
 
 def _extend(stored: RunFolder, new: RunSpec, step: int) -> None:
-    """Records the new budget last, so that after a crash the same command does the rest."""
+    """Extends the run. The new budget is written last, so that after a crash the same command finishes the job."""
     if step:
         new = new.but(extended_at=(*new.extended_at, step))
     if stored.final_model.exists():
@@ -118,11 +118,14 @@ def _locked(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        lock.release(force=True)  # an exception leaves the checkpoint callback's hold on it
+        lock.release(force=True)  # after an exception, the checkpoint callback still holds the lock too
 
 
 def _check_nothing_is_missing(stored: RunFolder) -> None:
-    """A checkpoint's state is written before its model, so a model without one means that files were deleted."""
+    """Refuses to restart a run whose checkpoints were deleted, since that would overwrite its models.
+
+    A checkpoint's state file is written before its model, so a model without one means that files were deleted.
+    """
     checkpoints, steps = stored.checkpoints, stored.model_steps
     unfinished = [int(state.stem) for state in checkpoints.inner.glob("*.state") if state.stem.isdigit()]
     if not checkpoints.steps() and (len(steps) > 1 or set(steps) - set(unfinished)):
@@ -183,7 +186,7 @@ def _restored_model(builder: Builder, stored: RunFolder, manifest: Manifest) -> 
 
 
 def _check_record(spec: RunSpec) -> None:
-    """A Python config may hold a lambda or a class of its own, which no later process could read back."""
+    """Checks that the settings can be saved. A Python config may hold a lambda or a class that can't be read back."""
     for key, value in spec.entry.given.items():
         try:
             yaml.load(yaml.dump(value), yaml.UnsafeLoader)
@@ -199,7 +202,7 @@ def _train(spec: RunSpec, folder: RunFolder, model: Any, callbacks: Sequence[Bas
     progress = ProgressBarCallback() if spec.minutes is None else SecondsBar(spec)
     if spec.minutes is not None:
         callbacks = [StopTrainingOnMinutes(spec.minutes, spec.clock), *callbacks]
-    elif not resumed or seconds_trained(model):  # part of a run's time would pass for all of it
+    elif not resumed or seconds_trained(model):  # timing only the resumed part would understate the total
         callbacks = [Stopwatch(), *callbacks]
     if resumed:
         plan_total(model, spec.n_timesteps)  # so that schedules are stretched over a larger budget
@@ -230,7 +233,7 @@ def _save_final(spec: RunSpec, folder: RunFolder, model: Any) -> None:
             model.save_replay_buffer(file)
     folder.save_statistics(model)
     record_time(spec, model, folder)
-    with atomic_write(folder.final_model) as file:  # last: it marks the run as finished
+    with atomic_write(folder.final_model) as file:  # written last, since it marks the run as finished
         model.save(file)
     print(f"Saved to {folder.path}. To score it: sb3-dtqn eval {shlex.quote(str(folder.path))}")
 

@@ -47,7 +47,8 @@ def score_run(
 ) -> None:
     """Plays the agent and its baselines, prints their table, and may write every score to a file.
 
-    :param control: score an agent that sees a screen on unrelated ones too, even if ``held_games`` is 0
+    :param control: also score an agent that sees a screen while showing it unrelated screens, even if ``held_games`` is
+        0
     :param env_changes: arguments of the environment that replace those of training
     """
     check_count("the number of games", n_games)
@@ -61,8 +62,8 @@ def score_run(
         model = folder.load_model(model_path, device, env)
     print(f"Model: {model_path}, after {model.num_timesteps:,} steps\nNetwork: {describe(model)}", flush=True)
     batch = env
-    if is_atari(env):  # other environments may be costly to make, or allow only one of themselves
-        with redirect_stdout(None):  # the zoo would describe each of them
+    if is_atari(env):  # other environments may be costly to make, or allow only one instance
+        with redirect_stdout(None):  # the zoo would print a description of each environment
             others = [_changed_env(folder, env_changes or {}) for _ in range(batch_size(n_games) - 1)]
         batch = GameBatch([env, *others])
     if opening:

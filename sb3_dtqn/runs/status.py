@@ -1,4 +1,4 @@
-"""A line of progress that reaches a file as well as a terminal."""
+"""A periodic progress line that, unlike a progress bar, is as readable in a log file as in a terminal."""
 
 import time
 from datetime import timedelta

@@ -1,4 +1,7 @@
-"""Optuna's storage, and the zoo's own tuner. That one replaces ``policy_kwargs``; here it adds to the config's."""
+"""Opens Optuna's storage, and runs the zoo's own tuner.
+
+The zoo replaces the config's ``policy_kwargs`` with the sampled ones. Here the two are merged instead.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -18,15 +21,15 @@ _TUNER_FLAGS += "n_startup_trials n_evaluations no_optim_plots"
 
 
 def open_storage(storage: str) -> str | optuna.storages.BaseStorage:
-    """A database URL as it is, and a path as a journal file, which several processes can share."""
+    """Returns a database URL unchanged, or opens a path as a journal file, which several processes can share."""
     if "://" in storage:
         return storage
     if not storage.lower().endswith(".log"):
         raise ValueError(f"--storage takes a file ending in .log, or a URL such as sqlite:///study.db, not {storage}")
     Path(storage).parent.mkdir(parents=True, exist_ok=True)
-    # Optuna's own locks are files that a killed worker leaves behind. The system frees this one.
+    # Optuna's own locks are files that a killed worker leaves behind. The operating system releases this lock.
     lock: Any = FileLock(f"{storage}.flock")
-    with lock, open(storage, "ab+") as journal:  # a kill may have torn the last line, which would spoil the next too
+    with lock, open(storage, "ab+") as journal:  # drop any half-written last line, which would corrupt the next one
         journal.seek(0)
         journal.truncate(journal.read().rfind(b"\n") + 1)
     return optuna.storages.JournalStorage(JournalFileBackend(storage, lock))
@@ -38,7 +41,7 @@ def _merged(sampled: dict[str, Any], builder: Builder) -> dict[str, Any]:
 
 
 def optimize(spec: RunSpec, flags: dict[str, Any]) -> None:
-    """``train -optimize``."""
+    """Runs ``sb3-dtqn train -optimize``."""
     builder, sample = Builder(spec), HYPERPARAMS_SAMPLER[spec.algo]
     options = {name: flags[name] for name in _TUNER_FLAGS.split()}
     options.update(n_timesteps=spec.n_timesteps, n_eval_episodes=spec.eval_episodes, n_eval_envs=spec.n_eval_envs)
