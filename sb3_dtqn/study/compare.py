@@ -1,4 +1,4 @@
-"""``sb3-dtqn compare``: runs what a study's folder still lacks, then reports on it."""
+"""``sb3-dtqn compare``: runs a study's unfinished jobs, and then writes its report."""
 
 import re
 import signal
@@ -33,7 +33,8 @@ def compare(flags: dict[str, Any]) -> None:
         print(describe_protocol(grid), flush=True)
     jobs = grid.jobs(root)
     waiting = [job for job in jobs if not job.scores.exists()]
-    # A share of the cores depends on how many runs are left, and would change what a minute is worth.
+    # Runs with a budget of minutes default to one thread. An equal share of the cores would depend on how many runs are
+    # left, so a minute would buy different amounts of training.
     threads = flags["num_threads"] or (1 if grid.minutes or flags["ray_address"] else None)
     n_jobs, num_threads = share_out(len(waiting), flags["n_jobs"], threads, flags["device"])
     if flags["dry_run"]:
@@ -75,7 +76,8 @@ def _watch(grid: Grid, jobs: list[Job], workers: LocalWorkers | RayWorkers) -> N
                     progress.console.out(_status(left, len(jobs)), highlight=False)
                 for job, ending in workers.poll().items():
                     job.folder.mkdir(parents=True, exist_ok=True)
-                    # Listed, since NFS may still remember that these files weren't there.
+                    # List the folder rather than call exists(), since NFS may have cached that these files were
+                    # missing.
                     if {job.scores, job.error}.isdisjoint(job.folder.iterdir()):
                         job.error.write_text(ending, encoding="utf-8")
                     outcome = "finished" if job.scores.exists() else f"FAILED. {job.error.read_text('utf-8')}"
@@ -84,7 +86,7 @@ def _watch(grid: Grid, jobs: list[Job], workers: LocalWorkers | RayWorkers) -> N
                     if (bar := left.pop(job)) is not None:
                         progress.remove_task(bar)
                 for job, bar in left.items():
-                    with suppress(FileNotFoundError, ValueError):  # not started, or caught half written
+                    with suppress(FileNotFoundError, ValueError):  # the job hasn't started, or is writing the file
                         spent = int(job.progress.read_text())
                         if bar is None:
                             total, unit = round(whole_budget(grid.spec(job))), " (seconds)" if grid.minutes else ""

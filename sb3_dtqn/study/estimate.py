@@ -32,7 +32,7 @@ def _measure(spec: RunSpec, model: Any) -> _Cost:
     clock = CLOCKS[spec.clock]
     warm_up, model.learning_starts = min(getattr(model, "learning_starts", 0), spec.n_timesteps), _WARM_UP
     model.exploration_schedule = lambda _: 0.0  # the network acts at most steps of a real run
-    model.set_logger(Logger(None, []))  # or each call of learn leaves a temporary folder
+    model.set_logger(Logger(None, []))  # otherwise each call of learn leaves a temporary folder
     start = clock()
     model.learn(_WARM_UP, log_interval=None, reset_num_timesteps=False)
     warm_up_rate = model.num_timesteps / max(clock() - start, 1e-3)  # a CPU clock may tick coarsely
@@ -58,7 +58,7 @@ def _disk(model: Any, steps: int) -> float:
     if isinstance(buffer, SequentialReplayBuffer):
         frames = sum(segment.size for segment in buffer.store.segments.values()) / model.num_timesteps
         replay = (buffer.store.rows.itemsize + frames) * min(steps, model.buffer_size)
-    else:  # each checkpoint holds all of it
+    else:  # each of the three checkpoints holds the whole buffer
         replay = 3 * sum(getattr(values, "nbytes", 0) for values in getattr(buffer, "__dict__", {}).values())
     models = _KEPT_MODELS * 2 * count_parameters(model.policy) * 4
     return replay + models

@@ -1,4 +1,4 @@
-"""One run of a study, from wherever it stands to its scores. Local processes and Ray tasks both call this."""
+"""Trains or resumes one run of a study, and scores it. Local processes and Ray tasks both use this module."""
 
 import json
 import time
@@ -27,7 +27,7 @@ EVALUATION_SEED = 1000
 
 
 class _Progress(BaseCallback):
-    """Notes the steps or seconds spent in a file, which the study's progress bars read from any machine."""
+    """Writes the steps or seconds spent to a file, so that the study's progress bars can read them on any machine."""
 
     def __init__(self, path: Path, spec: RunSpec) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class _Progress(BaseCallback):
 
 
 def run_job(job: Job, save_freq: int, num_threads: int, device: str) -> None:
-    """Leaves ``job.scores``, or else ``job.error``."""
+    """Trains and scores the job. It writes ``job.scores`` on success, and ``job.error`` on failure."""
     grid = Grid.read(job.root)
     job.folder.mkdir(parents=True, exist_ok=True)
     # Waits for any process that still has this job: one on a dying node, or one that outlived its study.
@@ -71,7 +71,7 @@ def _score(grid: Grid, job: Job, device: str) -> None:
     register()
     trained, path = RunFolder(job.run), baselines_path(grid, job)
     if grid.held_episodes:
-        with suppress(Timeout), FileLock(path.with_suffix(".lock"), blocking=False):  # or another job is at it
+        with suppress(Timeout), FileLock(path.with_suffix(".lock"), blocking=False):  # skip if another job holds it
             if not path.exists():
                 env = with_opening(trained.make_env()) if grid.opening else trained.make_env()
                 players = play_baselines(env, grid.eval_episodes, grid.held_episodes, grid.max_steps, EVALUATION_SEED)

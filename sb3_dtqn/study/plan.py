@@ -1,4 +1,4 @@
-"""From the flags of ``compare`` to a study, which may carry on one that its folder holds."""
+"""Turns the flags of ``compare`` into a study, which may continue one that is already in its folder."""
 
 import importlib
 import warnings
@@ -19,7 +19,7 @@ from sb3_dtqn.runs.grid import SETTINGS_FILE, Grid, Job, folder_name
 
 
 def plan(flags: dict[str, Any]) -> Grid:
-    """The checked study of the flags of ``sb3-dtqn compare``."""
+    """Builds and validates the study that the flags of ``sb3-dtqn compare`` describe."""
     for package in flags["gym_packages"]:
         importlib.import_module(package)
     for name, minimum in dict(eval_episodes=1, held_episodes=0, max_steps=1).items():
@@ -43,7 +43,7 @@ def plan(flags: dict[str, Any]) -> Grid:
         configs[name] = {"algo": algo, "entries": {}}
         if short:
             packaged[name] = variant
-        if variant.label or variant.overrides:  # its name may not say all that it stands for
+        if variant.label or variant.overrides:  # the name alone may not show all its overrides
             configs[name]["variant"] = {"config": short or path.stem, "overrides": variant.overrides}
         for env in flags["env"]:
             configs[name]["entries"][env], places[name, env] = variant.read(path, env, flags)
@@ -66,7 +66,7 @@ def plan(flags: dict[str, Any]) -> Grid:
             entries[env] = as_inherited(
                 name, stored.configs[name]["entries"][env], entries[env], places[name, env], algo
             )
-        check_folder(grid, root)  # which is quicker than what follows
+        check_folder(grid, root)  # fail early, before the slow checks below
     proven = {(job.config, job.env) for job in begun}
     alike = set()
     for name, env in places:
@@ -103,7 +103,10 @@ def check_folder(grid: Grid, root: Path) -> None:
 
 
 def _as_begun(name: str, variant: Variant, stored: Grid, grid: Grid, flags: dict[str, Any]) -> dict[str, Any]:
-    """A packaged config may have improved since a study began. The study carries on with what it stored."""
+    """The entries to use for a packaged config, which may have changed since the study began.
+
+    The study keeps its stored entries, unless the command asks for other settings.
+    """
     begun, today = stored.configs[name]["entries"], grid.configs[name]["entries"]
     known = [env for env in today if env in begun]
     if stored.configs[name].get("variant") != grid.configs[name].get("variant") or not all(
@@ -112,7 +115,7 @@ def _as_begun(name: str, variant: Variant, stored: Grid, grid: Grid, flags: dict
         return today
     entries = {}
     for env in today:
-        # A new game gets what the study has for one that today's config treats in the same way.
+        # A newly added game takes the stored entry of a game that has the same settings in the installed config.
         twin = env if env in begun else next((other for other in known if today[other] == today[env]), None)
         entries[env] = today[env] if twin is None else begun[twin]
         if twin != env and any(as_meant(begun[other]) != today[other] for other in known):
@@ -124,7 +127,7 @@ def _as_begun(name: str, variant: Variant, stored: Grid, grid: Grid, flags: dict
 
 
 def _shared(grid: Grid, begun: list[Job], new: Grid, begun_with: list[str]) -> dict[str, Any]:
-    """The settings that a study's begun runs depend on, for those runs that the new command names too."""
+    """The settings that the study's started runs depend on, limited to the runs that the new command also names."""
     settings = {name: value for name, value in vars(grid).items() if name not in ("envs", "seeds", "preset")}
     settings["gym_packages"] = [name for name in begun_with if name in grid.gym_packages]  # more may be added
     settings["configs"] = {}

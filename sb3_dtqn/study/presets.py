@@ -15,7 +15,7 @@ _STICKY = "repeat_action_probability"
 class Preset:
     title: str
     games: list[str]
-    steps: int  # of the published runs
+    steps: int  # the length of the published runs
     defaults: dict[str, Any]  # for the flags that aren't given
     sticky: str  # what the published results do about sticky actions
     others: tuple[str, ...]  # the differences that no flag removes
@@ -40,7 +40,7 @@ PRESETS = {
     "atari-5": Preset(
         "Atari-5 (Aitchison et al., arXiv 2210.02019)",
         ATARI_5.games,
-        steps=50_000_000,  # Rainbow's, which the report sets beside ours
+        steps=50_000_000,  # as for Rainbow, whose results the report shows beside ours
         defaults=dict(max_steps=27_000),
         sticky="Atari-5 fixes only the games and their weights, and papers that use it differ. Compare like with like: "
         f"--env-kwargs {_STICKY}:0.25 gives the usual sticky actions.",
@@ -63,7 +63,7 @@ def with_preset(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe_protocol(grid: Grid) -> str:
-    """Read from the study's own settings, so it stays true under any override."""
+    """Describes how the study departs from its preset's protocol. It reads the actual settings, so overrides count."""
     assert grid.preset is not None
     preset = PRESETS[grid.preset]
     entries = [(env, entry) for config in grid.configs.values() for env, entry in config["entries"].items()]

@@ -15,7 +15,7 @@ from sb3_dtqn.sb3.models import arguments_of
 
 Entry = dict[str, Any]
 
-HEADS = (1, 2, 4, 8)  # every width on offer is a multiple of the largest
+HEADS = (1, 2, 4, 8)  # every candidate width is a multiple of the largest head count
 _LOSS_RULES: dict[str, Entry] = {
     "huber": {"initial_loss": "huber", "flat_tolerance": 0.0},
     "mse": {"initial_loss": "mse", "spike_ratio": 1e30},
@@ -24,7 +24,7 @@ _LOSS_RULES: dict[str, Entry] = {
 
 
 class SearchSpace:
-    """Settings around one config entry.
+    """The search space around one config entry.
 
     :param model: the untrained model of that entry
     :param max_parameters: the cap on a Q-network's size; by default twice the entry's own
@@ -35,7 +35,8 @@ class SearchSpace:
         self.own_settings = model.policy.features_extractor_kwargs
         self.config = getattr(self.network.features_extractor, "config", None)
         self.max_parameters = count_parameters(self.network) * 2 if max_parameters is None else max_parameters
-        # Shapes are one choice among those that fit, so no trial is wasted on a network that can't be built.
+        # The shape is one categorical choice among those within the size limit, so no trial is wasted on an invalid
+        # network.
         sizes = {name: (shape, self._count(shape)) for name, shape in self._shapes()}
         self.shapes = {name: shape for name, (shape, size) in sizes.items() if size <= self.max_parameters}
         if not self.shapes:
@@ -43,11 +44,11 @@ class SearchSpace:
             raise ValueError(f"No network fits --max-parameters {self.max_parameters}: the smallest has {smallest}")
 
     def _shapes(self) -> Iterator[tuple[str, Entry]]:
-        """Named overrides of the extractor or, for one that isn't ours, a ``net_arch``."""
+        """The candidate shapes, by name: settings of our extractor, or a ``net_arch`` if the extractor isn't ours."""
         shapes: list[Entry]
         if isinstance(self.config, Blocks):
             least = max(self.config.depth - 1, 1)
-            depths = range(least, least + 3) if self.config.depth else [0]  # an ablation stays one
+            depths = range(least, least + 3) if self.config.depth else [0]  # an ablation keeps its depth of 0
             shapes = [
                 {"width": _scaled(self.config.width, wide), "depth": depth, "dense": _all_scaled(self.config.dense, by)}
                 for wide, depth, by in product((0.5, 1, 1.5, 2), depths, (0.5, 1, 2))
@@ -85,7 +86,8 @@ class SearchSpace:
         entry["n_steps"] = trial.suggest_categorical("n_steps", (1, 3, 5, 10))
         entry["gamma"] = 1 - 1 / trial.suggest_int("horizon", 10, 1_000, log=True)
         entry["batch_size"] = trial.suggest_categorical("batch_size", (32, 64, 128))
-        if self.algo == "dtqn" and entry.get("value_range") in (None, "auto"):  # wider gaps need a wider range
+        # A larger gap_weight widens the gaps between Q-values, which a fixed value_range might not hold.
+        if self.algo == "dtqn" and entry.get("value_range") in (None, "auto"):
             entry["gap_weight"] = trial.suggest_float("gap_weight", 0, 0.9)
 
         callbacks = entry["callback"] = _callback_list(entry.get("callback"))
@@ -104,11 +106,11 @@ class SearchSpace:
         if self.config is not None:
             added = {"features_extractor_kwargs": {**self.own_settings, **added}}
         own = self.entry.get("policy_kwargs", {})
-        return f"{{**{own}, **{added!r}}}" if isinstance(own, str) else {**own, **added}  # the zoo evaluates text
+        return f"{{**{own}, **{added!r}}}" if isinstance(own, str) else {**own, **added}  # the zoo evals a string
 
     def _sample_loss(self, trial: Trial, entry: Entry, switch: Entry | None) -> None:
         choices = [*_LOSS_RULES, *(["hl_gauss"] if entry.get("loss") == "hl_gauss" else [])]
-        if entry.get("value_range") == "auto":  # the other losses would meet the rewards unscaled
+        if entry.get("value_range") == "auto":  # the other losses would train on unscaled rewards
             choices = ["hl_gauss"]
         loss = trial.suggest_categorical("loss", choices)
         if switch is not None:
@@ -118,7 +120,7 @@ class SearchSpace:
         elif self.algo == "dqn":
             entry["callback"].insert(0, {"sb3_dtqn.LossSwitchCallback": dict(_LOSS_RULES[loss])})
         elif loss != "hl_gauss":
-            entry.update(loss=loss, value_range=None, n_bins=51)  # the default, which draws no warning
+            entry.update(loss=loss, value_range=None, n_bins=51)  # n_bins at its default avoids a warning
 
 
 def _scaled(width: int, factor: float) -> int:

@@ -51,7 +51,7 @@ class _TrialEvaluation(StepEvalCallback):
 
 
 class Tuner:
-    """Takes the flags of ``sb3-dtqn tune``."""
+    """Runs a search for settings, given the flags of ``sb3-dtqn tune``."""
 
     def __init__(self, flags: dict[str, Any]) -> None:
         self.flags, self.env = flags, flags["env"]
@@ -77,7 +77,7 @@ class Tuner:
             self.space = SearchSpace(entry, self.algo, builder.make_model(env), self.flags["max_parameters"])
 
     def _settings(self) -> dict[str, Any]:
-        """What two trials must share to be comparable."""
+        """The settings that all trials of a study must share to be comparable."""
         own = {**self.flags, "algo": self.algo, "max_parameters": self.space.max_parameters}
         return plain({**{name: own[name] for name in _STUDYS_OWN}, **self.entry})
 
@@ -138,7 +138,8 @@ class Tuner:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             trial.study.sampler = make_sampler(self.flags["sampler"], **{**self.flags, "seed": seed})
-        entry = self.space.sample(trial) if trial.number else self.entry  # so nothing worse than the start can win
+        # Trial 0 runs the config unchanged, so that no worse settings can win.
+        entry = self.space.sample(trial) if trial.number else self.entry
         trial.set_user_attr("config", to_json(entry))
         trial.set_user_attr("seed", seed)
 

@@ -15,7 +15,7 @@ from sb3_dtqn.runs.grid import Job
 from sb3_dtqn.study.job import run_job
 
 _SECONDS_TO_STOP = 120
-Outcomes = dict[Job, str]  # each job that has ended, and how, for when it left neither scores nor an error
+Outcomes = dict[Job, str]  # for each ended job, the message to show if it left neither scores nor an error
 
 
 def count_cores() -> int:
@@ -31,7 +31,7 @@ def local_gpus(device: str) -> list[str]:
 
 
 def share_out(n_runs: int, n_jobs: int | None, num_threads: int | None, device: str) -> tuple[int, int]:
-    """How many runs go at once, and the threads of each: by default one run a GPU, or else one a core."""
+    """How many runs go at once, and the threads of each. By default there is one run per GPU, or else one per core."""
     cores = count_cores()
     n_jobs = min(n_jobs or len(local_gpus(device)) or max(cores // (num_threads or 1), 1), max(n_runs, 1))
     allowed = int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or cores)  # OpenMP takes a list, outermost first
@@ -70,16 +70,16 @@ class LocalWorkers:
     def close(self) -> None:
         for _, process in self.slots.values():
             assert process.stdin is not None
-            process.stdin.close()  # it checkpoints and ends
+            process.stdin.close()  # this tells the worker to checkpoint and exit
         for _, process in self.slots.values():
             process.wait()
 
 
 def _run_job_in(folder: Path, job: Job, **options: Any) -> None:
-    """Ray's workers start elsewhere, and an environment may open files by relative paths."""
+    """Runs a job in the command's working directory, since an environment may open files by relative paths."""
     if folder.is_dir():
         os.chdir(folder)
-    if os.name == "posix":  # Ray blocks the signal by which a cancelled run ends once it has written its checkpoint
+    if os.name == "posix":  # Ray blocks SIGINT, which a cancelled run needs in order to exit after its checkpoint
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     run_job(job, **options)
 
@@ -96,7 +96,7 @@ class RayWorkers:
         self.ray = ray
         ray.init(address=address, log_to_driver=False)
         largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-        if 0 < largest < options["num_threads"]:  # with no cores at all, the workers are still to come
+        if 0 < largest < options["num_threads"]:  # a cluster with no cores is still waiting for its workers
             ray.shutdown()
             raise ValueError(f"--num-threads {options['num_threads']} fits no node: the largest has {largest:g} cores")
         on_gpu = options["device"] != "cpu" and "GPU" in ray.cluster_resources()
@@ -117,19 +117,19 @@ class RayWorkers:
 
     def close(self) -> None:
         for result in self.running:
-            self.ray.cancel(result)  # which reaches a task as Ctrl-C does, so it checkpoints and ends
+            self.ray.cancel(result)  # the task sees this as Ctrl-C, so it checkpoints and exits
         self.ray.wait(list(self.running), num_returns=len(self.running), timeout=_SECONDS_TO_STOP)
         self.ray.shutdown()
 
 
 def end_with_study() -> None:
-    """Has this worker checkpoint and end once its input closes, which happens however the study's process ends."""
+    """Makes this worker checkpoint and exit when its stdin closes, which happens however the study's process ends."""
 
     def watch() -> None:
         os.read(0, 1)
         signal.raise_signal(signal.SIGTERM)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study passes a Ctrl-C on
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the study's process closes our stdin
     threading.Thread(target=watch, daemon=True).start()
 
 
