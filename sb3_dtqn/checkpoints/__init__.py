@@ -1,1 +1,1 @@
-"""Checkpoints: their files, and what of a model goes into them."""
+"""Checkpoints: their files, and the training state that they hold."""

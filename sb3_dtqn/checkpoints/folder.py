@@ -35,7 +35,7 @@ def _entries(manifest: Manifest) -> list[Entry]:
 
 
 def _remove(*paths: Path) -> None:
-    """In order. Windows can't remove a file that a reader has open, so the rest wait for the next checkpoint."""
+    """Removes files in order. If Windows refuses one that a reader has open, the rest wait for the next checkpoint."""
     with suppress(PermissionError):
         for path in paths:
             path.unlink(missing_ok=True)
@@ -47,7 +47,7 @@ class CheckpointFolder:
         self.inner = self.root / "checkpoints"
 
     def lock(self) -> BaseFileLock:
-        """Keeps other processes out until the result is released or dropped. A killed process holds no lock."""
+        """Locks out other processes until the returned lock is released or garbage-collected, or this process dies."""
         self.inner.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.inner / "lock", is_singleton=True)
         try:
@@ -59,7 +59,7 @@ class CheckpointFolder:
         return lock
 
     def steps(self) -> list[int]:
-        """Of all checkpoints, sound or not, newest first."""
+        """The steps of all checkpoints, including damaged ones, newest first."""
         return sorted((int(path.stem) for path in self.inner.glob("*.json") if path.stem.isdigit()), reverse=True)
 
     def model_path(self, step: int) -> Path:
@@ -85,7 +85,10 @@ class CheckpointFolder:
             file.write(json.dumps({"format": FORMAT, "step": step, **manifest}, indent=1).encode())
 
     def read(self, step: int, verify: bool = True, model_only: bool = False) -> Manifest:
-        """:param model_only: let pass any damage to what only training needs"""
+        """Returns a checkpoint's manifest, after checking its files' sizes and checksums if ``verify`` is set.
+
+        :param model_only: check only the model, and ignore damage to the files that only training needs
+        """
         try:
             manifest = json.loads((self.inner / f"{step}.json").read_bytes())
             version = int(manifest["format"])
@@ -102,7 +105,10 @@ class CheckpointFolder:
         return manifest
 
     def prune(self, newest: int, keep: int) -> None:
-        """Keeps ``keep`` checkpoints up to step ``newest``. Any later one was passed over as damaged."""
+        """Removes all but the last ``keep`` checkpoints up to step ``newest``.
+
+        Checkpoints after ``newest`` are removed too, since they exist only if a resume skipped them as damaged.
+        """
         needed, kept = set(), 0
         for step in self.steps():
             try:
@@ -114,7 +120,8 @@ class CheckpointFolder:
                 pass
             _remove(self.inner / f"{step}.json")
         for state in self.inner.glob("*.state"):
-            # The state file is written first and removed last: it marks the zip of its step as ours to remove.
+            # The state file is written first and removed last, because it shows that we wrote that step's zip and so
+            # may remove it.
             if state not in needed and state.stem.isdigit():
                 model = self.model_path(int(state.stem))
                 models = [] if state.with_suffix(".keep").exists() else [model]

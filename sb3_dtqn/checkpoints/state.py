@@ -30,7 +30,7 @@ _NORMALIZE_STATISTICS = ("obs_rms", "ret_rms")
 
 @dataclass
 class Saved:
-    """A live model's last checkpoint, which its next one builds on."""
+    """A model's most recent checkpoint, whose replay files the next checkpoint reuses."""
 
     root: Path
     step: int
@@ -47,7 +47,7 @@ def last_saved(model: BaseAlgorithm, folder: CheckpointFolder) -> Saved | None:
 
 
 def save_checkpoint(model: BaseAlgorithm, folder: CheckpointFolder, keep: int, run: dict[str, Any]) -> None:
-    """``run`` is the caller's own record, which goes into the manifest."""
+    """Writes a checkpoint and prunes all but the last ``keep``. ``run`` is extra data to store in the manifest."""
     step, normalize = model.num_timesteps, model.get_vec_normalize_env()
     buffer = getattr(model, "replay_buffer", None)  # between rollouts, an on-policy model holds no steps
     state: dict[str, Any] = {
@@ -77,7 +77,7 @@ def _write_replay(store: StepStore, folder: CheckpointFolder, step: int, saved: 
     earlier = saved.replay if saved and saved.store is store else []
     paths = [(folder.root / old["name"], old["size"]) for old in earlier]
     if not all(path.is_file() and path.stat().st_size == size for path, size in paths):
-        earlier = []  # or one lost file would spoil every checkpoint to come
+        earlier = []  # write the whole store again, since a lost file would break every later checkpoint
     entry: Entry = {"end": store.end}
     with folder.write(folder.inner / f"{step}.replay", entry) as file:
         for first_step, offset, rows, frames in store.chunks(since=earlier[-1]["end"] if earlier else 0):
@@ -162,7 +162,7 @@ def _restore_buffer(
             for chunk in _read_chunks(folder.root / entry["name"]):
                 buffer.restore(chunk)
         store, buffer.priorities = buffer.store, state["priorities"]
-        buffer.gaps[: buffer.size()] = state.get("gaps", np.inf)  # without them, they are measured again
+        buffer.gaps[: buffer.size()] = state.get("gaps", np.inf)  # gaps that weren't saved are measured again
         buffer.is_new[: buffer.size()] = state.get("is_new", False)
     if buffer.n_envs != model.n_envs:
         raise ValueError(
@@ -193,7 +193,7 @@ def _set_random_states(model: BaseAlgorithm, states: dict[str, Any]) -> None:
 
 @contextmanager
 def keeping_random_states() -> Iterator[None]:
-    """Building a model seeds the global generators, which another model may be training with."""
+    """Restores the global random states on exit. Building a model reseeds them, which would disturb other training."""
     python, numpy = random.getstate(), np.random.get_state()
     with th.random.fork_rng(range(th.cuda.device_count()) if th.cuda.is_initialized() else []):
         try:
