@@ -7,6 +7,6 @@ from sb3_dtqn.migrations.names import follow_renames
 
 __version__ = "0.3.0"
 
-# Each name is imported at its first use, since PyTorch and the zoo take seconds that `--help` needn't wait for.
+# Each name is imported on first use, because PyTorch and the zoo take seconds to import and would delay `--help`.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 follow_renames()

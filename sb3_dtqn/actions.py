@@ -1,4 +1,6 @@
-"""What an action is. A network has a column of Q-values for each option of each choice that makes one up.
+"""Maps discrete action spaces to columns of Q-values.
+
+An action consists of one or more choices, and the network has a column for each option of each choice.
 
 Inside the package an action is a *row*, with a whole number for each choice. Environments and ``predict`` use the
 action space's own form, such as a tuple or a dict.
@@ -21,7 +23,7 @@ _NESTED = (spaces.Tuple, spaces.Dict, spaces.OneOf)
 
 
 def is_discrete(space: spaces.Space) -> bool:
-    """Whether it has only so many actions."""
+    """Whether the space has a finite number of actions."""
     parts = list(_plain_parts(space))
     return bool(parts) and all(
         isinstance(part, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
@@ -36,7 +38,7 @@ def check_discrete(space: spaces.Space) -> None:
 
 
 class Choices:
-    """A discrete action space as columns, in the order that MaskablePPO's masks have too."""
+    """Lays out a discrete action space as columns of Q-values, in the same order as MaskablePPO's masks."""
 
     def __init__(self, space: spaces.Space) -> None:
         check_discrete(space)
@@ -48,7 +50,7 @@ class Choices:
         self.sizes = ends - self.starts + 1
         first = self.sizes.cumsum() - self.sizes
         self.n_columns, self.shifts = int(self.sizes.sum()), first - self.starts
-        # (choices, most options): the columns of each choice. One with fewer options repeats its last.
+        # (choices, most options): the columns of each choice. A choice with fewer options repeats its last column.
         self.options = first[:, None] + np.minimum(np.arange(self.sizes.max()), self.sizes[:, None] - 1)
         self.is_nested = isinstance(space, _NESTED)
 
@@ -57,7 +59,7 @@ class Choices:
 
     @property
     def row_space(self) -> spaces.Space:
-        """What replay stores. It is the action space itself, if SB3's buffers take that."""
+        """The space of the actions that replay stores. It is the action space itself if SB3's buffers accept that."""
         space = self.space
         is_vector = isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary) and len(space.shape) == 1
         if is_vector or isinstance(space, spaces.Discrete):
@@ -71,18 +73,18 @@ class Choices:
         return np.fromiter((_assembled(self.space, iter(row)) for row in rows), object, len(rows))
 
     def as_rows(self, actions: Any) -> np.ndarray:
-        """One action, or several -> (n, choices). Rows stay as they are."""
+        """Converts one action, or several, to rows (n, choices). Actions that are already rows are not changed."""
         if self.is_nested and not (isinstance(actions, np.ndarray) and actions.dtype != object):
             each = [actions] if isinstance(actions, tuple | dict) else actions
             actions = [_row(self.space, action) for action in each]
         return np.reshape(actions, (-1, len(self))).astype(np.int64)
 
     def flat_mask(self, mask: Any) -> np.ndarray:
-        """One mask as a vector. It may be a board, or have the form that the space's own ``sample`` takes."""
+        """Flattens a mask, which may be shaped like a board or have the form that the space's ``sample`` takes."""
         return _flat_mask(self.space, mask)
 
     def columns(self, rows: np.ndarray) -> np.ndarray:
-        """(..., choices) -> the same shape"""
+        """(..., choices) -> (..., choices): the column of each chosen option."""
         return rows.astype(np.int64) + self.shifts
 
     def taken(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -95,7 +97,7 @@ class Choices:
         return self.starts + by_choice.argmax(axis=-1)
 
     def draw(self, masks: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """An action for each row of masks, with every legal one as likely as the others."""
+        """Samples one action for each row of ``masks``, uniformly among the legal actions."""
         return self.as_actions(self.best(random.random(masks.shape), masks))
 
 
@@ -104,7 +106,11 @@ def _items(space: Any) -> list[tuple[Any, spaces.Space]]:
 
 
 def _plain_parts(space: spaces.Space) -> Iterator[spaces.Space]:
-    """A ``OneOf`` is a choice among its spaces, and then all of theirs, of which only the chosen one's count."""
+    """Yields the non-nested spaces inside ``space``.
+
+    A ``OneOf`` yields a ``Discrete`` that selects a subspace, and then the parts of all its subspaces. Only the parts
+    of the selected subspace affect the action.
+    """
     if isinstance(space, spaces.OneOf):
         yield spaces.Discrete(len(space))
     if isinstance(space, _NESTED):
@@ -115,7 +121,7 @@ def _plain_parts(space: spaces.Space) -> Iterator[spaces.Space]:
 
 
 def _bounds(part: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The first and the last option of each of a plain space's choices."""
+    """The first and the last option of each choice in a non-nested space."""
     if isinstance(part, spaces.Box):
         return part.low.ravel().astype(np.int64), part.high.ravel().astype(np.int64)
     if isinstance(part, spaces.MultiBinary):
@@ -125,7 +131,7 @@ def _bounds(part: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _assembled(space: Any, numbers: Iterator[Any]) -> Any:
-    """An action of the space, from the next numbers of a row."""
+    """Builds an action of the space by consuming the next numbers of a row."""
     if isinstance(space, spaces.Dict):
         return {key: _assembled(inner, numbers) for key, inner in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -148,7 +154,7 @@ def _row(space: Any, action: Any) -> np.ndarray:
 
 
 def _flat_mask(space: Any, mask: Any) -> np.ndarray:
-    if mask is None and space is not None:  # as in Gymnasium, all is legal in this part
+    if mask is None and space is not None:  # as in Gymnasium, None allows every option of this part
         return np.ones(Choices(space).n_columns, bool)
     if isinstance(space, _NESTED) and isinstance(mask, dict | tuple) and len(mask) == len(space):
         free = [np.ones(len(space), bool)] if isinstance(space, spaces.OneOf) else []  # the choice among its spaces
@@ -156,7 +162,8 @@ def _flat_mask(space: Any, mask: Any) -> np.ndarray:
     if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
         return np.concatenate([_flat_mask(None, part) for part in mask])
     flat = np.array(mask).ravel()
-    # Gymnasium gives each bit one number: 0 or 1 to fix it, and 2 to leave it free. True and False could mean either.
+    # Gymnasium's MultiBinary mask has one number for each bit: 0 or 1 fixes the bit, and 2 leaves it free. Booleans
+    # aren't read that way, since they could mean either a fixed value or whether the bit may be set.
     is_by_bit = isinstance(space, spaces.MultiBinary) and flat.size == spaces.flatdim(space)
     if is_by_bit and flat.dtype.kind in "iu" and np.isin(flat, (0, 1, 2)).all():
         return np.stack([flat != 1, flat != 0], axis=1).ravel()

@@ -25,7 +25,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def check_flag(name: str, value: object) -> None:
-    """Text above all is refused, since ``"false"`` is true."""
+    """Accepts a boolean, 0, 1 or None. Its main job is to reject strings, since Python treats ``"false"`` as true."""
     if not (value is None or (isinstance(value, Integral | np.bool_) and value in (0, 1))):
         raise ValueError(f"{name} must be True or False, not {value!r}")
 
@@ -36,7 +36,7 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 
 
 def check_number(name: str, value: Any, low: float = -inf, high: float = inf) -> None:
-    """The ends are allowed, infinite ones included."""
+    """The bounds are inclusive, even when they are infinite."""
     if not isinstance(value, Real) or isnan(value) or not low <= float(value) <= high:
         span = f" between {low:g} and {high:g}" if high < inf else f" of at least {low:g}" if low > -inf else ""
         raise ValueError(f"{name} must be a number{span}, not {value!r}")
@@ -48,7 +48,7 @@ def check_fraction(name: str, value: float) -> None:
 
 
 def check_limit(name: str, value: int, limit: int, nbytes: float) -> None:
-    """For a count that nobody needs so high, and that would take ``nbytes``. docs/formats.md lists the limits."""
+    """Rejects an unreasonably large count, and says that it would take ``nbytes``. docs/formats.md lists the limits."""
     if value > limit:
         raise ValueError(
             f"{name} is {value:,}, which would take about {decimal(int(nbytes))} of memory. The limit is {limit:,}"
@@ -56,7 +56,10 @@ def check_limit(name: str, value: int, limit: int, nbytes: float) -> None:
 
 
 def check_memory(setting: str, nbytes: float) -> None:
-    """:param setting: what asks for that much, such as ``"buffer_size=1000"``"""
+    """Raises if ``nbytes`` is more memory than this process can have.
+
+    :param setting: the setting that needs the memory, such as ``"buffer_size=1000"``
+    """
     limit = psutil.virtual_memory().total + psutil.swap_memory().total
     if sys.platform == "linux" and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
         limit = min(limit, cap)

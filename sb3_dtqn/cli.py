@@ -34,7 +34,7 @@ _NOT_FOR_TUNE = (
 
 
 def _add_zoo_flags(parser: Parser, command: str, without: str = "") -> None:
-    """The flags of the zoo's command, but for those named. Adding one of them again replaces it."""
+    """Adds the flags of the zoo's command, except those in ``without``. A flag that is added again is replaced."""
     from sb3_dtqn.sb3.zoo import add_flags
 
     add_flags(parser, command, without.split())
@@ -145,7 +145,7 @@ def _tune_flags(tune: Parser) -> None:
     add("--storage", help="a .log file or a database URL (default: LOG_FOLDER/ALGO/STUDY_NAME.log)")
     add("--study-name", help="workers with the same name and storage share a study (default: ENV-CONFIG)")
     add("--max-parameters", type=int, help="the largest Q-network to try (default: twice the config's own)")
-    # Workers that each took every core would together be slower than one.
+    # If every worker used every core, they would together be slower than a single worker.
     add("--num-threads", type=int, default=1, help="PyTorch threads of this worker (default: 1; -1: every core)")
 
 
@@ -320,9 +320,10 @@ def _dispatch(argv: list[str]) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    if argv is None:  # the process is ours, and its user has no use for our line numbers
+    if argv is None:  # we run as a command, whose user doesn't need file names and line numbers in warnings
         warnings.formatwarning = lambda message, *_, **__: f"sb3-dtqn: warning: {message}\n"
-        warnings.filterwarnings("ignore", ".*share an object")  # Gymnasium's, but our Guard copies what is reused
+        # Gymnasium warns when an environment reuses an object, which is harmless because our Guard copies it.
+        warnings.filterwarnings("ignore", ".*share an object")
     try:
         _dispatch(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Writing that survives a crash, which leaves the old version of a file or the new one, and a hang-up."""
+"""Safe writing: a crash leaves a file's old version or its new one, and a closed terminal doesn't break printing."""
 
 import os
 import select
@@ -17,7 +17,7 @@ PACKAGED = _PACKAGE / "hyperparams" if (_PACKAGE / "hyperparams").is_dir() else 
 @contextmanager
 def atomic_write(path: str | Path) -> Iterator[BufferedWriter]:
     """A file that takes the place of ``path`` only once it is complete and on disk."""
-    named, path = Path(path), Path(path).resolve()  # a link stays, and what it leads to is replaced
+    named, path = Path(path), Path(path).resolve()  # a symlink is kept, and its target is replaced
     if named.exists() and not (named.is_file() or named.is_dir()):  # a pipe or a device can't be replaced
         with open(named, "wb") as file:
             yield file
@@ -34,13 +34,13 @@ def atomic_write(path: str | Path) -> Iterator[BufferedWriter]:
         cause = error.strerror if error.strerror and error.filename in (None, str(partial)) else error
         raise OSError(error.errno, f"Couldn't write {named}: {cause}. Earlier files are as they were") from error
     finally:
-        with suppress(OSError):  # or this would hide why the writing failed
+        with suppress(OSError):  # an error in the clean-up would hide why the write failed
             partial.unlink()
     _sync_folder(path.parent)
 
 
 def drop_dead_output() -> None:
-    """Sends output nowhere once its terminal or pipe has gone, since printing there would raise."""
+    """Redirects stdout and stderr to the null device if their terminal or pipe has closed, so printing can't raise."""
     if sys.platform != "win32":
         streams = select.poll()
         for descriptor in (1, 2):

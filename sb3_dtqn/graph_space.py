@@ -12,7 +12,8 @@ from sb3_dtqn.spaces import MAX_TOKENS, ListSpace
 class GraphSpace(ListSpace):
     """A ``Graph`` as a table of fixed size, with a row for each node, then one for each edge, and then zeros.
 
-    The columns are a node's numbers, an edge's numbers, the edge's two ends, a 1 for an edge, and a 1 for either.
+    The columns are the node's features, the edge's features, the indices of the edge's two nodes, a flag that is 1 for
+    an edge, and a flag that is 1 for any row that isn't padding.
     """
 
     def __init__(self, graph: spaces.Graph, max_nodes: int, max_edges: int) -> None:
@@ -59,7 +60,7 @@ class GraphSpace(ListSpace):
 
 
 def _graph_rows(space: Any, values: Any, name: str) -> np.ndarray:
-    """(nodes or edges, numbers), with categories one-hot."""
+    """The features of a graph's nodes or edges as an array (rows, features), with discrete values one-hot."""
     array = np.asarray(() if values is None else values)
     is_category = isinstance(space, spaces.Discrete)
     fits = array.dtype.kind in "biuf" and array.ndim > 0 and array.size == len(array) * prod(space.shape)

@@ -1,4 +1,4 @@
-"""What an observation is, and which of its axes is which. No other module decides."""
+"""Classifies observation spaces and works out what their axes mean. No other module makes these decisions."""
 
 from collections.abc import Collection, Iterator
 from functools import reduce
@@ -13,22 +13,23 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_dtqn.checks import check_limit
 
-# The keys of a window. Each holds (context_length, ...), with padding first and the newest step last.
+# The keys of a HistoryWrapper window. Each holds (context_length, ...), with padding first and the newest step last.
 VECTOR, IMAGE, ACTION, REWARD, MASK = "vector", "image_", "previous_action", "previous_reward", "history_mask"
 
-# The columns of a sprite's row. Padding has a width of 0, and so has the last row, which ends in the last actions.
+# The columns of a sprite's row. Padding rows have a width of 0. So does the table's last row, whose final columns hold
+# the most recent actions.
 COLOUR, LEFT, TOP, WIDTH, HEIGHT, AREA, DX, DY, DRIFT_X, DRIFT_Y, CHANGE, STILL, AGE, RANK, PICTURE = range(15)
 PICTURE_SIDE = 4
 N_COLUMNS = PICTURE + PICTURE_SIDE**2
-N_COLOURS, LONGEST = 128, 255  # of the console's palette; the steps at which STILL and AGE stop counting
+N_COLOURS, LONGEST = 128, 255  # the colours in the console's palette; the cap on STILL and AGE, in steps
 N_SWITCHES = 5
 N_PRESSED = 4 * N_SWITCHES  # the joystick's switches at each of the last four steps, newest first
 
-MAX_PIECES = 512  # on one screen; of more, the smallest are left out, which bounds the cost of following them
-MAX_CHANNELS = 128  # that OpenCV handles in one image
+MAX_PIECES = 512  # on one screen; any beyond this are dropped, smallest first, to bound the cost of tracking
+MAX_CHANNELS = 128  # the most that OpenCV handles in one image
 MAX_TOKENS = 4_096  # patches of an image, or steps of a window
 MAX_CODES = 65_536  # categories in one channel of a grid
-_SMALLEST_PICTURE = 16  # a smaller grid is better flattened than strided over
+_SMALLEST_PICTURE = 16  # pixels a side; a smaller grid is better flattened than read with strided convolutions
 
 
 class FrameLayout(NamedTuple):
@@ -67,7 +68,7 @@ class ListSpace(spaces.Box):
         return np.stack(tables)
 
     def _rows(self, items: Any) -> np.ndarray | None:
-        """(items, columns - 1), or None if this is no list of the space's items."""
+        """The flattened items as an array (items, columns - 1), or None if ``items`` isn't one list of valid items."""
         item = self.sequence.feature_space
         try:
             if not isinstance(item, spaces.Box):
@@ -96,7 +97,7 @@ class ListSpace(spaces.Box):
 
 
 class OneOfSpace(spaces.Box):
-    """A ``OneOf`` as a vector. Each of its spaces has a run of numbers and then a 1, or zeros unless it was chosen."""
+    """A ``OneOf`` as a vector. The chosen subspace's slice holds its flattened value and a 1. The rest is zeros."""
 
     def __init__(self, one_of: spaces.OneOf) -> None:
         parts = [cast(spaces.Box, spaces.flatten_space(part)) for part in one_of.spaces]
@@ -107,7 +108,7 @@ class OneOfSpace(spaces.Box):
         self.one_of = one_of
 
     def encode(self, value: Any) -> np.ndarray:
-        """The vector of one ``(index, value)``, or those of a list of them. Vectors are returned as they are."""
+        """Encodes one ``(index, value)`` as a vector, or a list of them as a batch. Arrays are returned as they are."""
         if isinstance(value, np.ndarray):
             return value
         if not np.isscalar(value[0]):
@@ -119,7 +120,7 @@ class OneOfSpace(spaces.Box):
 
 
 def _flattened(space: spaces.Space, value: Any) -> np.ndarray:
-    """As Gymnasium's ``flatten``, which would take -1 for the last category."""
+    """Gymnasium's ``flatten`` with a range check, without which -1 would be read as the last category."""
     part: Any
     for path, part in leaves(space):
         if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
@@ -136,17 +137,17 @@ def is_sb3_image(space: spaces.Space) -> bool:
 
 
 def is_shiftable(space: spaces.Space) -> bool:
-    """Whether it is an image that OpenCV can move, and lay out as convolutions like it."""
+    """Whether it is an SB3 image with few enough channels for OpenCV to shift it and put its channels last."""
     return is_sb3_image(space) and frame_layout(as_box(space)).shape[0] <= MAX_CHANNELS
 
 
 def has_frames(space: spaces.Space) -> bool:
-    """Whether it can be read as images, for a user who asks for that."""
+    """Whether its shape allows it to be read as images, if the user asks for that."""
     return isinstance(space, spaces.Box) and 2 <= len(space.shape) <= 4
 
 
 def is_picture(space: spaces.Space) -> bool:
-    """Whether to read it as images when nobody has said: it has their size, and the range of pixels."""
+    """Guesses whether it holds images, from its size and its range of values, for when the user hasn't said."""
     return (
         isinstance(space, spaces.Box)
         and not isinstance(space, ListSpace)
@@ -173,7 +174,7 @@ def frame_layout(space: spaces.Box) -> FrameLayout:
 
 
 def stack_axis(shape: tuple[int, ...]) -> int:
-    """The axis of channels or stacked frames: as in SB3, the last if it is shorter than the first.
+    """The axis of channels or stacked frames. As in SB3, it is the last axis if that is shorter than the first.
 
     Stored replay buffers are laid out by this rule, so it can't change.
     """
@@ -194,19 +195,22 @@ def sprite_space(max_sprites: int) -> spaces.Box:
 
 
 def is_sprites(space: spaces.Space) -> bool:
-    """Whether it is ``AtariSprites``' table, whose bounds no other has by chance."""
+    """Whether it is the space of ``AtariSprites``, recognised by bounds that no other space would have by chance."""
     return (
         isinstance(space, spaces.Box) and space.shape[1:] == (N_COLUMNS,) and space == sprite_space(len(space.low) - 1)
     )
 
 
 def check_tokens(name: str, tokens: int, heads: int = 1) -> None:
-    """Attention weighs every pair of tokens. The memory named is one block's, for a batch of 32."""
+    """Rejects too many tokens, because attention's memory grows with the square of their number.
+
+    The error quotes the memory of one transformer block for a batch of 32.
+    """
     check_limit(name, tokens, MAX_TOKENS, 32 * 4 * int(heads) * int(tokens) ** 2)
 
 
 def one_step(window: spaces.Space) -> spaces.Box:
-    """The space of one row of a window's key."""
+    """The space of a single step, given the space of one key of a history window."""
     assert isinstance(window, spaces.Box)
     return spaces.Box(window.low[-1:][0, ...], window.high[-1:][0, ...], window.shape[1:], window.dtype.type)
 
@@ -225,7 +229,7 @@ def key_of(path: tuple[Any, ...]) -> str:
 
 
 def pick_keys(keys: Collection[str], observation: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:
-    """The values of a nested observation whose ``key_of`` is among these."""
+    """Flattens a nested observation to a dict of the parts whose ``key_of`` is in ``keys``."""
     if path and key_of(path) in keys:
         return {key_of(path): observation}
     if not isinstance(observation, dict | tuple | list):
@@ -235,7 +239,7 @@ def pick_keys(keys: Collection[str], observation: Any, path: tuple[Any, ...] = (
 
 
 def as_stored(space: spaces.Space, observation: Any) -> Any:
-    """An environment's own observation, or a list of them, in the form of the space that ``PadLists`` made for it."""
+    """Converts a raw observation, or a list of them, to the space that ``PadLists`` made for the environment."""
     if isinstance(space, ListSpace):
         return space.pad(observation)
     if isinstance(space, OneOfSpace):
@@ -250,7 +254,7 @@ def as_stored(space: spaces.Space, observation: Any) -> Any:
 
 
 def _by_key(space: spaces.Dict, observation: Any) -> dict[str, Any]:
-    """The observation under the space's keys, or nothing if it lacks one."""
+    """The observation as a flat dict with the space's keys, or an empty dict if any key is missing."""
     parts = space.spaces
     is_flat = isinstance(observation, dict) and observation.keys() == parts.keys()
     picked = observation if is_flat else pick_keys(parts, observation)
@@ -258,23 +262,23 @@ def _by_key(space: spaces.Dict, observation: Any) -> dict[str, Any]:
 
 
 def _is_one(space: spaces.Dict, observation: Any) -> bool:
-    """A Python list may be a Tuple's parts, or a batch. Only the shapes tell."""
+    """Whether this is a single observation. A list may be a Tuple's parts or a batch, so the shapes must decide."""
     try:
         parts = _by_key(space, observation)
         shapes = [(np.asarray(part, float).shape, space[key].shape or ()) for key, part in parts.items()]
     except (ValueError, TypeError, LookupError):
         return False
-    # SB3 may have moved an image's channels.
+    # The shapes are sorted because SB3 may have moved an image's channel axis.
     return bool(parts) and all(sorted(own) == sorted(wanted) for own, wanted in shapes)
 
 
 def parts_of(space: spaces.Space) -> dict[str, spaces.Space]:
-    """By key. Any space but a Dict has the one key ``""``."""
+    """The space's parts by key. A space that isn't a Dict is one part, with the key ``""``."""
     return dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
 
 
 def reads_alike(first: spaces.Space, second: spaces.Space) -> bool:
-    """Whether a network for one can take the other, which may have other bounds, or room for longer lists."""
+    """Whether a network built for one space can read the other. Bounds and the lengths of lists may differ."""
 
     def sizes(space: spaces.Space) -> dict[str, Any]:
         return {
@@ -286,7 +290,7 @@ def reads_alike(first: spaces.Space, second: spaces.Space) -> bool:
 
 
 def categories(space: spaces.Space) -> list[list[int]]:
-    """The first value and the count of each set of categories in a plain space."""
+    """The start and the size of each variable in a ``Discrete`` or ``MultiDiscrete``. Other spaces have none."""
     if isinstance(space, spaces.Discrete):
         return [[int(space.start), int(space.n)]]
     if isinstance(space, spaces.MultiDiscrete):
@@ -313,17 +317,21 @@ def has_axes(space: spaces.Space) -> bool:
 
 
 def n_codes(space: spaces.Box) -> int:
-    """How many whole numbers its bounds span, up to a count that no table could hold."""
+    """How many whole numbers its bounds span. The count is capped, so that infinite bounds give a finite answer."""
     return round(min(float(space.high.max()) - float(space.low.min()), 1e18)) + 1
 
 
 def has_codes(space: spaces.Box) -> bool:
-    """A guess: integers with a few values stand for categories. Zeros and ones are best left as they are."""
+    """Guesses whether its values are categories: integers with 3 to 256 values. Binary values need no encoding."""
     return space.dtype.kind in "iu" and 2 < n_codes(space) <= 256
 
 
 def guess_channel_axis(space: spaces.Box) -> int:
-    """Of a grid's last three axes: the one that leaves a square board, or else the shorter end. The last wins ties."""
+    """Guesses which of a grid's last three axes holds the channels.
+
+    It prefers the axis that leaves a square board, and otherwise takes the shorter of the first and the last. The last
+    axis wins ties.
+    """
     first, middle, last = space.shape[-3:]
     if first == middle:
         return 2
@@ -335,5 +343,8 @@ def guess_channel_axis(space: spaces.Box) -> int:
 
 
 def may_be_transposed(space: spaces.Box) -> bool:
-    """Whether SB3 makes this space of another, by moving the last axis first. It does unless the first is shortest."""
+    """Whether SB3 could have made this space by moving an image's last axis to the front.
+
+    SB3 transposes an image unless its first axis is the shortest.
+    """
     return is_sb3_image(space) and space.shape[1] > min(space.shape)

@@ -23,7 +23,7 @@ from sb3_dtqn.checks import check_limit
 _WHOLE = BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
 _ZERO_OR_ONE = BeforeValidator(lambda v: bool(v) if v is None or (isinstance(v, int) and v in (0, 1)) else v)
 
-# The text in a type says what it takes, for errors and for the manual's tables.
+# The string in each annotation describes the accepted values, for error messages.
 Flag = Annotated[bool, _ZERO_OR_ONE, "True or False"]
 Whole = Annotated[int, _WHOLE, "a whole number"]
 Natural = Annotated[int, Field(ge=0), _WHOLE, "a whole number of at least 0"]
@@ -39,7 +39,7 @@ Stored = TypeVar("Stored")
 
 
 def at_most(limit: int, bytes_each: float) -> AfterValidator:
-    """For a count that nobody needs so high. The error says how much memory it would take."""
+    """A validator that rejects an unreasonably large count. Its error says how much memory the count would take."""
 
     def check(value: int, info: ValidationInfo) -> int:
         check_limit(str(info.field_name), value, limit, value * bytes_each)
@@ -49,7 +49,11 @@ def at_most(limit: int, bytes_each: float) -> AfterValidator:
 
 
 class Settings(BaseModel):
-    """A wrong value raises a ``ValueError`` that names the setting and what it takes. Text is never a number."""
+    """The base class of typed, immutable settings.
+
+    A wrong value raises a ``ValueError`` that names the setting and what it takes. Strings are never converted to
+    numbers.
+    """
 
     model_config = ConfigDict(
         strict=True,
@@ -77,7 +81,7 @@ class Settings(BaseModel):
 
     @classmethod
     def spelling(cls, name: str) -> str:
-        """The setting as its user writes it."""
+        """The setting's name as the user writes it, for error messages."""
         return name
 
     @classmethod
@@ -86,7 +90,7 @@ class Settings(BaseModel):
 
     @classmethod
     def among(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that are settings of this class."""
+        """The items of ``values`` that are settings of this class."""
         return {name: value for name, value in values.items() if name in cls.model_fields}
 
     @property
@@ -107,7 +111,7 @@ def check_keys(given: Collection[str], known: Collection[str], owner: str) -> No
 
 
 def copied(value: Any) -> Any:
-    """New dicts, lists and tuples around the same leaves, which may be a user's live objects."""
+    """Copies nested dicts, lists and tuples, but not the values in them, which may be objects that the user holds."""
     if type(value) in (list, tuple):
         return type(value)(copied(item) for item in value)
     return {key: copied(item) for key, item in value.items()} if isinstance(value, Mapping) else value
@@ -129,7 +133,7 @@ def _in_words(kind: Any) -> str:
 
 
 def as_type(kind: type[Stored], stored: Any) -> Stored:
-    """What a JSON file holds, as that type. A ``ValueError`` names the first value that doesn't fit."""
+    """Converts data from a JSON file to ``kind``. A ``ValueError`` names the first value that doesn't fit."""
     try:
         return _adapter(kind).validate_python(stored)
     except ValidationError as failure:
