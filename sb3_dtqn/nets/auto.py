@@ -27,11 +27,11 @@ from sb3_dtqn.nets.structured import (
 )
 from sb3_dtqn.spaces import as_box, is_numeric, is_sb3_image, is_sprites, is_square_of_links, n_codes, window_length
 
-_FEW_CODES = 32  # so few are quickly learned one by one, even if they are counts
+_FEW_CODES = 32  # this few values are quickly learned as separate categories, even if they are really counts
 _LARGEST_OF_FRACTIONS = 32  # rows; a larger square of floats from 0 to 1 is more likely a picture than a graph
 _GRAPHS = ("graph", "matrix")
 _OCTAVES = 4
-_MOST_WAVED = 32  # numbers in a vector; the waves of more would slow its first layer
+_MOST_WAVED = 32  # numbers in a vector; with more, the extra inputs from ``Waves`` would slow the first layer
 _EXTRACTORS = {
     "image": ConvDTQNExtractor,
     "grid": GridDTQNExtractor,
@@ -46,23 +46,24 @@ class AutoPolicy(QPolicy):
     ``features_extractor_kwargs`` go to the extractor that is chosen. The other arguments are ``QPolicy``'s.
     """
 
-    adam_eps = 1e-8  # a sparse reward gives gradients far below Rainbow's eps
+    adam_eps = 1e-8  # sparse rewards give gradients far smaller than Rainbow's Adam epsilon
 
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Discrete, lr_schedule: Schedule, **kwargs: Any
     ) -> None:
-        # Only stock DQN leaves the choice to this call, and makes it again at each load, so it must stay the same.
+        # DTQN calls `choose` beforehand and saves the result. Stock DQN relies on this call instead, and repeats it at
+        # each load, so the choice that is made here must never change.
         super().__init__(observation_space, action_space, lr_schedule, **_with_choice(observation_space, kwargs, False))
 
     @staticmethod
     def choose(
         space: spaces.Space, policy_kwargs: Mapping[str, Any] | None = None, action_space: spaces.Space | None = None
     ) -> dict[str, Any]:
-        """These ``policy_kwargs`` with the extractor and every guess written in, after printing the choice.
+        """Returns ``policy_kwargs`` with the chosen extractor and all guesses filled in, and prints the choice.
 
-        ``DTQN`` keeps the result as its own ``policy_kwargs``, so a saved model is never guessed at again.
+        ``DTQN`` keeps the result as its ``policy_kwargs``, so loading a saved model doesn't repeat the guesses.
 
-        :param action_space: for our own policies, to guess also whether an action picks a token
+        :param action_space: give it for this package's policies, to also guess whether an action picks a token
         """
         return _with_choice(space, policy_kwargs, True, action_space)
 
@@ -80,7 +81,8 @@ def _with_choice(
     if stored:
         readings = {key: _distrusting(reading, _stated(given, key)) for key, reading in readings.items()}
         choices = None if actions is None else Choices(actions)
-        if choices is not None or not kwargs.get("picks"):  # or nothing tells whether it means cells or nodes
+        # With picks but no action space, there is no telling whether actions pick a square's cells or its nodes.
+        if choices is not None or not kwargs.get("picks"):
             readings = {key: _as_matrix(key, readings, _stated(given, key), choices) for key in readings}
         if kwargs.get("picks") is None and choices is not None and given.get("readout") != "flatten":
             kwargs.update(guess_picks(readings, given, choices))
@@ -109,7 +111,7 @@ def _is_short_box(space: spaces.Space) -> bool:
 
 
 def _read_parts(space: spaces.Space, given: dict[str, Any]) -> dict[Any, Reading]:
-    """By key. An observation that isn't a Dict has the one key None."""
+    """Decides how to read each key of the observation. An observation that isn't a Dict has the single key None."""
     if isinstance(space, spaces.Dict):
         return read_keys(space, DictDTQNExtractor.tokenizer.Options(keys=given.get("keys", {})).given["keys"])
     if not is_numeric(space):
@@ -127,7 +129,11 @@ def _stated(given: dict[str, Any], key: str | None) -> Mapping[str, Any]:
 
 
 def _as_matrix(key: Any, readings: dict[Any, Reading], stated: Mapping[str, Any], choices: Choices | None) -> Reading:
-    """A square from 0 to 1 may be a graph, unless the actions can pick its cells or it is as large as a picture."""
+    """Reads a square of values from 0 to 1 as an adjacency matrix, where that is plausible.
+
+    The reading is left alone if the user has stated options for it, if the actions could pick its cells, or if it is as
+    large as a picture and the actions don't match its nodes.
+    """
     space = readings[key].space
     says_how = stated.keys() - Layers.model_fields.keys() - {"size", "features_dim", "standardise"}
     if not is_square_of_links(space) or says_how or stated.get("readout") == "flatten":
@@ -152,7 +158,7 @@ def _with_position(reading: Reading, stated: Mapping[str, Any]) -> Reading:
 
 
 def _for_lists(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The layers for lists and graphs. In the second block a token learns what the others have seen in the first."""
+    """Default layers for lists and graphs. A second block lets a token use what the others gathered in the first."""
     return {"depth": 2, "heads": 4} if given.get("width", 4) % 4 == 0 else {"depth": 2}
 
 
@@ -166,7 +172,7 @@ def _for_picking(reading: Reading, stated: Mapping[str, Any]) -> Reading:
 def _choose(
     space: spaces.Space, readings: dict[Any, Reading], given: dict[str, Any]
 ) -> tuple[type, dict[str, Any], str]:
-    """The extractor, its settings, and the observation in words."""
+    """Returns the extractor's class, its settings, and a description of the observation."""
     if isinstance(space, spaces.Dict):
         keys = {key: {"kind": reading.kind, **reading.options.model_dump()} for key, reading in readings.items()}
         what = ", ".join(f"{key!r} as {reading.describe()}" for key, reading in readings.items())
@@ -182,7 +188,10 @@ def _choose(
 
 
 def _distrusting(reading: Reading, stated: Mapping[str, Any]) -> Reading:
-    """Bounds can't tell how large fractions really are, nor whether many whole numbers are codes or counts."""
+    """Turns on ``standardise`` where the space's bounds can't be trusted.
+
+    Bounds don't tell how large floats really are, nor whether a wide range of integers holds categories or counts.
+    """
     space, _, options = reading
     if "standardise" in stated or not (isinstance(options, NumberOptions) and isinstance(space, spaces.Box)):
         return reading

@@ -79,21 +79,24 @@ def _split(parts: th.Tensor) -> list[th.Tensor]:
 
 
 def _attend_in_bf16(parts: th.Tensor, bias: th.Tensor | None) -> th.Tensor:
-    """On a CPU, the backward pass of PyTorch's fused kernel is six times slower in bfloat16 than in float32."""
+    """Attention from matrix products: on a CPU, the fused kernel's backward pass is 6x slower in bf16 than float32."""
     batch, tokens, _, heads, size = parts.shape
     query, key, value = parts.permute(2, 0, 3, 1, 4).reshape(3, -1, tokens, size)
     logits = th.bmm(query, key.mT).mul_(size**-0.5)  # (batch * heads, queries, keys)
     if bias is not None:
         logits = logits + bias.expand(batch, heads, tokens, tokens).flatten(0, 1)
-    # A few dozen keys are too short a row to vectorise, so the softmax runs down columns instead.
+    # A row of a few dozen keys is too short to vectorise, so the softmax is taken over the transpose's columns.
     weights = logits.view(-1, tokens).T.softmax(dim=0).T.contiguous().view_as(logits)
     return th.bmm(weights, value).view(batch, heads, tokens, size)
 
 
 class GatedBlock(nn.Module):
-    """Attention, then a feed-forward net, each behind a gate: (batch, tokens, width) -> the tokens that attended.
+    """Attention, then a feed-forward net, each behind a gate.
 
-    :param attention: builds that layer from the width and the heads; None leaves the first half out
+    It maps (batch, tokens, width) to the same shape, unless a ``Scene`` lets only some of the tokens attend. It then
+    returns only those.
+
+    :param attention: builds the attention layer from ``(width, heads)``; None leaves only the feed-forward half
     """
 
     def __init__(

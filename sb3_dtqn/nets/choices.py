@@ -1,10 +1,10 @@
-"""The head for actions that pick a token, belong to one, or are made of several choices.
+"""The Q-network for actions that pick a token, belong to a token, or are made of several choices.
 
     Q(s, a) = V(s) - the sum over choices k of gap_k(s, a_k | a_1 .. a_k-1)
 
-A gap is how far an option trails the best legal one, given the earlier choices. So any joint values can be learned,
-taking the best option of each choice in turn gives the best action, and its value is V, which needs no search at all.
-A single choice differs in one way, which ``ChoiceNetwork.lead`` explains.
+A gap is how far an option trails the best legal one, given the earlier choices. This form can represent any joint
+Q-values. Taking the best option of each choice in turn gives the best action, and that action's value is V, so no
+search is needed. With a single choice V is defined differently, as ``ChoiceNetwork.lead`` explains.
 """
 
 from itertools import groupby
@@ -23,30 +23,34 @@ from sb3_dtqn.nets.picks import Pick, wire
 from sb3_dtqn.nets.q_network import QHeadNetwork
 
 _HIDDEN = 64
-_LAST = 4  # at least so many options are counted from the end, where "pass" stays however long a list gets
-_PROOF, _DOUBT = 4.0, 2.0  # standard errors of their gain, at which own terms come into use and go out of it
-_HINT, _NO_HINT = 2.0, 1.0  # the same for a small table or board, which often matches the actions by mere chance
+# At least this many options are indexed from the end, so that a final "pass" keeps its weights as a list grows.
+_LAST = 4
+# Own terms come into use when their gain exceeds _PROOF standard errors, and go out of use below _DOUBT.
+_PROOF, _DOUBT = 4.0, 2.0
+# The same thresholds for a small table or board, whose size often matches the actions by mere chance.
+_HINT, _NO_HINT = 2.0, 1.0
 _FEW_TOKENS = 8
-_REMEMBERED = 3_000  # that gain is over about so many steps
-_SHARE_ON_GRAPHS = 0.1  # of the advantages' variance. A node's number seldom matters, so it must matter this much.
+_REMEMBERED = 3_000  # the gain is summed over about this many recent steps
+# On graphs, own terms must also make up this share of the advantages' variance, since a node's index seldom matters.
+_SHARE_ON_GRAPHS = 0.1
 _ILLEGAL = -1e9
 
 
 class State(NamedTuple):
-    """What the network makes of a batch of observations, before any choice."""
+    """The network's encoding of a batch of observations, before any choice is made."""
 
-    outputs: th.Tensor  # (batch, the head's outputs), of V
+    outputs: th.Tensor  # (batch, the head's outputs): the outputs that give V
     queries: th.Tensor  # (batch, choices, hidden)
     tokens: dict[Pick, th.Tensor]  # (batch, tokens, hidden), and zero for padding
     present: dict[Pick, th.Tensor]  # (batch, tokens)
     has_token: th.Tensor  # (batch, columns)
     own: th.Tensor  # (batch, columns): the part of the own terms that no earlier choice changes
-    own_weights: th.Tensor  # (columns, hidden): those of the other part
+    own_weights: th.Tensor  # (columns, hidden): the weights of the part that depends on earlier choices
     pointers: th.Tensor  # (choices, parts, hidden): the weights of the tokens' terms
 
 
 class _Run(NamedTuple):
-    """Consecutive choices that are alike, and so are computed together."""
+    """Consecutive choices with the same size and picks, which are computed together."""
 
     choices: slice
     columns: slice
@@ -62,23 +66,24 @@ class _Run(NamedTuple):
 
 
 class ChoiceNetwork(QHeadNetwork):
-    """Gaps are differences between advantages, and an option's advantage is the sum of up to three terms.
+    """Computes V and each option's gap. A gap is a difference of advantages, and an advantage has up to three terms.
 
-    1. One from the token that it may pick, for each list.
-    2. Where each item acts, one for the option's number, which all items share.
-    3. One of its own, as in a plain network.
+    1. A token term, from the token that the option may pick, for each list.
+    2. A shared term, if each item of a list takes an action. It depends on the option's index, and all items share it.
+    3. An "own term", from weights that belong to this option alone, as in an ordinary Q-network.
 
-    Own terms tie an agent to the order and the length of its lists, and without them it fails where actions pick
-    nothing. So if ``picks`` is a guess they are always learned, but the agent acts on them only while they clearly
-    help to predict steps that it hasn't learned from.
+    Own terms tie an agent to the order and the length of its lists, but it needs them if the actions don't really pick
+    tokens. So if ``picks`` is only a guess, own terms are always trained, but the agent acts on them only while they
+    clearly improve its predictions on steps that it hasn't yet trained on.
 
-    :param choices: the number of options of each choice that the weights are for. Lists may since have grown.
-    :param plain: no choice knows the earlier ones, and own terms are always used
+    :param choices: each choice's number of options when the weights were made. Lists may have grown since.
+    :param plain: makes each choice independent of the earlier ones, and always uses own terms
     """
 
-    own_rows: th.Tensor  # (columns,): of ``own``, whose row 0 stands for none
-    choice_rows: th.Tensor  # (choices,), likewise
-    running_gain: th.Tensor  # sums of the own terms' gains, and of the squares of gains, own terms and advantages
+    own_rows: th.Tensor  # (columns,): each column's row in ``own``, or 0 if it has none
+    choice_rows: th.Tensor  # (choices,): each choice's row in ``pointers`` and ``identities``, or 0 if it has none
+    # Decaying sums of the own terms' gains, and of the squared gains, squared own terms and squared advantages.
+    running_gain: th.Tensor
     running_own: th.Tensor  # (1,): 1 while own terms are used. SB3 copies "running_" buffers to a target network.
 
     def __init__(self, *args: Any, choices: Any, picks: Any = False, plain: bool = False, **kwargs: Any) -> None:
@@ -192,24 +197,24 @@ class ChoiceNetwork(QHeadNetwork):
         return State(outputs, queries, picked, seen, has_token, own, by_hidden, self._by_choice(self.pointers))
 
     def _by_choice(self, table: th.Tensor) -> th.Tensor:
-        """Each choice's row. They lie around row 0, which therefore suits a choice that is new."""
+        """Each choice's row of the table: the common row 0 plus a zero-mean offset. A new choice gets just row 0."""
         common, own = table[:1], table[1:]
         if self.wiring.acting and all(self.wiring.sure):
             return common.expand(len(self.choices), *common.shape[1:])
         return th.cat([common, common + own - own.mean(dim=0)])[self.choice_rows]
 
     def _own_weights(self) -> th.Tensor:
-        """Where items act, these hold only what sets one choice apart, so that all else is left to the shared term."""
+        """The own terms' weights. If items act, their mean over choices is removed, and left to the shared term."""
         if self.shared is None:
             return self.own
         by_choice = self.own[1:].unflatten(0, (len(self.built_for), -1))
         return F.pad((by_choice - by_choice.mean(dim=0)).flatten(0, 1), (0, 0, 1, 0))
 
     def _advantages(self, state: State, run: _Run, queries: th.Tensor, with_own: th.Tensor) -> th.Tensor:
-        """(versions, batch, choices, options)
+        """The advantages of a run's options, (versions, batch, choices, options).
 
-        :param queries: (batch, choices, hidden), or that for each version
-        :param with_own: (versions,), true for one that uses all own terms
+        :param queries: (batch, choices, hidden), or (versions, batch, choices, hidden)
+        :param with_own: (versions,), true for a version that uses all own terms
         """
         hidden, size = queries.relu(), run.n_options
         weights = state.own_weights[run.columns].unflatten(0, (-1, size))  # (choices, options, hidden)
@@ -227,12 +232,12 @@ class ChoiceNetwork(QHeadNetwork):
         return advantages
 
     def _has_own(self, state: State, run: _Run, with_own: th.Tensor) -> th.Tensor:
-        """(versions, batch, choices, options). An option that has no other term always has its own."""
+        """Which options use their own term, (versions, batch, choices, options). Those with no other term always do."""
         has_other = run.split(state.has_token) | (self.shared is not None)
         return ~has_other | (with_own[:, None, None, None] & (not self.wiring.sure[run.choices.start]))
 
     def _traces(self, state: State, run: _Run, options: th.Tensor, with_own: th.Tensor) -> th.Tensor:
-        """What later choices learn of these options (batch, choices): (versions, batch, choices, hidden)."""
+        """Embeds the chosen ``options`` (batch, choices) for later choices: (versions, batch, choices, hidden)."""
         traces = state.queries[:, run.choices]
         for pick in run.picks:
             tokens = state.tokens[pick]
@@ -245,11 +250,11 @@ class ChoiceNetwork(QHeadNetwork):
         return (traces + F.embedding(rows, self.own_embeddings) * has_own).relu() @ self.from_earlier
 
     def gaps(self, state: State, columns: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
-        """Of all options, given the earlier ones that were taken: (versions, batch, columns).
+        """The gaps of all options, given the options that earlier choices took: (versions, batch, columns).
 
-        The first version has all own terms. If ``picks`` is a guess, a second one is without them.
+        The first version uses all own terms. If ``picks`` is a guess, a second version does without the optional ones.
 
-        :param columns: (batch, choices), of the options that were taken
+        :param columns: (batch, choices), the columns of the options that were taken
         """
         with_own, queries = th.arange(1 + self.guesses, device=columns.device) == 0, state.queries
         if len(self.choices) > 1:
@@ -264,7 +269,7 @@ class ChoiceNetwork(QHeadNetwork):
         return th.cat(gaps, dim=2)
 
     def _greedy_gaps(self, state: State, masks: th.Tensor | None) -> th.Tensor:
-        """Of all options, given that each earlier choice takes its best legal one: (batch, columns)."""
+        """The gaps of all options, (batch, columns), given that each earlier choice takes its best legal option."""
         gaps, earlier = [], th.zeros_like(state.queries[:, :1])
         with_own = self.running_own > 0
         for k, step in enumerate(self.steps):
@@ -278,7 +283,7 @@ class ChoiceNetwork(QHeadNetwork):
         return th.cat(gaps, dim=1)
 
     def forward(self, obs: PyTorchObs, masks: th.Tensor | None = None) -> th.Tensor:
-        """Each option's Q-value (batch, columns), with the best legal options of the other choices."""
+        """Each option's Q-value (batch, columns), assuming that the other choices take their best legal options."""
         state = self.encode(obs)
         with th.autocast(state.outputs.device.type, enabled=False):  # bfloat16 would round small gaps away
             if self.plain:
@@ -291,8 +296,9 @@ class ChoiceNetwork(QHeadNetwork):
     def lead(self, gaps: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
         """How far the best action's value lies above V: (..., columns) -> (..., 1).
 
-        For one choice, V is the mean legal value, as in a dueling network. A bad outcome then counts against the action
-        that was thought best, and not only against the state. The leads of several choices would drift without bound.
+        With one choice, V is the mean value of the legal actions, as in a dueling network. A bad outcome then lowers
+        the advantage of the action that was thought best, and not only V. With several choices the lead is 0, since
+        their leads would drift without bound.
         """
         if len(self.choices) > 1:
             return th.zeros_like(gaps[..., :1])
@@ -300,15 +306,16 @@ class ChoiceNetwork(QHeadNetwork):
         return th.where(legal > 0, gaps, 0).sum(dim=-1, keepdim=True) / legal.sum(dim=-1, keepdim=True).clamp(min=1)
 
     def outputs(self, obs: PyTorchObs) -> th.Tensor:
-        """The head's outputs for V, (batch, outputs). No action has any."""
+        """The head's outputs for V, (batch, outputs). In this network, actions have no head outputs of their own."""
         return self.q_net(self.extract_features(obs, self.features_extractor)).float()[:, _HIDDEN:]
 
     @th.no_grad()
     def weigh(self, evidence: th.Tensor, is_new: th.Tensor) -> None:
-        """Decides whether to act on own terms.
+        """Accumulates the evidence for own terms, and decides whether the agent acts on them.
 
-        :param evidence: (3, batch): by how much they lower the loss, what they add to Q, and Q - V
-        :param is_new: (batch,), true for the samples that count. On others, having fitted noise would be a gain.
+        :param evidence: (3, batch): how much own terms lower the loss, what they add to Q, and V - Q
+        :param is_new: (batch,), true for samples that haven't been trained on. Only these count, since on the others
+            overfitting would look like a gain.
         """
         evidence = th.where(is_new & evidence.isfinite().all(dim=0), evidence, 0)
         decay = (-is_new.sum() / _REMEMBERED).exp()
@@ -326,7 +333,7 @@ def _legal(advantages: th.Tensor, run: _Run, masks: th.Tensor | None) -> th.Tens
 
 
 def _has_token(run: _Run, present: dict[Pick, th.Tensor], like: th.Tensor) -> th.Tensor:
-    """(batch, the run's columns)"""
+    """Which of the run's options have a token that is present, (batch, the run's columns)."""
     size = run.n_options
     has_token = th.zeros_like(like[:, :size], dtype=th.bool)
     for pick in run.picks:

@@ -1,4 +1,4 @@
-"""Convolutions that see every pixel, and the stems that are made of them."""
+"""Convolutions that are padded to cover every pixel, and the stems that are built from them."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,17 +16,17 @@ ConvSpec = Sequence[int]  # channels, kernel, stride
 
 
 class MotionConv2d(nn.Conv2d):
-    """A convolution that sees each plane's difference from the stack's mean ``gain`` times larger.
+    """A convolution that magnifies each plane's difference from the stack's mean by ``gain``.
 
-    What moves in a game is a few dim pixels on a still background, and is otherwise slow to be noticed.
-    The map is linear and invertible, so it loses nothing, and applying it to the weights makes it free.
+    Moving things in a game are a few dim pixels on a still background, which a network is otherwise slow to notice. The
+    map is linear and invertible, so it loses no information. Applying it to the weights makes it nearly free.
     """
 
     gain = 1.0
 
     def forward(self, frames: th.Tensor) -> th.Tensor:
         if th.is_autocast_enabled(frames.device.type):
-            # The magnified weights cancel on a still background, which bfloat16 does coarsely.
+            # On a still background the magnified weights must cancel, and bfloat16 is too coarse for that.
             with th.autocast(frames.device.type, enabled=False):
                 return F.conv2d(frames.float(), self.magnified(), self.bias, self.stride, self.padding)
         return F.conv2d(frames, self.magnified(), self.bias, self.stride, self.padding)

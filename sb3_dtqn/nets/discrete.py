@@ -1,6 +1,6 @@
-"""Discrete observations that don't start at 0, which SB3's one-hot encoding assumes.
+"""Shifts discrete observations so that they start at 0, as SB3's one-hot encoding assumes.
 
-They are shifted inside the network, so that ``predict`` and an exported file take the environment's own values.
+This is done inside the network, so that ``predict`` and an exported file take the environment's own values.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 
 def discrete_starts(space: spaces.Space) -> Any:
-    """The starts that aren't 0, by key for a Dict, or None if there are none."""
+    """The space's ``start``, or None if that is 0. For a Dict, the non-zero starts by key, or None if it has none."""
     if isinstance(space, spaces.Dict):
         return {key: start for key, part in space.items() if (start := discrete_starts(part)) is not None} or None
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start):

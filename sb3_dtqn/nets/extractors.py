@@ -34,7 +34,7 @@ class _OnPatches(Transformer):
 
     @property
     def takes_bytes(self) -> bool:
-        """Whether it can be given pixels that SB3 hasn't scaled, under a CPU's bfloat16 autocast."""
+        """Whether the extractor accepts raw uint8 pixels, unscaled by SB3, under bfloat16 autocast on a CPU."""
         return type(self).forward is Transformer.forward and self.tokenizers[0].nested is not None
 
 

@@ -22,7 +22,7 @@ class Frames(nn.Module):
     A plane is one grey frame, or one colour channel of a frame.
 
     :param space: the observation space
-    :param centre: map pixels from 0..1 to -1..1, which is the paper's mean and deviation of 0.5
+    :param centre: map pixels from 0..1 to -1..1, as the paper's normalisation with mean and deviation 0.5 does
     """
 
     def __init__(self, space: spaces.Space, centre: bool = False) -> None:
@@ -48,13 +48,13 @@ class Frames(nn.Module):
         self.centre, self.space_shape = centre, space.shape
 
     def planes(self, observations: th.Tensor) -> th.Tensor:
-        """The same pixels as (batch, planes, height, width). Only shapes are read, so it compiles to no work."""
+        """Rearranges observations to (batch, planes, height, width). Its checks read only shapes, and compile away."""
         frames = observations.movedim(-1, -3) if self.channels_last and observations.ndim > 2 else observations
         if frames.shape[1:] == self.shape:
             return frames
-        # Reshaping is sound only if a row, a plane and a stack each fill whole axes of one sample.
+        # Reshaping is safe only if a row, a plane and a stack each span a whole number of a sample's trailing axes.
         spans = [prod(frames.shape[axis:]) for axis in range(1, frames.ndim + 1)]
-        # Not `in`, which torch.compile gets wrong on symbolic sizes.
+        # This avoids `in`, which torch.compile gets wrong on symbolic sizes.
         fits = all(any(prod(self.shape[axis:]) == span for span in spans) for axis in range(3))
         if not fits and observations.shape != self.space_shape:
             raise ValueError(

@@ -17,13 +17,13 @@ from sb3_dtqn.nets.tokens import Tokenizer, Tokens, check_batch, rows_in_use
 from sb3_dtqn.sb3.torch import has_free_shapes
 from sb3_dtqn.spaces import ListSpace, as_box
 
-_EDGE_CHANNELS = 4  # that an edge's own numbers are brought down to
+_EDGE_CHANNELS = 4  # an edge's features are projected to at most this many channels
 _PICTURE_FEATURES = 64
-MOST_PICTURED = 64  # rows of a square table that is also read as a board
+MOST_PICTURED = 64  # a square table with up to this many rows is also read as a board
 
 
 class _Nodes(Tokenizer):
-    """A node's token is made of its own numbers, and of the sum of its links."""
+    """The base of the graph tokenizers. A node's token is made of its features and the sum of its links."""
 
     ordered, readout, n_summary = False, "set", 1
     learns_places = True
@@ -44,7 +44,7 @@ class _Nodes(Tokenizer):
 
 
 class GraphTokenizer(_Nodes):
-    """For Gymnasium's ``Graph``. Nothing in it knows the numbers of the nodes, or the order of the edges."""
+    """Tokenizes Gymnasium's ``Graph``. It doesn't depend on how nodes are numbered, or on the order of the edges."""
 
     Options, varies = NumberOptions, True
 
@@ -66,11 +66,11 @@ class GraphTokenizer(_Nodes):
         nodes, numbers, ends, is_edge, is_row = rows.float().split(self.columns, dim=-1)
         present = (is_row > is_edge)[..., 0]
         longest = max(int(present.sum(dim=1).max()), 1) if has_free_shapes(rows) else self.n_tokens
-        # A traced graph can't raise. NaN at least keeps it from giving values for only some of the nodes.
+        # A traced graph can't raise when there are too many nodes, so it gives NaN rather than silently dropping some.
         is_too_large = present.sum(dim=1)[:, None, None] > self.n_tokens
         nodes, present = th.where(is_too_large, th.nan, nodes[:, :longest]), present[:, :longest]
 
-        channels = is_edge  # (batch, rows, channels), and zero in the rows that are no edge
+        channels = is_edge  # (batch, rows, channels), zero in rows that aren't edges
         if self.embed_edges is not None:
             channels = th.cat([is_edge, is_edge * self.embed_edges(numbers, is_edge[..., 0] > 0)], dim=-1)
         n = nodes.shape[1]
@@ -100,9 +100,10 @@ class GraphTokenizer(_Nodes):
 
 
 class MatrixTokenizer(_Nodes):
-    """For a square table of zeros and ones, which may be a graph's adjacency matrix, a board, or just rows.
+    """Tokenizes a square table of zeros and ones, which may be a graph's adjacency matrix, a board, or just rows.
 
-    It is read in all three ways at once. The last two start at zero, and count only as far as they prove useful.
+    The table is read in all three ways at once. The weights of the board and row readings start at zero, so those count
+    only as far as they prove useful.
     """
 
     class Options(NumberOptions):
@@ -114,7 +115,7 @@ class MatrixTokenizer(_Nodes):
         self.cut, self.shape = self.describe(space, options), as_box(space).shape
         self.layout, self.node_keys = self.shape[:1], list(options.nodes)
         self.build(node_numbers + 1, 1, width)
-        self.lines = nn.Parameter(th.zeros(2 * self.n_tokens, width))  # from the node's row and column
+        self.lines = nn.Parameter(th.zeros(2 * self.n_tokens, width))  # embeds the node's row and column
         self.board = None
         if self.n_tokens <= MOST_PICTURED:
             self.board = GridTokenizer(space, width, GridTokenizer.settle(space, GridTokenizer.Options()))
@@ -147,7 +148,7 @@ class MatrixTokenizer(_Nodes):
 
 
 def describes_nodes(space: spaces.Space, n_nodes: int) -> bool:
-    """Whether it has a number, a category or a row of numbers for each node."""
+    """Whether the space has a number, a category or a row of numbers for each node."""
     if isinstance(space, spaces.MultiDiscrete):
         return space.shape == (n_nodes,) and len(set(space.nvec.tolist())) == 1
     is_array = isinstance(space, spaces.Box | spaces.MultiBinary) and not isinstance(space, ListSpace)

@@ -29,7 +29,7 @@ from sb3_dtqn.spaces import (
 from sb3_dtqn.typed import Count, Flag, Whole
 
 _CODE_WIDTH = 8
-_MOST_TOKENS = 25  # unless the user sets the patches: an update's time grows with their number
+_MOST_TOKENS = 25  # for the default patches, since an update's time grows with the number of tokens
 
 
 class _CellPatches(nn.Module):
@@ -65,7 +65,7 @@ class GridTokenizer(Tokenizer):
         """Whether each cell is a token that also sees the eight around it. It takes the place of the patches."""
 
     offsets: th.Tensor
-    checked_on_host = False  # true during an update that has looked at the codes before they left it
+    checked_on_host = False  # true during an update whose codes were already checked on the host
 
     def __init__(self, space: spaces.Space, width: int, options: Any) -> None:
         super().__init__()
@@ -76,11 +76,12 @@ class GridTokenizer(Tokenizer):
         self.codes, self.as_numbers = None, options.standardise
         if options.codes:
             check_weights(f"codes=True on {channels} channels", n_codes(space) * channels * _CODE_WIDTH)
-            # Each channel has its own vector for each code. In this order, a code out of bounds is out of the table.
+            # Each channel has its own vector for each code. Rows are ordered by code first, so that a code that is out
+            # of bounds falls outside the table and raises.
             self.codes = nn.Embedding(n_codes(space) * channels, _CODE_WIDTH)
             self.register_buffer("offsets", th.arange(channels) - round(self.low) * channels, persistent=False)
             chosen = np.zeros(channels * _CODE_WIDTH, bool)
-            if options.standardise:  # they may be counts, whose order random vectors would hide
+            if options.standardise:  # the codes may really be counts, whose order random vectors would hide
                 nn.init.zeros_(self.codes.weight)
                 chosen = np.r_[chosen, np.ones(channels, bool)]
         else:
@@ -102,7 +103,7 @@ class GridTokenizer(Tokenizer):
         check_batch(grids, self.shape)
         cells = self._cells(self._unscaled(grids))
         if self.codes is not None:
-            # Only a CPU raises IndexError. A GPU asserts, and is then of no more use to this process.
+            # Only a CPU raises IndexError. A GPU hits a device-side assert, after which this process can't use it.
             if not (grids.is_cpu or self.checked_on_host or th.compiler.is_compiling() or th.jit.is_tracing()):
                 self.check_codes(grids)
             try:
@@ -113,7 +114,7 @@ class GridTokenizer(Tokenizer):
         return Tokens(self.embed(cells))
 
     def check_codes(self, grids: Any) -> None:
-        """Waits for the device that the grids are on."""
+        """Raises if a code is out of range. If the grids are on a GPU, this waits for it."""
         assert self.codes is not None
         values = self._unscaled(grids)
         rows = values.round() - round(self.low)

@@ -1,4 +1,4 @@
-"""Which parts of an observation the actions may refer to, as far as the shapes tell. The network finds out the rest."""
+"""Guesses from shapes which parts of an observation the actions may refer to. Training shows whether they do."""
 
 from collections.abc import Collection, Mapping
 from math import prod
@@ -11,18 +11,20 @@ from sb3_dtqn.nets.picks import EXTRA_ACTIONS, Picks
 from sb3_dtqn.nets.transformer import WHOLE
 from sb3_dtqn.spaces import ListSpace, as_box
 
-_MOST_CELLS = 128  # on a larger board, a token for each cell makes updates too slow to choose unasked
+_MOST_CELLS = 128  # on a larger board, a token for each cell makes updates too slow to be the default
 
 Readings = dict[Any, Reading]  # by key. An observation that isn't a Dict has the one key None.
 
 
 def guess_picks(readings: Readings, given: Mapping[str, Any], choices: Choices) -> dict[str, Any]:
-    """Any list or graph, and any table or board with a token for each option or for each choice.
+    """Guesses the policy's ``picks``, and returns it as a keyword, or returns no keyword if nothing fits.
 
-    A table of whole numbers that was taken for a board is read anew, if its rows fit.
+    The candidates are lists, graphs, and tables or boards that have a token for each option or for each choice.
+
+    A table of whole numbers that was read as a board is changed to rows in ``readings``, if its rows match the actions.
     """
     sizes = set(choices.sizes.tolist())
-    n_items = len(choices) if len(choices) > 1 and len(sizes) == 1 else None  # if each could be an item's action
+    n_items = len(choices) if len(choices) > 1 and len(sizes) == 1 else None  # if each choice could be an item's action
     picked, acting = [], []
 
     def fits(n_tokens: int) -> tuple[bool, bool]:
@@ -47,13 +49,13 @@ def guess_picks(readings: Readings, given: Mapping[str, Any], choices: Choices) 
 
 
 def _names(picks: Picks) -> list[Any]:
-    """True stands for the only key."""
+    """The keys that ``key`` and ``each`` name. True stands for the observation's only key."""
     named = [picks.key if picks.key is not None else not picks.each, picks.each]
     return [name for names in named if names for name in (names if isinstance(names, list | tuple) else [names])]
 
 
 def referred_keys(picks: Any, keys: Collection[Any]) -> list[Any]:
-    """Those that ``picks`` names. The network has the error for one that doesn't exist."""
+    """The keys that ``picks`` refers to. Unknown names are ignored here, since the network raises for them."""
     entries = picks if isinstance(picks, list | tuple) else [picks]
     names = [name for entry in entries if entry for name in _names(Picks.read(entry))]
     return [key for key in keys if key in names or (names and len(keys) == 1)]

@@ -1,4 +1,4 @@
-"""How a network's outputs for an action stand for its Q-value."""
+"""Heads, which turn a network's outputs for an action into its Q-value."""
 
 from dataclasses import dataclass
 from math import inf
@@ -12,7 +12,7 @@ from sb3_dtqn.sb3.torch import constant
 class Head:
     """One output, which is the Q-value itself."""
 
-    initial_scale = 1.0  # of the last layer's weights
+    initial_scale = 1.0  # the factor on the last layer's initial weights
 
     @property
     def n_outputs(self) -> int:
@@ -25,7 +25,7 @@ class Head:
 
 @dataclass(frozen=True)
 class Histogram(Head):
-    """The logits of evenly spaced bins, whose mean is the Q-value."""
+    """The outputs are logits of evenly spaced bins, and the Q-value is the mean of that distribution."""
 
     low: float
     high: float

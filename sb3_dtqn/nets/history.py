@@ -19,7 +19,9 @@ from sb3_dtqn.nets.transformer import WHOLE, Transformer
 from sb3_dtqn.spaces import ACTION, IMAGE, MASK, REWARD, VECTOR, check_tokens, one_step, window_length
 from sb3_dtqn.typed import Settings
 
-_DISTANCE_GAIN = 10  # Adam moves a weight by about the learning rate, and sharp attention needs logits of several units
+# Scales up the distance bias: Adam moves a weight by only about the learning rate at each step, and sharp attention
+# needs logits of several units.
+_DISTANCE_GAIN = 10
 
 
 def check_window(space: spaces.Space) -> None:
@@ -52,7 +54,7 @@ class StepTokenizer(Tokenizer):
     """A token for each step of the window."""
 
     Options, learns_positions = Settings, False
-    running_mean: th.Tensor  # the names that PyTorch and SB3 give statistics
+    running_mean: th.Tensor  # named as PyTorch and SB3 name running statistics
     running_var: th.Tensor
     calibrated: th.Tensor
 
@@ -105,7 +107,7 @@ class HistoryExtractor(Transformer):
 
     def __init__(self, observation_space: spaces.Dict, size: str = "small", **overrides: Any) -> None:
         super().__init__(observation_space, size, **overrides)
-        # Attention knows only how far back a step is, so what one position learns serves them all.
+        # Attention sees only how far back a step is, so what is learned at one position applies to all of them.
         positions = th.arange(window_length(observation_space))
         self.register_buffer("distances", positions[:, None] - positions, persistent=False)  # (query, key)
         self.distance_bias = nn.Parameter(th.zeros(self.config.heads, len(positions)))
@@ -135,7 +137,7 @@ def _earlier(values: th.Tensor) -> th.Tensor:
 
 
 def _numbers(windows: TensorDict) -> th.Tensor:
-    """Each step's reward, vector and the vector's change, which attention alone is slow to find when it is small."""
+    """Each step's reward, its vector, and the vector's change. Attention alone is slow to detect a small change."""
     parts = [windows[REWARD][..., None]]
     if VECTOR in windows:
         vectors = windows[VECTOR]

@@ -1,7 +1,7 @@
-"""The kinds of token, and how an observation, or one key of a Dict, is read: what the user states, and a guess.
+"""The kinds of token, and how to read an observation or a key of a Dict, from the user's options and from guesses.
 
-A model that names an extractor without stating its options makes the same guesses again when it is loaded, so they
-can't change. Better guesses belong in ``AutoPolicy``, which stores what it chose.
+A model that names an extractor without stating its options repeats these guesses when it is loaded, so the guesses must
+never change. Better guesses belong in ``AutoPolicy``, which saves what it chose.
 """
 
 import warnings
@@ -57,7 +57,7 @@ def read(space: spaces.Space, stated: Mapping[str, Any]) -> Reading:
 
 
 def read_keys(space: spaces.Space, keys: Mapping[str, Mapping[str, Any]], **shared: Any) -> dict[str, Reading]:
-    """The reading of each key that a network can take."""
+    """Decides how to read each key of a Dict. A key that a network can't read is left out, with a warning."""
     if not isinstance(space, spaces.Dict):
         raise ValueError(f'DictDTQNExtractor takes a Dict space, not {space}: try "AutoPolicy"')
     if unknown := [key for key in keys if key not in space.spaces]:

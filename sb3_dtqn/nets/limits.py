@@ -1,4 +1,4 @@
-"""Sizes that no real network reaches. Each part is checked before it is built."""
+"""Limits on a network's size, far above any real one. Each part is checked against them before it is built."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,7 +12,7 @@ WEIGHT_BYTES = 8  # float32, in a network and its target; training takes more
 
 
 def check_weights(settings: str, weights: int) -> None:
-    """:param settings: what asks for that many, such as ``"dense=[256]"``"""
+    """:param settings: the settings that ask for this many weights, for the error, such as ``"dense=[256]"``"""
     check_limit(f"The number of weights for {settings}", weights, MAX_WEIGHTS, WEIGHT_BYTES * weights)
     check_memory(settings, WEIGHT_BYTES * weights)
 

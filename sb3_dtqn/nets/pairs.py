@@ -8,11 +8,13 @@ from torch import nn
 from sb3_dtqn.nets.readouts import hiding
 from sb3_dtqn.nets.tokens import SPREAD
 
-_WINDOWS = (6.0, 0.4, 2.0, 0.8)  # standard deviations. The heads take these in turn, and then learn their own.
-_LINK_BIASES = (4.0, 0.0, 4.0, 0.0)  # so every other head starts out on a node's neighbours
-_PACE = 4  # windows and the biases of links move this many times as fast as a weight
+# The initial widths of the Gaussian windows, in standard deviations of the places. The heads cycle through these, and
+# then learn their own.
+_WINDOWS = (6.0, 0.4, 2.0, 0.8)
+_LINK_BIASES = (4.0, 0.0, 4.0, 0.0)  # every other head starts out attending to a node's neighbours
+_PACE = 4  # windows and link biases learn this many times as fast as an ordinary weight
 _KEY_SIZE, _VALUE_SIZE = 8, 16
-_ITSELF = -1e4  # a token attends to itself only if it is alone, and even then never to padding
+_ITSELF = -1e4  # a token's logit for itself: it attends to itself only if it is alone, and never to padding
 
 
 class Pairs(NamedTuple):
@@ -24,10 +26,10 @@ class Pairs(NamedTuple):
 
 
 class PairAttention(nn.Module):
-    """Each head weighs the other tokens by their content, their distance and their links to its own.
+    """Each head weighs the other tokens by their content, and by their distance and links to the attending token.
 
-    It learns how much each axis counts towards that distance, so nobody has to say which numbers are a position.
-    A softmax can't count, so the neighbours of a node are also summed. All heads share one key and one value.
+    A head learns how much each axis counts towards distance, so the user needn't say which features are a position. A
+    softmax can't count, so the values of a node's neighbours are also summed. All heads share one key and one value.
     """
 
     def __init__(self, width: int, heads: int, axes: int, channels: int) -> None:
@@ -38,7 +40,7 @@ class PairAttention(nn.Module):
         self.out = nn.Linear(heads * (_VALUE_SIZE + axes + 2), width)
         turns = th.arange(heads) % len(_WINDOWS)
         self.log_windows = nn.Parameter(th.tensor(_WINDOWS)[turns, None].repeat(1, axes).log() / _PACE)
-        self.log_units = nn.Parameter(th.zeros(heads, axes))  # of the distance that each head reports
+        self.log_units = nn.Parameter(th.zeros(heads, axes))  # per-axis scale of the distance that each head reports
         if channels:
             self.link_biases = nn.Parameter(th.zeros(channels, heads))
             self.link_biases.data[0] = th.tensor(_LINK_BIASES)[turns] / _PACE
@@ -47,8 +49,8 @@ class PairAttention(nn.Module):
     def attend(self, x: th.Tensor, pairs: Pairs) -> tuple[th.Tensor, th.Tensor]:
         """The weights (batch, tokens, attending * heads), and the values (batch, tokens, size) that they weigh.
 
-        The softmax runs down columns, since a CPU is slow over rows as short as a list. As in ``RelativeAttention``,
-        a Gaussian window is two more columns of the dot product for each axis.
+        The softmax runs over axis 1, since a CPU is slow over a last axis as short as a list. As in
+        ``RelativeAttention``, the Gaussian window is computed as two more columns of the dot product for each axis.
         """
         queries, keys, values = self.project(x).split(self.sizes, dim=-1)
         places, sharpness = pairs.places / SPREAD, (-2 * _PACE * self.log_windows).exp()
@@ -78,7 +80,7 @@ class PairAttention(nn.Module):
         return result
 
     def _along_links(self, links: th.Tensor, weights: th.Tensor, values: th.Tensor) -> th.Tensor:
-        """For each channel, the sum of the neighbours' values and the link that each head has looked along."""
+        """For each link channel: the sum of the neighbours' values, and each head's attention-weighted mean link."""
         sums = links.flatten(2).mT.bmm(values).unflatten(1, (-1, self.channels))
         weights = weights.unflatten(2, (-1, self.heads))
         followed = th.einsum("bftc,bfth->btch", links, weights)

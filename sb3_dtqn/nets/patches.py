@@ -1,7 +1,7 @@
 """A faster way from bytes to tokens, for a CPU that trains in bfloat16.
 
-Convolutions whose patches don't overlap are matrix products. Put the pixels in the right order once, while they are
-still bytes, and every layer finds its patches lying side by side: no layer has to copy or convert anything.
+A convolution whose patches don't overlap is a matrix product. The pixels are reordered once, while they are still
+bytes, so that each patch of every layer is contiguous in memory. No layer then has to copy or convert anything.
 """
 
 from collections.abc import Sequence
@@ -17,20 +17,20 @@ from sb3_dtqn.spaces import MAX_CHANNELS
 
 
 class NestedPatches:
-    """Computes a stack of such convolutions, with ReLUs between them, on frames of this height and width."""
+    """Applies non-overlapping convolutions, with ReLUs between them, to frames of the given height and width."""
 
     def __init__(self, convs: Sequence[nn.Conv2d], height: int, width: int) -> None:
         sizes = [np.array([height, width])]
         for conv in convs:
             sizes.append((sizes[-1] + 2 * np.array(conv.padding)) // conv.stride)
-        # From the tokens down to the pixels, each cell gives way to the cells of its patch.
+        # Work back from the tokens to the pixels, replacing each cell with the cells of its patch.
         cells, self.padding = np.argwhere(np.ones(sizes.pop())), list[np.ndarray]()
         for conv, size in zip(convs[::-1], sizes[::-1], strict=True):
             corners = cells * conv.stride - np.array(conv.padding)
             cells = (corners[:, None] + np.argwhere(np.ones(conv.kernel_size))).reshape(-1, 2)
             self.padding.insert(0, np.flatnonzero(((cells < 0) | (cells >= size)).any(axis=1)))
             cells = cells.clip(0, size - 1)
-        # A row of a first patch lies in one piece, and is moved in the widest words that divide it.
+        # Each row of a first-layer patch is contiguous, so it is copied in the widest integer type that divides it.
         run, planes = convs[0].kernel_size[1], convs[0].in_channels
         self.word = np.dtype(f"u{gcd(run * planes, 8)}")
         starts: np.ndarray = cells[::run] @ [width, 1] * planes
@@ -44,13 +44,13 @@ class NestedPatches:
     def __call__(self, pixels: th.Tensor, layers: Sequence[tuple[th.Tensor, th.Tensor | None]]) -> th.Tensor:
         """uint8 (batch, planes, height, width) -> (batch, tokens, width), given each convolution's weight and bias."""
         batch, frames = len(pixels), pixels.numpy().transpose(0, 2, 3, 1)
-        if not frames.flags.c_contiguous:  # OpenCV interleaves them many times faster than NumPy
+        if not frames.flags.c_contiguous:  # OpenCV interleaves planes many times faster than NumPy
             frames = cv2.merge([plane.reshape(batch, -1) for plane in pixels.numpy().swapaxes(0, 1)])
         ordered = frames.reshape(batch, -1).view(self.word).take(self.order, axis=1).view(np.uint8)
-        cells = th.from_numpy(ordered).bfloat16()  # which holds 0 to 255 exactly
+        cells = th.from_numpy(ordered).bfloat16()  # bfloat16 holds 0 to 255 exactly
         for depth, ((weight, bias), padding) in enumerate(zip(layers, self.padding, strict=True)):
             if depth:
-                # The ReLU stops the gradient at a zero, so autograd needn't see this.
+                # The padding is zeroed without autograd, which is safe since the ReLU passes no gradient at zero.
                 cells.detach().view(th.int16).numpy().reshape(batch, -1, cells.shape[1])[:, padding] = 0
                 cells = cells.relu_()
             matrix = weight.permute(0, 2, 3, 1).flatten(1)

@@ -1,4 +1,4 @@
-"""Actions that pick a token, for an update that wants a head for each action: stock DQN's, or an older agent's."""
+"""Actions that pick a token, for updates that need head outputs for each action: stock DQN's and older agents'."""
 
 from typing import Any
 
@@ -15,14 +15,14 @@ from sb3_dtqn.nets.picks import wire
 from sb3_dtqn.nets.q_network import QHeadNetwork
 
 _HIDDEN = 64
-_LAST = 4  # so many actions are counted from the end, where "pass" stays however long the lists get
-_TOLD_APART = 256  # the later actions on a list share what is particular to them
+_LAST = 4  # this many actions are indexed from the end, so that a final "pass" keeps its weights as a list grows
+_TOLD_APART = 256  # on a list, actions beyond this many share one row of ``own``
 
 
 class PickingNetwork(QHeadNetwork):
-    """One small network gives each action's outputs, from its token and the read-out. Other actions have no token.
+    """One small network gives each action's outputs, from the read-out and the token that the action picks, if any.
 
-    No weight's shape depends on the number of actions of a list, so it can go on to longer ones.
+    For a list, no weight's shape depends on the number of actions, so a trained network also takes longer lists.
     """
 
     own_rows: th.Tensor
@@ -43,7 +43,7 @@ class PickingNetwork(QHeadNetwork):
         self.from_token, self.out = nn.Linear(extractor.config.width, _HIDDEN), nn.Linear(_HIDDEN, n_outputs)
         for parameter in (*self.out.parameters(), *(each.data[_HIDDEN:] for each in self.q_net[-1].parameters())):
             parameter.data *= self.head.initial_scale
-        # What is particular to each action. If they surely pick, those that do share row 0.
+        # `own` has a learned vector for each action. If picks is sure, all the actions that pick a token share row 0.
         columns, size = th.arange(n), _TOLD_APART if tokenizer.varies else n
         rows = th.where(columns < n - _LAST, (columns + 1).clamp(max=size), size + n - columns)
         is_pick = (columns >= self.first) & (columns < self.first + self.n_picks)
@@ -66,7 +66,7 @@ class PickingNetwork(QHeadNetwork):
             F.pad(each, (0, 0, self.first, len(own)))[:, : len(own)]
             for each in (present[..., None].to(tokens.dtype), self.from_token(tokens))
         )
-        # Only differences among the tokens present count, or actions that training never reached would stand apart.
+        # Centre the own vectors over the tokens present, or actions that training never reached would stand out.
         common = seen.mT @ own / seen.sum(dim=1, keepdim=True).clamp(min=1)
         hidden = (hidden - common) * seen + own + context[..., :_HIDDEN]
         outputs = self.out(hidden.relu()).float()

@@ -1,4 +1,4 @@
-"""Which tokens an action refers to: what the user says of it, or what the shapes allow."""
+"""Matches an action's options to tokens, from the user's ``picks`` and the sizes of the spaces."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from sb3_dtqn.nets.history import HistoryExtractor
 from sb3_dtqn.nets.transformer import Transformer
 from sb3_dtqn.typed import Flag, Natural, Settings
 
-EXTRA_ACTIONS = 2  # such as "pass", that may follow those for the rows of a table
+EXTRA_ACTIONS = 2  # how many actions, such as "pass", may follow those that pick the rows of a table
 
 
 class Picks(Settings, title="picks"):
@@ -43,11 +43,11 @@ class Pick(NamedTuple):
 
 
 class Wiring(NamedTuple):
-    """What each choice refers to."""
+    """Which tokens each choice refers to."""
 
     picks: list[tuple[Pick, ...]]  # for each choice
     sure: list[bool]  # for each choice
-    acting: list[int]  # the parts whose token i takes choice i
+    acting: list[int]  # the parts whose token i is the item that makes choice i
     picked: list[int]  # the parts that some choice may pick from, whatever the sizes
 
 
@@ -97,7 +97,7 @@ def _parts(keys: str | Sequence[str] | None, extractor: Any, name: str) -> list[
 
 
 def _pick(picks: Picks, extractor: Any, part: int, size: int, start: int) -> Pick:
-    """For a choice with so many options, which are numbered from ``start``."""
+    """Matches the options of a choice to a part's tokens. The choice has ``size`` options, numbered from ``start``."""
     tokenizer = extractor.tokenizers[part]
     fewest = 1 if tokenizer.varies else tokenizer.n_tokens
     first = max(min(-start, size - fewest), 0) if picks.first is None else picks.first

@@ -41,7 +41,7 @@ class StemOptions(Settings):
 
 
 class PatchTokenizer(Tokenizer):
-    """One token for each patch of the frames or, behind a stem, of their feature map."""
+    """One token for each patch of the frames, or of their feature map if there is a stem."""
 
     class Options(StemOptions):
         patch_size: Count = 3
@@ -71,7 +71,7 @@ class PatchTokenizer(Tokenizer):
         return [layer for layer in (*self.stem, self.embed) if isinstance(layer, nn.Conv2d)]
 
     def forward(self, images: th.Tensor) -> Tokens:
-        """Under a CPU's bfloat16 autocast, one that is ``nested`` also takes unscaled bytes, which is faster."""
+        """If ``nested`` is set, this also takes unscaled bytes under bfloat16 autocast on a CPU, which is faster."""
         if self.nested is not None and images.dtype == th.uint8 and th.is_autocast_enabled("cpu"):
             layers = [
                 (conv.magnified() if isinstance(conv, MotionConv2d) else conv.weight, conv.bias) for conv in self.convs
@@ -103,12 +103,12 @@ class ProjectionTokenizer(Tokenizer):
         self.embed = Standardised(embed, np.ones(height * across, bool)) if options.standardise else embed
 
     def forward(self, images: th.Tensor) -> Tokens:
-        # On strided rows, the product is several times slower.
+        # The matrix product is several times slower on rows that aren't contiguous.
         return Tokens(self.embed(self.frames(images).flatten(2).contiguous()))
 
 
 class ImageTokenizer(Tokenizer):
-    """For an image of any size among other things: up to 25 tokens, made as the small conv transformer makes them."""
+    """Cuts an image of any size, such as a Dict's key, into up to 25 tokens, as the small conv transformer does."""
 
     Options = PartOptions
 

@@ -1,4 +1,4 @@
-"""The network on sprites that first finds the one that the joystick moves, and sees the others from there."""
+"""The sprite network that first finds the player, and then describes the other sprites relative to the player."""
 
 from math import tau
 from typing import Any, ClassVar
@@ -32,14 +32,14 @@ from sb3_dtqn.spaces import (
 )
 from sb3_dtqn.typed import Count, Settings
 
-# Each is a pair of columns: across, and down.
+# Each slice is a pair of columns: horizontal, then vertical.
 _CORNER, _SIZE = slice(LEFT, TOP + 1), slice(WIDTH, HEIGHT + 1)
 _SPEED, _DRIFT = slice(DX, DY + 1), slice(DRIFT_X, DRIFT_Y + 1)
-# The pixels, across and down, at which an offset counts as large: of a sprite's centre at three scales, of its nearest
-# edge, and of where it will be in a few steps.
+# The (x, y) scales, in pixels, by which a sprite's offsets from the player are divided. The first three are for its
+# centre, the fourth for its nearest edge, and the last for where it will be in _STEPS_AHEAD steps.
 _SCALES = ((4, 4), (16, 16), (64, 64), (6, 10), (12, 12))
 _STEPS_AHEAD = 4
-_PERIODS = (16, 32, 64, 128)  # pixels; waves of the player's place tell the corridors of a maze apart
+_PERIODS = (16, 32, 64, 128)  # pixels; sinusoids of the player's position tell the corridors of a maze apart
 _N_FEATURES = N_COLUMNS + 5 * len(_SCALES) + 2 + 1 + N_SWITCHES
 
 
@@ -49,9 +49,9 @@ class PlayerOptions(Settings):
 
 
 class PlayerTokenizer(SpriteReader):
-    """A token is a small network of a sprite's columns, and of where it is from the player. The player's comes first.
+    """Makes each token with a small MLP, from a sprite's columns and its offset from the player, who is token 0.
 
-    Columns are the first axis here, since a CPU is slow over a short last one.
+    Tensors have the columns as their first axis here, since a CPU is slow over a short last axis.
     """
 
     Options = PlayerOptions
@@ -94,7 +94,7 @@ class PlayerTokenizer(SpriteReader):
         halves = sprites[_SIZE] / 2
         centres = sprites[_CORNER] + halves
         gaps = _gaps(centres - centres.gather(2, player.expand(2, -1, 1)), halves)
-        # What stands still or has many look-alikes must be nearer to be chosen.
+        # A sprite that stands still or has many look-alikes must be nearer to be chosen.
         remoteness = (16 + gaps[0] + 0.7 * gaps[1]) * (8 + sprites[RANK]) * (8 + sprites[STILL].clamp(max=16))
         remoteness = remoteness.masked_fill(~present, th.inf).scatter(1, player, -th.inf)
         order = remoteness.topk(min(self.options.nearest, present.shape[1]), dim=1, largest=False).indices
@@ -126,12 +126,12 @@ class PlayerTokenizer(SpriteReader):
 
 
 def _gaps(offsets: th.Tensor, halves: th.Tensor) -> th.Tensor:
-    """From the player's centre to the nearest edge of boxes with these centres and half sizes."""
+    """The distances from the player's centre to the nearest edges of boxes with these offsets and half sizes."""
     return (offsets.abs() - halves).clamp(min=0)
 
 
 class PlayerDTQNExtractor(SpriteDTQNExtractor):
-    """Finds the player among the sprites, and attends from there to those around it. The Atari recipe uses it.
+    """Finds the player among the sprites, and attends over the sprites around it. The Atari recipe uses this.
 
     :param observation_space: that of ``AtariSprites``
     :param size: ``"small"``

@@ -1,4 +1,4 @@
-"""Telling which sprite the joystick moves. It is learned from the observations alone, with no rewards or labels."""
+"""Finds which sprite the joystick moves. This is learned from the observations alone, with no rewards or labels."""
 
 from typing import Any
 
@@ -8,16 +8,16 @@ from torch import nn
 from sb3_dtqn.nets.sprites import colour_vectors, scaling_of_columns
 from sb3_dtqn.spaces import AGE, AREA, COLOUR, DX, DY, HEIGHT, LEFT, N_COLOURS, N_PRESSED, N_SWITCHES, TOP, WIDTH
 
-_LOOKS = (LEFT, TOP, WIDTH, HEIGHT, AREA, AGE)  # no movement, so that a player who stands still is found too
+_LOOKS = (LEFT, TOP, WIDTH, HEIGHT, AREA, AGE)  # no velocity, so that a player who stands still is found too
 _HIDDEN = 32
-_LESSON = 16  # observations of each batch; a few are enough
-# What the last four actions, newest first, add to the push that a sprite now shows. The oldest is taken away, since an
-# agent that follows a ball makes the ball seem to follow the joystick.
+_LESSON = 16  # the loss uses only this many observations of each batch, which is enough
+# The weights of the last four actions, newest first, in the joystick push that a sprite's movement is compared with.
+# The oldest is negative, since an agent that follows a ball would otherwise make the ball seem to follow the joystick.
 _LAGS = (1.0, 0.5, 0.0, -0.5)
 
 
 class PlayerFinder(nn.Module):
-    """Predicts from a sprite's looks how well it follows the joystick. The player is the one that does so best."""
+    """Predicts from a sprite's appearance how well it follows the joystick. The best-scoring sprite is the player."""
 
     scaling: th.Tensor
     lags: th.Tensor
@@ -41,14 +41,15 @@ class PlayerFinder(nn.Module):
         return self.out(hidden.relu_()).view_as(sprites[0])
 
     def agreement(self, table: th.Tensor) -> th.Tensor:
-        """How far each sprite's last movement went the way that the joystick was pushed, (batch, sprites)."""
+        """How well each sprite's last movement agrees with the direction of the joystick, (batch, sprites)."""
         pressed = table[:, -1, -N_PRESSED:].unflatten(1, (-1, N_SWITCHES))  # (batch, steps, switches)
         up, down, left, right, _ = (pressed * self.lags).sum(dim=1).T
         across = right - left
-        # Where nothing can be pushed down, as in Pong, the stick stands for a paddle, and right may mean up.
+        # If down is never pressed, as in Pong, the joystick stands in for a paddle, and right may mean up.
         vertical = th.where(pressed[..., 1].any(), down - up, -across)
         pushes = th.stack([across, vertical], dim=1)
-        pushes = pushes - pushes.mean(dim=0)  # or scenery that always drifts one way would agree with a habit
+        # Centred, or scenery that always drifts one way would agree with an agent that mostly pushes that way.
+        pushes = pushes - pushes.mean(dim=0)
         return (table[:, :-1, DX : DY + 1].sign() * pushes[:, None]).sum(dim=-1)
 
     def loss(self, table: th.Tensor) -> th.Tensor:
@@ -57,7 +58,7 @@ class PlayerFinder(nn.Module):
         return (errors * present).square().sum() / present.sum().clamp(min=1)
 
     def taught(self, features: th.Tensor, table: th.Tensor) -> th.Tensor:
-        """The same features. A backward pass through them also descends ``loss``, so any algorithm trains this."""
+        """Returns ``features`` with ``loss`` attached, so that any algorithm's backward pass also trains the finder."""
         return _AlsoDescend.apply(features, self.loss(table)) if th.is_grad_enabled() and self.training else features
 
 

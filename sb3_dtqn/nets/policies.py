@@ -1,7 +1,7 @@
-"""DQN policies that name a network by themselves.
+"""DQN policies, each of which brings its own network.
 
 The zoo can't resolve our classes inside ``policy_kwargs``, and its tuner replaces ``policy_kwargs`` altogether.
-So a YAML file names one of these classes, and the architecture, size and optimizer travel with it.
+So a YAML file names one of these classes instead, which sets the architecture, the size and the optimizer.
 """
 
 from collections.abc import Iterable
@@ -86,7 +86,7 @@ class QPolicy(DQNPolicy):
         accept_compiled_names(self)
 
     def make_q_net(self, plain: bool = False) -> QNetwork:
-        """:param plain: with one output for each action, whatever head the policy has"""
+        """:param plain: give the network one output for each action, whatever head the policy has"""
         arguments = network_arguments(self)
         widths = [arguments["features_dim"], *arguments["net_arch"], Choices(self.action_space).n_columns]
         check_weights(f"net_arch={arguments['net_arch']} with {widths[-1]} actions", dense_weights(widths))
@@ -97,7 +97,7 @@ class QPolicy(DQNPolicy):
         return network(**arguments, **head).to(self.device)
 
     def set_training_mode(self, mode: bool) -> None:
-        # SB3 asks at every step, and Module.train takes a tenth as long as a small network's forward pass.
+        # SB3 calls this at every step, and Module.train takes a tenth as long as a small network's forward pass.
         if mode != self.q_net.training:
             modules = all_modules(self.q_net)
             if all(type(module).train is nn.Module.train for module in modules):
@@ -117,7 +117,7 @@ class QPolicy(DQNPolicy):
         return super().obs_to_tensor(self._as_trained(observation))
 
     def _as_trained(self, observation: Any) -> Any:
-        """So that ``predict`` takes the environment's own observations, which ``usable_observations`` hasn't seen."""
+        """Converts a raw observation as ``usable_observations`` does in training, so that ``predict`` accepts it."""
         return as_stored(self.observation_space, observation)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
@@ -131,12 +131,12 @@ class MultiInputPolicy(QPolicy):
 class HistoryPolicy(QPolicy):
     extractor = HistoryExtractor
     network = HistoryQNetwork
-    adam_eps = 1e-8  # its tasks' rewards aren't clipped to 1, and may give gradients far below Rainbow's eps
+    adam_eps = 1e-8  # its rewards aren't clipped to 1, and may give gradients far below Rainbow's epsilon
 
     def _as_trained(self, observation: Any) -> Any:
         if not isinstance(observation, tuple) and not (isinstance(observation, dict) and MASK in observation):
             raise ValueError("HistoryPolicy acts on a window: step an environment under HistoryWrapper, as in training")
-        return observation  # SB3 has its own advice for the (observation, info) that reset returns
+        return observation  # a tuple is the (observation, info) from reset, for which SB3 has its own error
 
 
 class ViTPolicy(QPolicy):

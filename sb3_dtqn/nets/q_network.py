@@ -18,7 +18,7 @@ from sb3_dtqn.nets.limits import MAX_BINS, WEIGHT_BYTES, check_weights, dense_we
 from sb3_dtqn.sb3.torch import has_free_shapes
 from sb3_dtqn.spaces import is_sb3_image
 
-HEAD_ARGUMENTS = ("dueling", "head", "action_parts", "habit")  # which DTQN sets
+HEAD_ARGUMENTS = ("dueling", "head", "action_parts", "habit")  # the policy keywords that DTQN sets
 
 
 def _mixing(action_parts: Any, n_actions: int, dueling: bool) -> th.Tensor:
@@ -40,12 +40,13 @@ class QHeadNetwork(QNetwork):
 
     :param dueling: ``Q = V + A - mean(A)`` (Wang et al., arXiv 1511.06581)
     :param head: how a Q-value is read from an action's outputs, such as a histogram's mean
-    :param action_parts: with ``dueling``, a row of 0 and 1 for each action. Its advantage is the sum of its parts'.
-    :param habit: add to the Q-values a number for each action, which ``DTQN`` sets and no gradient reaches
+    :param action_parts: with ``dueling``, a row of 0 and 1 for each action that says which parts it has. An action's
+        advantage is the sum of its parts' advantages.
+    :param habit: add to each action's Q-value a bonus that ``DTQN`` sets, and that gets no gradient
     """
 
     options: th.Tensor  # as in ``Choices``
-    starts_at: th.Tensor  # each choice's first value
+    starts_at: th.Tensor  # the number of each choice's first option
     habit: th.Tensor | None
     mixing: th.Tensor | None  # (actions, 1 + parts): from the value and the parts' advantages to the actions
 
@@ -87,7 +88,7 @@ class QHeadNetwork(QNetwork):
                 parameter.data *= self.head.initial_scale
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
-        """As SB3's, whose test for images runs at every call and cuts a compiled graph into pieces."""
+        """Replaces SB3's method, whose check for images runs at every call and breaks up a compiled graph."""
         if self.starts is not None:
             obs = from_zero(obs, self.starts)
         if not (self.scales_images and isinstance(obs, th.Tensor)):
@@ -112,7 +113,7 @@ class QHeadNetwork(QNetwork):
         return advantages + (value - advantages.mean(dim=-2, keepdim=True))
 
     def values(self, outputs: th.Tensor) -> th.Tensor:
-        """The Q-values of those outputs: their last axis is gone."""
+        """Turns ``outputs`` into Q-values, which removes the last axis."""
         return self.head.values(outputs)
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:

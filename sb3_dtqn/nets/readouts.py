@@ -10,11 +10,11 @@ from sb3_dtqn.nets.limits import check_weights, dense_weights
 from sb3_dtqn.sb3.torch import largest_over_tokens, short_softmax
 
 _POOLS = 4
-_BELOW_ALL = -9.0  # that a normalised token holds
+_BELOW_ALL = -9.0  # below any value in a normalised token; it stands in for the maximum when there are no tokens
 
 
 def hiding(valid: th.Tensor, dtype: th.dtype) -> th.Tensor:
-    """What to add to logits so that a softmax ignores padding. It is finite, as a softmax over nothing is NaN."""
+    """A bias for logits that makes a softmax ignore padding. It is finite, or a row of only padding would give NaN."""
     return th.where(valid, 0.0, -1e9).to(dtype)
 
 
@@ -27,7 +27,7 @@ def _largest(tokens: th.Tensor, valid: th.Tensor) -> th.Tensor:
 
 
 class Flatten(nn.Module):
-    """Like every read-out, it takes tokens (batch, tokens, width) and which of them aren't padding (batch, tokens)."""
+    """Concatenates the tokens (batch, tokens, width). In every read-out, ``valid`` (batch, tokens) masks padding."""
 
     def forward(self, tokens: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
         return _without_padding(tokens, valid).flatten(1)
@@ -58,7 +58,7 @@ class MeanPool(nn.Module):
 
 
 class SetPool(nn.Module):
-    """The largest value of each feature, which a crowd can't dilute, beside several attention pools."""
+    """Concatenates several attention pools and each feature's maximum, which a crowd of tokens can't dilute."""
 
     def __init__(self, width: int, pools: int = _POOLS) -> None:
         super().__init__()
@@ -83,7 +83,7 @@ class MaxAndMeanPool(MeanPool):
 
 
 class ByPart(nn.Module):
-    """A read-out for each run of tokens, with the results side by side."""
+    """Applies a separate read-out to each part's tokens, and concatenates the results."""
 
     def __init__(self, readouts: Sequence[nn.Module]) -> None:
         super().__init__()

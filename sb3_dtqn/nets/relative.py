@@ -1,4 +1,4 @@
-"""Attention between things that have a place, which knows where each is relative to the others."""
+"""Attention between tokens that have positions, which takes their relative positions into account."""
 
 from typing import NamedTuple
 
@@ -8,16 +8,16 @@ from torch import nn
 from sb3_dtqn.nets.readouts import hiding
 from sb3_dtqn.sb3.torch import has_free_shapes, short_softmax
 
-# In the unit of the places, which suits pixels. The heads take these windows in turn, and then learn their own.
+# The initial (x, y) window sizes, on a scale that suits pixels. The heads cycle through them, then learn their own.
 _WINDOWS = ((8, 8), (8, 64), (32, 32), (200, 200))
-_SCALES = (4, 16, 64)  # at which an offset is described
-_WINDOW_PACE = 4  # the logarithm of a window's size moves this many times as fast as a weight
+_SCALES = (4, 16, 64)  # an offset is encoded at each of these scales
+_WINDOW_PACE = 4  # the logarithm of a window's size learns this many times as fast as an ordinary weight
 _KEY_SIZE = 16
-_ITSELF = -1e4  # a token attends to itself only if it is alone, and even then never to padding
+_ITSELF = -1e4  # a token's logit for itself: it attends to itself only if it is alone, and never to padding
 
 
 class Scene(NamedTuple):
-    """Where the tokens are. Only the first ``attending`` attend, to all that are present; with None, all do."""
+    """The tokens' positions. The first ``attending`` tokens (all, if None) attend to every token that is present."""
 
     places: th.Tensor  # (batch, tokens, axes)
     present: th.Tensor  # (batch, tokens)
@@ -27,7 +27,7 @@ class Scene(NamedTuple):
 class RelativeAttention(nn.Module):
     """Each head looks through a Gaussian window around its token, and also returns the offset to where it looked.
 
-    All heads share one vector for each token, as both key and value. So a token that only is attended to costs little.
+    Each token has one vector that all heads use as both key and value, so a token that doesn't attend costs little.
     """
 
     def __init__(self, width: int, heads: int, axes: int = 2) -> None:
@@ -44,7 +44,7 @@ class RelativeAttention(nn.Module):
         """The weights (batch, attending, heads, tokens), and the keys (batch, tokens, size) that they weigh.
 
         Up to a term that the softmax ignores, a window's ``-(p - q)² / 2s²`` is ``p · q / s² - p² / 2s²``.
-        So it is two more columns of the dot product for each axis, and nothing is computed for each pair.
+        So the window is two more columns of the dot product for each axis, and no pairwise distances are computed.
         """
         places, present, n = scene
         queries = self.query(x[:, :n]).unflatten(-1, (self.heads, -1)) * _KEY_SIZE**-0.5
@@ -58,7 +58,7 @@ class RelativeAttention(nn.Module):
         return short_softmax(logits + bias), keys
 
     def mix(self, x: th.Tensor, scene: Scene) -> th.Tensor:
-        """What each head has gathered, and from where: (batch, attending, heads * size)."""
+        """The values that each head has gathered, and its encoded offset to them: (batch, attending, heads * size)."""
         weights, keys = self.attend(x, scene)
         mixed = weights.flatten(1, 2).bmm(keys).unflatten(1, (-1, self.heads))
         values, looked_at, _ = mixed.split([_KEY_SIZE, self.axes, self.axes], dim=-1)
@@ -66,7 +66,7 @@ class RelativeAttention(nn.Module):
         return th.cat([values, offsets.tanh(), (1 + offsets * offsets).reciprocal()], dim=-1).flatten(2)
 
     def mix_on_cpu(self, x: th.Tensor, scene: Scene) -> th.Tensor:
-        """The same for all tokens that are present, and faster."""
+        """A faster ``mix`` for a CPU. Its results match for all the tokens that are present."""
         from sb3_dtqn.nets.relative_kernel import Mix  # numba takes a second to import
 
         queries, scales = self.query(x[:, : scene.attending].contiguous()), self.scales[0, : len(_SCALES)]

@@ -1,7 +1,7 @@
-"""The pairwise part of ``RelativeAttention`` as one loop for a CPU, where a few dozen small operations cost more.
+"""The pairwise part of ``RelativeAttention`` as a numba loop, which on a CPU beats a few dozen small tensor operations.
 
-``RelativeAttention.mix`` is the same function in PyTorch, which the tests hold this to. numba notices changes in this
-file only, so the loops import nothing from any other.
+``RelativeAttention.mix`` is the same function in PyTorch, and the tests compare the two. numba's cache notices changes
+in this file only, so the loops use nothing from other files.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ _compile = numba.njit(cache=True, fastmath={"reassoc", "contract", "nsz", "arcp"
 
 @_compile
 def _exp(x: Any) -> Any:
-    """For x <= 0, as the 32nd power of a polynomial, since the library's function doesn't vectorise."""
+    """exp(x) for x <= 0, as the 32nd power of a Taylor polynomial, since the library's exp doesn't vectorise."""
     small, power = x * np.float32(1 / 32), _ZERO
     for coefficient in _TAYLOR:
         power = power * small + coefficient
@@ -115,7 +115,7 @@ def _backward(inputs: Any, outputs: Any, d_results: Any) -> Any:
                     slope = d_result[first, r] * _TWO * _TWO * decay / (_ONE + decay) ** 2
                     slope -= d_result[first + axes * n_scales, r] * _TWO * scaled * bump * bump
                     d_offset[a, r] += slope * scales[s]
-        for j in present:  # the slopes by the weights
+        for j in present:  # the gradients with respect to the attention weights
             for r in range(rows):
                 slope = _ZERO
                 for d in range(_KEY_SIZE):
@@ -126,7 +126,7 @@ def _backward(inputs: Any, outputs: Any, d_results: Any) -> Any:
                     slopes[j, r] += d_offset[a, r] * (places[b, j, a] - own_places[b, a, r])
             for r in range(rows):
                 mean[r] += weights[b, j, r] * slopes[j, r]
-        for j in present:  # and through the softmax, by the logits
+        for j in present:  # back through the softmax to the logits, and from there to the inputs
             for r in range(rows):
                 slopes[j, r] = weights[b, j, r] * (slopes[j, r] - mean[r])
             for a in range(axes):
@@ -145,10 +145,10 @@ def _backward(inputs: Any, outputs: Any, d_results: Any) -> Any:
 class Mix(th.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *tensors: th.Tensor) -> th.Tensor:
-        """(batch, attending, heads * size), from these:
+        """Computes ``RelativeAttention.mix``, (batch, attending, heads * size).
 
-        unscaled queries (batch, attending, heads * 16), keys (batch, tokens, 16), places (batch, tokens, axes), which
-        tokens are present (batch, tokens), the windows' sharpness (heads, axes), and the scales of the offsets.
+        The inputs are unscaled queries (batch, attending, heads * 16), keys (batch, tokens, 16), places (batch, tokens,
+        axes), which tokens are present (batch, tokens), the windows' sharpness (heads, axes), and the offsets' scales.
         """
         queries, keys, places, present, sharpness, scales = (np.ascontiguousarray(t.detach().numpy()) for t in tensors)
         batch, attending, _ = queries.shape

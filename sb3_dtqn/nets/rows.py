@@ -17,9 +17,9 @@ from sb3_dtqn.sb3.torch import has_free_shapes
 from sb3_dtqn.spaces import ListSpace, as_box, has_axes, is_numeric, is_sb3_image
 from sb3_dtqn.typed import Flag, Natural
 
-_ORDER_SCALES = (0.5, 2.0, 8.0, 32.0)  # rows; an item knows its distance from each end of the list at these scales
-_FARTHEST = 2_000.0  # in the unit of places
-_MIXING_PACE = 0.25  # noise in the mixture would bend distances that were right from the start
+_ORDER_SCALES = (0.5, 2.0, 8.0, 32.0)  # rows; an item's distance from each end of the list is encoded at these scales
+_FARTHEST = 2_000.0  # places are clamped to this size
+_MIXING_PACE = 0.25  # slows the learning of the mixing, whose noise would distort distances that start out right
 MOST_AXES = 8
 
 
@@ -31,7 +31,11 @@ def row_embedding(chosen: np.ndarray, width: int) -> Standardised:
 
 
 class LearnedPlaces(nn.Module):
-    """Each of the first columns starts as an axis. It learns to mix them, as two lists may differ in their order."""
+    """A learned linear map from a row's columns to the axes of its place.
+
+    It starts by taking the first columns as the axes. It can learn to mix them, since two lists may have their columns
+    in different orders.
+    """
 
     def __init__(self, columns: int, axes: int) -> None:
         super().__init__()
@@ -44,7 +48,7 @@ class LearnedPlaces(nn.Module):
 
 
 class RowTokenizer(Tokenizer):
-    """A token for each row of a table, or item of a list. All share the weights, and the statistics of each column."""
+    """A token for each row of a table, or item of a list. All rows share the weights and each column's statistics."""
 
     class Options(NumberOptions):
         ordered: Flag = True
@@ -74,14 +78,15 @@ class RowTokenizer(Tokenizer):
         self.ordered, self.n_summary = options.ordered and not self.as_list, int(self.as_list)
         self.readout = "set" if self.as_list else "flatten" if self.ordered else "attention"
         chosen = needs_standardising(space, options.standardise).max(axis=0)[: self.shape[1] - self.flagged]
-        chosen[list(options.position)] = True  # for their statistics
+        chosen[list(options.position)] = True  # `_places` needs these columns' statistics
         self.embed, self.order = row_embedding(chosen, width), None
-        if self.as_list and options.ordered:  # it starts at zero, so that order counts only where it proves to matter
+        # The order's weights start at zero, so that order counts only where it proves to matter.
+        if self.as_list and options.ordered:
             self.order = nn.Parameter(th.zeros(2 * len(_ORDER_SCALES), width))
             self.register_buffer("decays", -1 / th.tensor(_ORDER_SCALES), persistent=False)
 
     def forward(self, rows: th.Tensor) -> Tokens:
-        check_batch(rows, (rows.shape[1], self.shape[1]) if self.flagged else self.shape)  # a list may come cut
+        check_batch(rows, (rows.shape[1], self.shape[1]) if self.flagged else self.shape)  # a list's length may vary
         if self.flagged:
             rows, present = rows[..., :-1], rows[..., -1] > 0
         elif self.padding is not None:
@@ -99,7 +104,7 @@ class RowTokenizer(Tokenizer):
             before = present.cumsum(dim=1) - present.long()  # (batch, rows)
             from_ends = th.stack([before, (count - 1 - before).clamp(min=0)], dim=-1)
             tokens = tokens + (from_ends[..., None] * self.decays).exp().flatten(-2) @ self.order
-        summary = (count / (count + 8.0)) if self.as_list else None  # which pooling would lose
+        summary = (count / (count + 8.0)) if self.as_list else None  # pooling would lose the count
         return Tokens(tokens, present, self._places(rows) if self.n_axes else None, summary)
 
     def cut_padding(self, observations: np.ndarray, step: int) -> np.ndarray:
@@ -135,14 +140,14 @@ class RowTokenizer(Tokenizer):
 
 
 def vector_inputs(space: spaces.Space, always: bool) -> np.ndarray:
-    """For each number that SB3 makes of the space, whether to standardise it. Discrete values arrive one-hot."""
+    """Whether to standardise each input that SB3's preprocessing gives. Discrete values arrive one-hot."""
     if isinstance(space, spaces.Box) and not is_sb3_image(space):
         return needs_standardising(space, always).ravel()
     return np.zeros(spaces.flatdim(space), bool)
 
 
 class VectorTokenizer(Tokenizer):
-    """All its numbers, with discrete values one-hot, make one token."""
+    """Makes a single token of all the numbers, with discrete values one-hot."""
 
     Options, layout = NumberOptions, (1,)
 

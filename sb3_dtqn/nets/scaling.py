@@ -1,4 +1,4 @@
-"""Brings numbers of any units to the size that networks learn from."""
+"""Scales inputs of any units to a range that networks learn well from."""
 
 import numpy as np
 import torch as th
@@ -18,16 +18,19 @@ class NumberOptions(PartOptions):
 
 
 def needs_standardising(space: spaces.Box, always: bool) -> np.ndarray:
-    """All, or all but the numbers whose bounds are about -1..1 or 0..1. Wider bounds say little about the spread."""
+    """Which numbers to standardise: all if ``always``, and otherwise those whose bounds aren't about -1..1 or 0..1.
+
+    Wider bounds say little about a number's real spread.
+    """
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
     return (low < -1) | (high > 1) | (high < low + 1) | always
 
 
 class Waves(nn.Module):
-    """Adds the sines and cosines of whole numbers, and zeros for other numbers.
+    """Appends sines and cosines of each input that is a whole number, and zeros for each input that isn't.
 
-    A whole number may be a stage or a cell that has little in common with the next. A network is slow to learn such
-    sharp differences from the number alone (arXiv 2006.10739). On measurements, the waves would only be noise.
+    A whole number may name a stage or a cell that has little in common with the next one. A network is slow to learn
+    such sharp differences from the number alone (arXiv 2006.10739). For measurements, the waves would only be noise.
 
     :param octaves: the number of periods, each twice the last
     """
@@ -48,12 +51,12 @@ class Waves(nn.Module):
 
 
 class Standardised(nn.Module):
-    """A layer whose inputs, (..., features), are standardised by the mean and variance of all that it has learned from.
+    """Wraps a layer, and standardises its inputs (..., features) by the mean and variance of all its training data.
 
-    The statistics move in the backward pass, so that they change only when the weights do. Looking at an observation
-    changes nothing, and PPO's first probability ratio is 1.
+    The statistics are updated in the backward pass, so that they change only when the weights do. A forward pass alone
+    changes nothing, which keeps PPO's first probability ratio at 1.
 
-    :param chosen: (features,), true for those to standardise
+    :param chosen: (features,), true for the features to standardise
     """
 
     running_mean: th.Tensor  # SB3 copies buffers whose names hold "running_" to a target network
@@ -71,7 +74,7 @@ class Standardised(nn.Module):
             self.register_buffer("running_count", th.zeros(()))
 
     def forward(self, numbers: th.Tensor, valid: th.Tensor | None = None) -> th.Tensor:
-        """:param valid: (...), false for what the statistics should leave out"""
+        """:param valid: (...), false for the inputs that the statistics should leave out"""
         if not self.active:
             return self.layer(numbers)
         outputs = self.layer(self.standardise(numbers))
@@ -86,7 +89,7 @@ class Standardised(nn.Module):
     def standardise(self, numbers: th.Tensor) -> th.Tensor:
         if not self.active:
             return numbers
-        # A number that has never varied, beyond rounding, keeps its units.
+        # A feature that has never varied, apart from rounding, is centred but not divided by its spread.
         varies = self.running_var > 1e-12 * self.running_mean.square()
         scaled = (numbers - self.running_mean) * (th.where(varies, self.running_var, 1).rsqrt() / _LINEAR_RANGE)
         return th.where(self.chosen, _LINEAR_RANGE * scaled.asinh(), numbers)

@@ -1,4 +1,4 @@
-"""The settings of a network's layers, and how an extractor's overrides are shared out. A tokenizer has its own."""
+"""The settings of a network's layers, and how an extractor's overrides are applied. Tokenizers have their own."""
 
 import warnings
 from collections.abc import Mapping
@@ -54,9 +54,10 @@ class Layers(Blocks):
 def resolve(
     presets: Mapping[str, Mapping[str, Any]], size: str, overrides: Mapping[str, Any], *kinds: type[Settings]
 ) -> list[Any]:
-    """One value of each kind of settings, from the preset of that size and the user's overrides.
+    """Builds an instance of each settings class in ``kinds``, from the preset for ``size`` and the user's overrides.
 
-    ``features_dim``, as SB3's extractors take it, replaces the preset's last dense width, or follows the user's own.
+    ``features_dim``, which SB3's extractors also take, replaces the preset's last dense width. If the user gives
+    ``dense`` too, ``features_dim`` is appended to it, unless it is already the last width.
     """
     check_choice("size", size, presets)
     known = sorted({"features_dim"}.union(*(kind.model_fields for kind in kinds)))
@@ -71,7 +72,7 @@ def resolve(
 
 
 def warn_if_idle(overrides: Mapping[str, Any], reason: str, *names: str) -> None:
-    """Only of what the user turned on: a preset serves every space."""
+    """Warns of overrides that have no effect. A preset's values get no warning, since a preset serves every space."""
     for name in names:
         if name in overrides and overrides[name] != (1 if name == "motion_gain" else False):
             warnings.warn(f"{name}={overrides[name]!r} has no effect {reason}", stacklevel=3)

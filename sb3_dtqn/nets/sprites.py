@@ -16,7 +16,7 @@ from sb3_dtqn.sb3.torch import has_free_shapes
 from sb3_dtqn.spaces import COLOUR, HEIGHT, LEFT, N_COLOURS, N_COLUMNS, N_PRESSED, RANK, TOP, WIDTH, as_box, is_sprites
 from sb3_dtqn.typed import Count, Settings
 
-MIDDLE = 105.0  # of the screen, roughly. Places are counted from it, to keep their squares small.
+MIDDLE = 105.0  # roughly the screen's centre. Places are measured from it, to keep their squares small.
 # A column's usual value, its usual spread, and how hard it is squashed: z becomes z / (1 + squash * |z|).
 _SCALING = {
     (columns.COLOUR, columns.RANK): (0, th.inf, 0),
@@ -34,13 +34,13 @@ _SCALING = {
 
 
 def _sorting_keys(table: Any) -> Any:
-    """(batch, sprites), for an array or a tensor. The place breaks ties of rank, and padding comes last."""
+    """Keys (batch, sprites) that sort an array or a tensor by rank, then by position, with padding last."""
     sprites = table[:, :-1]
     return (sprites[..., RANK] * 256 + sprites[..., TOP]) * 256 + sprites[..., LEFT] + (sprites[..., WIDTH] <= 0) * 1e9
 
 
 def scaling_of_columns() -> th.Tensor:
-    """(3, columns), in the order of ``_SCALING``'s rules."""
+    """``_SCALING`` as a tensor (3, columns): each column's usual value, spread and squash."""
     by_column = {column: rule for group, rule in _SCALING.items() for column in group}
     return th.tensor([by_column[column] for column in range(N_COLUMNS)]).T.contiguous()
 
@@ -53,7 +53,7 @@ def colour_vectors(vectors: nn.Embedding, colours: th.Tensor) -> th.Tensor:
 
 
 class SpriteReader(Tokenizer):
-    """What the tokenizers of sprites share."""
+    """The base class of the sprite tokenizers."""
 
     cut, ordered, learns_positions, n_axes = "the sprites", False, False, 2
     scaling: th.Tensor
@@ -74,7 +74,7 @@ class SpriteReader(Tokenizer):
 
 
 class SpriteTokenizer(SpriteReader):
-    """A token is a vector for its colour, plus a linear map of its other columns and of the last actions."""
+    """A token is the embedding of a sprite's colour, plus linear maps of its other columns and of the last actions."""
 
     Options, n_summary = Settings, N_PRESSED
 
@@ -86,7 +86,7 @@ class SpriteTokenizer(SpriteReader):
 
     @staticmethod
     def ranked(table: th.Tensor) -> th.Tensor:
-        """(batch, rows, columns) -> the sprites' rows by rank, and then padding."""
+        """Sorts the sprites of a table (batch, rows, columns) by rank, with padding last."""
         if has_free_shapes(table):  # NumPy sorts short rows several times as fast
             array = table.detach().numpy()
             keys = _sorting_keys(array)
@@ -95,7 +95,7 @@ class SpriteTokenizer(SpriteReader):
         else:
             order = _sorting_keys(table).argsort(dim=1)
         rows = order + table.shape[1] * th.arange(table.shape[0], device=table.device)[:, None]
-        return F.embedding(rows, table.flatten(0, 1))  # which copies whole rows, where indexing goes by element
+        return F.embedding(rows, table.flatten(0, 1))  # this copies whole rows, while indexing copies by element
 
     def forward(self, table: th.Tensor) -> Tokens:
         sprites, pressed = self.ranked(table), table[:, -1, -N_PRESSED:]
@@ -125,9 +125,9 @@ class SpriteDTQNExtractor(Transformer):
     presets: ClassVar = {"small": dict(width=48, heads=4, readout="set")}
 
     def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:
-        if overrides.get("readout", "") is None:  # which asks for the preset's
+        if overrides.get("readout", "") is None:  # None asks for the preset's read-out
             del overrides["readout"]
         super().__init__(observation_space, size, **overrides)
-        if not self.attends:  # then only the read-out can tell of the other sprites
+        if not self.attends:  # without attention, a sprite has an effect only if it reaches the read-out
             warn_if_idle(overrides, "without attention", "attending")
             self.attending = None

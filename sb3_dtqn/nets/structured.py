@@ -1,4 +1,4 @@
-"""Extractors for what isn't a screen. Each takes ``(observation_space, size, **overrides)``."""
+"""Extractors for observations other than screens. Each takes ``(observation_space, size, **overrides)``."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -29,7 +29,7 @@ from sb3_dtqn.typed import Keywords, Natural, Widths
 
 
 class _Narrow(Transformer):
-    """These tasks step quickly, so an update's time decides how much is learned in a minute."""
+    """A narrow preset. These environments step quickly, so the time that updates take limits the speed of learning."""
 
     presets: ClassVar = {"small": dict(width=32, dense=(128,))}
 
@@ -100,7 +100,7 @@ class DictDTQNExtractor(_Narrow):
 
 
 def _build(reading: Reading, readings: Mapping[str, Reading], width: int) -> Tokenizer:
-    """A matrix takes the numbers of its nodes from other keys."""
+    """Builds a key's tokenizer. A matrix also takes its nodes' features from other keys."""
     if reading.kind != "matrix":
         return reading.build(width)
     n_nodes, numbers = as_box(reading.space).shape[0], 0
@@ -113,12 +113,12 @@ def _build(reading: Reading, readings: Mapping[str, Reading], width: int) -> Tok
 
 
 class _Own(Tokenizer):
-    """Finds out from one observation what a user's module gives."""
+    """Wraps a user's tokenizer module, and runs it on one sample observation to find the shapes of its outputs."""
 
     def __init__(self, make: Callable[[spaces.Space, int], nn.Module], space: spaces.Space, width: int) -> None:
         super().__init__()
         self.module = make(space, width)
-        with th.no_grad():  # on copies, so that neither the space's generator nor any statistics move
+        with th.no_grad():  # on copies, so that the space's random generator and any running statistics don't change
             values, _, places, summary, links = deepcopy(self).eval()(_batch_of_one(deepcopy(space)))
         if values.ndim != 3 or values.shape[::2] != (1, width):
             raise ValueError(
@@ -143,8 +143,9 @@ class TokenDTQNExtractor(_Narrow):
     """A transformer on tokens that you make.
 
     :param observation_space: any space that SB3 takes
-    :param tokenizer: called with the space and ``width``, it gives a module that turns a batch of observations,
-        as SB3 has prepared them, into (batch, tokens, width) or ``Tokens``. The number of tokens must not vary.
+    :param tokenizer: is called with the space and ``width``, and returns a module. That module turns a batch of
+        observations, as SB3 has preprocessed them, into (batch, tokens, width) or ``Tokens``, with a fixed number of
+        tokens.
         The name of a kind of token, such as ``"rows"``, stands for our tokenizer of that kind.
     :param size: ``"small"``
     :param overrides: ``width``, ``depth``, ``heads``, ``readout`` and the others in docs/reference.md

@@ -1,4 +1,4 @@
-"""What a tokenizer is. Patches, cells, rows, sprites and past steps reach the transformer in no other way."""
+"""The tokenizer interface. Patches, cells, rows, sprites and past steps all reach the transformer through it."""
 
 from math import prod
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -11,7 +11,7 @@ from torch import nn
 
 from sb3_dtqn.typed import Flag, Settings
 
-SPREAD = 50.0  # a standard deviation of positions, in the unit of places
+SPREAD = 50.0  # places are scaled so that their standard deviation is about this
 
 
 class Tokens(NamedTuple):
@@ -20,7 +20,7 @@ class Tokens(NamedTuple):
     values: th.Tensor  # (batch, tokens, width)
     present: th.Tensor | None = None  # (batch, tokens), false for padding
     places: th.Tensor | None = None  # (batch, tokens, axes), in a unit in which the whole scene spans about 200
-    summary: th.Tensor | None = None  # (batch, numbers), which go past attention to the dense layers
+    summary: th.Tensor | None = None  # (batch, numbers), which bypass attention and go to the dense layers
     links: th.Tensor | None = None  # (batch, from, to, channels), zero between tokens that aren't linked
 
 
@@ -30,28 +30,28 @@ class PartOptions(Settings):
 
 
 class Tokenizer(nn.Module):
-    """Built from ``(space, width, options)``, it turns what SB3 hands an extractor into ``Tokens``."""
+    """Turns the observations that SB3 gives an extractor into ``Tokens``. It is built from (space, width, options)."""
 
     Options: ClassVar[type[Settings]] = PartOptions  # its own settings, which its extractor takes as overrides
-    cut = "each observation"  # what its tokens are cut from, and how, for errors
-    layout: tuple[int, ...]  # how its tokens lie, such as (rows, columns). A list may give fewer.
+    cut = "each observation"  # describes, for error messages, what its tokens are cut from and how
+    layout: tuple[int, ...]  # the arrangement of its tokens, such as (rows, columns). A list may give fewer tokens.
     ordered = True  # whether each token has its own learned position, or all share one
-    learns_positions = True  # whether it needs any
-    readout = "flatten"  # unless the user names another
-    n_axes = 0  # of its places
+    learns_positions = True  # whether it needs learned position embeddings at all
+    readout = "flatten"  # its default read-out
+    n_axes = 0  # the number of axes of its places
     n_summary = 0
-    n_links = 0  # their channels
-    varies = False  # whether the number of tokens does
-    learns_places = False  # whether it leaves to attention which of its axes are a position
+    n_links = 0  # the number of channels of its links
+    varies = False  # whether the number of tokens varies
+    learns_places = False  # whether attention must learn which of its axes are a position
 
     @staticmethod
     def fits(space: spaces.Space) -> bool:
-        """Whether to read the space as this kind when nobody has said. Saved models rely on the answer."""
+        """Whether to read the space as this kind when the user names no kind. Saved models rely on the answer."""
         return False
 
     @classmethod
     def settle(cls, space: spaces.Space, options: Any) -> Any:
-        """The options, checked against the space and with nothing left to guess."""
+        """Checks the options against the space, and returns them with every guess filled in."""
         return options
 
     @classmethod
@@ -59,11 +59,11 @@ class Tokenizer(nn.Module):
         return str(space)
 
     def cut_padding(self, observations: np.ndarray, step: int) -> np.ndarray:
-        """A batch on the host, without the rows that are padding in all of it. It keeps a multiple of ``step`` rows."""
+        """Drops the rows that are padding throughout a batch on the host, keeping a multiple of ``step`` rows."""
         return observations
 
     def count_tokens(self, observations: np.ndarray) -> int:
-        """The most that any observation of a batch on the host gives, once its padding is cut."""
+        """The most tokens that any observation gives, for a batch on the host whose padding has been cut."""
         return observations.shape[1] if self.varies else self.n_tokens
 
     @property
@@ -80,6 +80,6 @@ def check_batch(values: th.Tensor, shape: tuple[int, ...]) -> None:
 
 
 def rows_in_use(present: np.ndarray, step: int) -> int:
-    """How many of the first rows hold all that is present (batch, rows), rounded up to a multiple of ``step``."""
+    """How many leading rows cover all that is ``present`` (batch, rows), rounded up to a multiple of ``step``."""
     longest = int(np.flatnonzero(present.any(axis=0)).max(initial=0)) + 1
     return min(-(-longest // step) * step, present.shape[1])

@@ -1,4 +1,4 @@
-"""The one transformer: tokenizers, gated blocks, a read-out and dense layers."""
+"""The transformer that the extractors share: tokenizers, gated blocks, a read-out and dense layers."""
 
 import warnings
 from collections.abc import Sequence
@@ -21,11 +21,11 @@ from sb3_dtqn.nets.tokens import Tokenizer, Tokens
 from sb3_dtqn.sb3.torch import accept_compiled_names
 from sb3_dtqn.spaces import check_tokens
 
-WHOLE = "observation"  # the key of the one tokenizer of an observation that isn't cut up by key
+WHOLE = "observation"  # the tokenizer's key when the observation isn't split by key
 
 
 class Transformer(BaseFeaturesExtractor):
-    """An extractor is a subclass that names its tokenizer, and gives its presets as overrides of the defaults."""
+    """The base of the transformer extractors. A subclass names its tokenizer, and its presets override the defaults."""
 
     tokenizer: type[Tokenizer]
     presets: ClassVar[dict[str, dict[str, Any]]] = {"small": {}}
@@ -81,7 +81,7 @@ class Transformer(BaseFeaturesExtractor):
 
     @staticmethod
     def make_readout(tokenizers: list[Tokenizer], config: Any) -> tuple[nn.Module, int]:
-        """The module, and the number of features that it gives together with the tokenizers' summaries."""
+        """Returns the read-out, and the number of features that it and the tokenizers' summaries give together."""
         n_summary, own = sum(each.n_summary for each in tokenizers), {each.readout for each in tokenizers}
         if config.readout == "flatten" and not all(each.ordered for each in tokenizers):
             raise ValueError(
@@ -119,7 +119,7 @@ class Transformer(BaseFeaturesExtractor):
             for block in self.blocks:
                 tokens = block(tokens, pairs)
             return tokens, present
-        # Only the first `attending` tokens go on. The first block lets them attend to the rest too.
+        # Only the first `attending` tokens are kept after the first block, in which they attend to all the tokens.
         for block in self.blocks:
             tokens = block(tokens, Scene(places, present, self.attending))
             present, places = present[:, : self.attending], places[:, : self.attending]
@@ -130,7 +130,7 @@ class Transformer(BaseFeaturesExtractor):
         return None if present is None else hiding(present, dtype)[:, None, None]
 
     def read(self, parts: list[Tokens], tokens: th.Tensor, present: th.Tensor | None) -> th.Tensor:
-        """(batch, features)"""
+        """Applies the read-out and the dense layers to the encoded tokens, which gives (batch, features)."""
         lengths = [[part.values.shape[1] for part in parts]] if isinstance(self.readout, ByPart) else []
         pooled = [
             self.readout(tokens, present, *lengths),
@@ -148,7 +148,7 @@ def _side_by_side(tensors: list[th.Tensor]) -> th.Tensor:
 
 
 def _joined(parts: Sequence[Tokens], n_axes: int) -> tuple[th.Tensor, th.Tensor | None, th.Tensor | None]:
-    """Among tokens that have places, one without stands in the middle."""
+    """Concatenates the parts' values, presence and places. Tokens without a place are put at the origin."""
     present = places = None
     if n_axes or any(part.present is not None for part in parts):
         present = _side_by_side([th.ones_like(v[..., 0], dtype=th.bool) if p is None else p for v, p, *_ in parts])
@@ -159,7 +159,7 @@ def _joined(parts: Sequence[Tokens], n_axes: int) -> tuple[th.Tensor, th.Tensor 
 
 
 def _joined_links(parts: Sequence[Tokens]) -> th.Tensor:
-    """(batch, tokens, tokens, channels). Each graph has its own channels, and no link leaves it."""
+    """Joins the parts' links as (batch, tokens, tokens, channels). Each graph has its own channels and tokens."""
     if len(parts) == 1 and parts[0].links is not None:
         return parts[0].links
     links, before, after = [], 0, sum(part.values.shape[1] for part in parts)
