@@ -18,9 +18,9 @@ from sb3_dtqn.learning.td import q_values
 def epsilon_greedy(
     choices: Choices, values: np.ndarray, masks: np.ndarray | None, epsilon: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A legal action for each row of Q-values, and which rows got a random one. Each row has its own coin."""
+    """Returns a legal action for each row of Q-values, and which were random. Each row explores independently."""
     is_random = np.zeros(len(values), bool)
-    if epsilon:  # or greedy play would move the random generator
+    if epsilon:  # greedy play must not advance the random generator
         is_random = np.random.rand(len(values)) < epsilon
         values = values.copy()
         values[is_random] = np.random.rand(is_random.sum(), choices.n_columns)
@@ -29,7 +29,7 @@ def epsilon_greedy(
 
 @cache
 def _hold_lengths(longest: int) -> tuple[np.ndarray, float]:
-    """The chance that a hold lasts at most 1, 2, ... steps, and its mean length."""
+    """The cumulative probabilities that a random action is held for 1, 2, ... steps, and the mean length of a hold."""
     lengths = np.arange(1, longest + 1)
     chances = lengths**-2.0 / (lengths**-2.0).sum()
     return chances.cumsum(), float(lengths @ chances)
@@ -38,7 +38,7 @@ def _hold_lengths(longest: int) -> tuple[np.ndarray, float]:
 class Actor:
     """Chooses the actions of training: epsilon-greedy, with random actions that may be held for a while.
 
-    :param parts: (actions, parts), for the habits
+    :param parts: (actions, parts), which parts each action has. ``Habits`` learns a bonus for each part.
     """
 
     def __init__(self, settings: DTQNSettings, policy: DQNPolicy, parts: Any = None) -> None:
@@ -46,8 +46,8 @@ class Actor:
         self.habits: Habits | None = None
         if settings.habit_noise:
             self.habits = Habits(np.array(parts or np.eye(self.choices.n_columns)), settings.habit_noise)
-        self.steps_left = np.zeros(0, int)  # of each environment's held action
-        self.values = np.zeros((0, 0))  # the Q-values that it last chose by
+        self.steps_left = np.zeros(0, int)  # how much longer each environment holds its random action
+        self.values = np.zeros((0, 0))  # the Q-values from which the last actions were chosen
         self.gaps = np.zeros(0)  # how far each of its last actions trailed the best one
 
     def get_state(self) -> dict[str, Any]:
@@ -57,14 +57,14 @@ class Actor:
         self.habits = state["habits"] or self.habits
 
     def start(self, n_envs: int) -> None:
-        """For fresh episodes in all environments."""
+        """Resets the held actions and the habits' noise, for when all environments start new episodes."""
         self.held = self.choices.best(np.zeros((n_envs, self.choices.n_columns)))
         self.steps_left = np.zeros(n_envs, int)
         if self.habits:
             self.habits.start(n_envs)
 
     def act(self, observations: Any, masks: np.ndarray | None, epsilon: float, warming_up: bool) -> np.ndarray:
-        """(n_envs, choices). ``masks`` is (n_envs, columns), or None where every action is legal."""
+        """Returns actions (n_envs, choices). ``masks`` is (n_envs, columns), or None if every action is legal."""
         if warming_up:
             values, epsilon = np.zeros((len(self.held), self.choices.n_columns)), 1.0
         else:
@@ -72,7 +72,8 @@ class Actor:
         if masks is not None:  # a held action is dropped when it turns illegal
             self.steps_left *= self.choices.taken(masks, self.held).all(axis=1)
 
-        # Holding a random action gets further than dithering (arXiv 2006.01782). Epsilon stays the share of such steps.
+        # Holding a random action explores further than dithering (arXiv 2006.01782). Holds begin less often than
+        # epsilon, so that epsilon is still the share of steps with a random action.
         chances, mean_length = _hold_lengths(self.settings.longest_hold)
         chance_to_begin = epsilon / ((1 - epsilon) * mean_length + epsilon)
         liked = self.habits.perturb(values) if self.habits and not warming_up else values
@@ -87,7 +88,7 @@ class Actor:
         self.values, best = values, self.choices.best(values, masks)
         self.gaps = (self.choices.taken(values, best) - self.choices.taken(values, actions)).sum(axis=1)
         if warming_up:
-            self.gaps[:] = np.inf  # they are unknown
+            self.gaps[:] = np.inf  # unknown, since no Q-values were computed
         return actions
 
     @th.no_grad()
@@ -103,8 +104,8 @@ class Actor:
         return np.concatenate(values)
 
     def observe(self, rewards: np.ndarray, dones: np.ndarray, progress_remaining: float) -> None:
-        """Takes the outcome of its last actions."""
+        """Ends the holds of finished episodes, and updates the habits, given the outcome of the last actions."""
         self.steps_left[dones] = 0
-        if self.habits and self.habits.unit:  # which is 0 in the warm-up
+        if self.habits and self.habits.unit:  # the unit is 0 during the warm-up
             self.habits.observe(rewards, dones, pace=min(2 * progress_remaining, 1))
             self.policy.q_net.get_buffer("habit").copy_(th.from_numpy(self.habits.bias))

@@ -1,7 +1,8 @@
-"""Cycles in which returns shorten and the horizon grows, after BBF (Schwarzer et al., arXiv 2305.19452).
+"""Cycles in which n-step returns shorten and the discount rises, after BBF (Schwarzer et al., arXiv 2305.19452).
 
-Long, plain sums of rewards teach a fresh network quickly, but charge an action with later mistakes. So they serve only
-until the last cycle's returns have shortened. From then on, a sum stops before an action that is clearly worse.
+Long, uncorrected returns teach a fresh network quickly, but blame an action for the mistakes that follow it. So they
+are used only until the last cycle has finished annealing. From then on, a return stops before any later action that is
+clearly worse than the best.
 """
 
 from typing import NamedTuple
@@ -11,26 +12,26 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dtqn.learning.settings import DTQNSettings
 
-_LAST_RESET = 0.45  # of the run; the last cycle is the longest, since its network is the one that is kept
-_ANNEALING = 0.55  # of each cycle
-_FACTOR = 3  # by which returns are longer, and the horizon is shorter, at the start of a cycle
-# A network that has seen each step many times has small errors on them, and gaps that are mostly noise. Sums that stop
-# at one usual error, or get those gaps back, then drive its values up.
-_TOLERANCE = 4  # usual errors
+_LAST_RESET = 0.45  # as a share of the run; the last cycle is the longest, since its network is the one that is kept
+_ANNEALING = 0.55  # the share of each cycle over which n_steps and gamma anneal
+_FACTOR = 3  # a cycle starts with n_steps and 1 - gamma this many times larger
+# A network that has trained on each step many times has small TD errors, and its gaps are mostly noise. Cutting returns
+# at a gap of just one mean TD error, or adding such gaps back to the returns, would then inflate its Q-values.
+_TOLERANCE = 4  # in mean TD errors
 _SHRINK = 0.5  # how far a reset moves the layers before the dense ones towards fresh weights
 
 
 class Horizon(NamedTuple):
-    """What the returns of an update are made with."""
+    """The parameters of an update's n-step returns."""
 
     n_steps: int
     gamma: float
-    tolerance: float | None  # a sum stops before a larger gap, and with None it never does
-    gap_share: float = 0.0  # of a smaller gap, which is added back
+    tolerance: float | None  # a return stops before an action whose gap is larger; with None it never stops early
+    gap_share: float = 0.0  # the share of a smaller gap that is added back to the return
 
 
 def cycle_at(n_cycles: int, done: float) -> tuple[int, float]:
-    """The cycle, from 0, at this share of the run, and the share of that cycle that is done."""
+    """Returns the cycle's index, and the share of that cycle that is done, when the share ``done`` of the run is."""
     last_start = _LAST_RESET if n_cycles > 1 else 0.0
     if done >= last_start:
         return n_cycles - 1, (done - last_start) / (1 - last_start)
@@ -39,9 +40,9 @@ def cycle_at(n_cycles: int, done: float) -> tuple[int, float]:
 
 
 def horizon_at(settings: DTQNSettings, done: float, usual_error: float) -> Horizon:
-    """:param done: the share of the run"""
+    """:param done: the share of the run that is done"""
     if not settings.annealing_cycles:
-        # Advantage learning has widened the gaps, so only a share of one is a true cost.
+        # Advantage learning (gap_weight) has widened the gaps, so only a share of each gap is a true cost.
         return Horizon(settings.n_steps, settings.gamma, usual_error, gap_share=1 - settings.gap_weight)
     cycle, within = cycle_at(settings.annealing_cycles, done)
     if cycle == settings.annealing_cycles - 1 and within >= _ANNEALING:
@@ -52,7 +53,10 @@ def horizon_at(settings: DTQNSettings, done: float, usual_error: float) -> Horiz
 
 @th.no_grad()
 def reset_network(policy: DQNPolicy) -> None:
-    """Replaces the last layers, and shrinks the others. A network learns more from its replay if it starts afresh."""
+    """Reinitialises the dense layers and the head, and moves the earlier layers partway towards fresh weights.
+
+    A network learns more from its replay buffer if it starts afresh.
+    """
     fresh = dict(policy.make_q_net().named_parameters())
     for network in (policy.q_net, policy.q_net_target):
         for name, parameter in network.named_parameters():

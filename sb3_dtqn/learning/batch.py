@@ -1,4 +1,4 @@
-"""From replay on the host to a batch on the device."""
+"""Turns trajectories from the replay buffer, on the host, into a batch of tensors on the device."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ class Batch(NamedTuple):
     observations: Any
     next_observations: Any
     valid: th.Tensor | None  # (batch, steps): which steps of a window aren't padding; None without windows
-    columns: th.Tensor  # (batch, steps, choices): of the options that were taken
+    columns: th.Tensor  # (batch, steps, choices): the columns of the options that were taken
     options: th.Tensor | None  # as in ``Choices``, if there are several choices
     weights: th.Tensor | None  # (batch,)
     lost_life: th.Tensor | None  # (batch,)
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
 def make_batch(
     drawn: Trajectories, returns: Returns, choices: Choices, device: th.device, random_shift: int | None, windows: bool
 ) -> Batch:
-    """:param random_shift: for uint8 images, how far to move them; None leaves observations as they are"""
+    """:param random_shift: the most pixels by which to shift uint8 images; None leaves observations as they are"""
     successors = _without_nan(drawn.next_observations, drawn.terminal)
     states = [
         _to_device(values, device)
@@ -55,7 +55,7 @@ def make_batch(
 
 
 def _without_nan(observations: Any, terminal: np.ndarray) -> Any:
-    """No target needs the value of a terminal state, so an environment may end with any observation."""
+    """Zeroes NaN and infinity in terminal observations. No target needs their values, so they may hold anything."""
     if isinstance(observations, dict):
         return {key: _without_nan(part, terminal) for key, part in observations.items()}
     if observations.dtype.kind != "f" or np.isfinite(last := observations[terminal]).all():
@@ -70,7 +70,7 @@ def _offsets(n: int, limit: int) -> np.ndarray:
 
 
 def shift_images(images: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Moves each image by its own (down, right) offset, repeating the edges. Convolutions want the channels last.
+    """Shifts each image by its own (down, right) offset, repeating the edges. The result is channels-last for speed.
 
     :param images: (batch, channels, height, width)
     :return: (batch, height, width, channels)
@@ -86,7 +86,7 @@ def shift_images(images: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 
 def _to_device(values: Any, device: th.device) -> Any:
-    """Doesn't wait for a GPU."""
+    """Moves an array, or a dict of arrays, to the device without waiting for a GPU."""
     if isinstance(values, dict):
         return {key: _to_device(value, device) for key, value in values.items()}
     if values is None:

@@ -9,8 +9,8 @@ from sb3_dtqn.learning.batch import Batch
 from sb3_dtqn.learning.objectives import Objective
 from sb3_dtqn.learning.td import Loss, bootstrapped, by_choice, q_values
 
-_SMALL_BATCH = 4  # the mean error of so few samples says little of the others'
-_OWN_PENALTY = 0.1  # so that own terms are left only with what no token can tell
+_SMALL_BATCH = 4  # a batch this small isn't centred, since its mean error says little about other samples
+_OWN_PENALTY = 0.1  # a penalty on own terms, so that they learn only what no token can explain
 
 
 @th.no_grad()
@@ -49,12 +49,12 @@ def choice_loss(
     usual_error: th.Tensor,
     gaps: th.Tensor | None = None,
 ) -> Loss:
-    """How far the network is from the targets (batch, 1).
+    """The loss of a ``ChoiceNetwork``, given the targets (batch, 1).
 
-    A histogram holds only V. The gaps are plain numbers, which can be far finer than its bins.
+    With a histogram head, only V is a histogram. The gaps are scalars, so they can be far finer than its bins.
 
-    :param usual_error: the unit in which the gaps' squared error counts
-    :param gaps: (batch, choices), by which the targets are lowered; by default the network's own
+    :param usual_error: the mean TD error, by which the gaps' squared error is divided
+    :param gaps: (batch, choices), the gaps that lower the targets, times ``gap_weight``; by default the network's own
     """
     columns, masks = batch.columns[:, 0], None if batch.masks is None else batch.masks[:, 0]
     state = network.encode(batch.observations)
@@ -69,7 +69,7 @@ def choice_loss(
         errors = value - trailing - targets  # (versions, batch)
         weights = th.ones_like(targets) if batch.weights is None else batch.weights
 
-        # While values are rising, all errors share a part. That is left to V, or it would narrow the gaps.
+        # While values are rising, all errors have a common part. Only V should learn it, or it would narrow the gaps.
         shared = (errors.detach() @ weights / weights.sum())[:, None] * (len(targets) > _SMALL_BATCH)
         squares = (errors - shared).square() / (2 * usual_error)
         if objective.n_outputs == 1:

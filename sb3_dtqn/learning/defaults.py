@@ -1,4 +1,4 @@
-"""The settings of ``DTQN("AutoPolicy", env)``. They are those of ``make_agent``: the packaged ``default`` entry."""
+"""The defaults of ``DTQN("AutoPolicy", env)``. Like ``make_agent``, it uses the packaged ``default`` entry."""
 
 from functools import cache
 from typing import Any
@@ -12,7 +12,7 @@ from sb3_dtqn.replay.buffer import SequentialReplayBuffer
 
 
 def falling_schedule(text: str) -> LinearSchedule:
-    """For the zoo's ``lin_1e-3``. Unlike the zoo's own, this line stops at zero when a run overshoots."""
+    """Parses the zoo's ``lin_1e-3``. Unlike the zoo's own schedule, this one stops at zero when a run overshoots."""
     return LinearSchedule(float(text.removeprefix("lin_")), 0.0, 1.0)
 
 
@@ -23,7 +23,7 @@ def _default_entry() -> dict[str, Any]:
 
 
 def with_auto_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """The given settings, and those of the entry that go with them."""
+    """Fills in the settings that aren't given from the ``default`` entry, except where that would conflict."""
     defaults = dict(_default_entry())
     if given.get("loss", "hl_gauss") != "hl_gauss":
         defaults.update(value_range=None)
@@ -33,5 +33,8 @@ def with_auto_defaults(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_auto_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """For a config, which is complete as it stands. A stored one must not change when the packaged entry does."""
+    """Fills in ``DTQNSettings``' defaults explicitly, so that ``with_auto_defaults`` has nothing to add.
+
+    This is for a config, which is complete as it stands. A stored config must not change when the packaged entry does.
+    """
     return {**{name: DTQNSettings.model_fields[name].default for name in _default_entry()}, **given}

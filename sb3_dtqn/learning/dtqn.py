@@ -74,14 +74,14 @@ class DTQN(Model):
         return self
 
     def _loop(self, environments: Environments, total: int, callback: BaseCallback, log_interval: int | None) -> None:
-        """As in SB3, a rollout is the ``train_freq`` steps after which updates are due."""
+        """The training loop. As in SB3, a rollout is the ``train_freq`` steps after which updates are due."""
         while self.num_timesteps < total:
             callback.on_rollout_start()
             steps = episodes = 0
             while should_collect_more_steps(cast(TrainFreq, self.train_freq), steps, episodes):
                 actions = self._act(environments)
                 environments.step_async(actions)
-                self._make_due_updates()  # meanwhile, if the environments are in other processes
+                self._make_due_updates()  # overlaps with the step, if the environments are in other processes
                 step = environments.step_wait()
 
                 self.num_timesteps += self.n_envs
@@ -90,7 +90,7 @@ class DTQN(Model):
                 callback.update_locals(self._sb3_locals(environments, step, steps, episodes))
                 try:
                     goes_on = callback.on_step()
-                finally:  # however a callback ends training, its step is kept
+                finally:  # the step is stored even if a callback stops training or raises
                     self._store(environments, step)
                     self._advance_schedules()
                 self._refresh_target_when_due()
@@ -104,13 +104,13 @@ class DTQN(Model):
     # Before the loop
 
     def _prepare(self, steps: int, reset_num_timesteps: bool) -> bool:
-        """Returns whether SB3 is about to reset the environments."""
+        """Prepares the parts for a call of ``learn``, and returns whether SB3 is about to reset the environments."""
         if reset_num_timesteps:
             self.progress.earlier_steps += self.num_timesteps
             if not self.progress.earlier_steps:
                 warn_of_short_run(self, steps)
         if self.environments is not None and self.environments.reader.missed_a_reset:
-            self._last_obs = None  # an evaluation has played in them since, so that is no longer what they show
+            self._last_obs = None  # an evaluation has used the environments since, so this observation is stale
         self._study_logged_steps()
         resets = reset_num_timesteps or self._last_obs is None
         if resets:
@@ -128,7 +128,7 @@ class DTQN(Model):
             cast(VecEnv, self.env), self._last_obs, self._last_original_obs, self.action_masking
         )
         if earlier is not None and not were_reset and not environments.reader.asks:
-            environments.masks = earlier.masks  # they came with the last step's info
+            environments.masks = earlier.masks  # these masks came in the last step's info, and can't be asked for
         if self.action_masking is False and environments.reader.offers_any(self._last_obs):
             warnings.warn(
                 "The environment has action masks, but this agent has action_masking=False, or another class of replay "
@@ -139,7 +139,7 @@ class DTQN(Model):
         return environments
 
     def _follow_masking(self, environments: Environments) -> None:
-        """Unless the user has said, the first reset tells whether there are masks."""
+        """With ``action_masking=None``, turns masking on or off according to whether the first reset had masks."""
         if self.action_masking is None and environments.masking is not None:
             self.action_masking = environments.masking
             if self.action_masking:
@@ -188,7 +188,7 @@ class DTQN(Model):
                 reset_network(self.policy)
 
     def _sb3_locals(self, environments: Environments, step: Step, steps: int, episodes: int) -> dict[str, Any]:
-        """The step under the names that SB3's callbacks know."""
+        """The step's data, under the names that SB3's callbacks look up in ``locals``."""
         actions = self.actor.choices.as_actions(step.actions)
         return dict(
             env=self.env,
@@ -226,7 +226,8 @@ class DTQN(Model):
 
     def _refresh_target_when_due(self) -> None:
         self._n_calls += 1
-        if self.settings.averaged_target:  # it lags as far, on average, as a copy that is refreshed would
+        # The share makes the average lag as far behind as a periodically refreshed copy does on average.
+        if self.settings.averaged_target:
             refresh_target(self, share=min(2 * self.n_envs / max(self.target_update_interval, 1), 1))
         elif self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
             refresh_target(self)
@@ -241,10 +242,10 @@ class DTQN(Model):
     # Learning
 
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
-        """Makes so many updates. Outside ``learn``, it trains on whatever has been added to the replay buffer.
+        """Makes ``gradient_steps`` updates. Outside ``learn``, it trains on whatever is in the replay buffer.
 
-        The learning rate then follows its schedule over this call, and the target network is refreshed as often for
-        each update as it is in ``learn``.
+        Outside ``learn``, the learning rate runs through its whole schedule during this call, and the target network is
+        refreshed after the same number of updates as it would be in ``learn``.
         """
         if not self._learning:
             self._study_logged_steps()
@@ -267,7 +268,7 @@ class DTQN(Model):
         self.learner.train(self, sample, gradient_steps, self.lr_schedule(remaining))
 
     def _study_logged_steps(self) -> None:
-        """A model that has taken no step learns from those in its buffer how large rewards are, and whether to mask."""
+        """For a model that has taken no step, infers the reward scale and masking from the steps in its buffer."""
         buffer, normalize = self.replay_buffer, self.get_vec_normalize_env()
         if self.progress.rewards_seen or self.num_timesteps or not buffer.size():
             return
@@ -286,7 +287,7 @@ class DTQN(Model):
             self.scale.observe(rewards)
 
     def _warn_of_few_rewards(self) -> None:
-        """For when the wait ends without them, at half of the run or because the run was stopped."""
+        """Warns if the warm-up ends without ``warm_up_rewards`` rewards, at half of the run or when the run stops."""
         if (seen := self.progress.rewards_seen) < self.settings.warm_up_rewards and not self._n_updates:
             warnings.warn(
                 f"Random play found {seen} rewards in {self.progress.steps:,} steps, and the warm-up was waiting for "
@@ -296,7 +297,7 @@ class DTQN(Model):
             )
 
     def _calibrate(self) -> None:
-        """Scales a fresh HistoryPolicy's inputs to the steps seen so far, for good once there are enough."""
+        """Fits a new HistoryPolicy's input scaling to the steps so far, and freezes it once there are enough."""
         online, target = self.q_net.features_extractor, self.q_net_target.features_extractor
         self._calibrating = isinstance(online, HistoryExtractor) and not online.tokenizers[0].calibrated
         if self._calibrating:
@@ -315,11 +316,12 @@ class DTQN(Model):
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Epsilon-greedy actions, with a coin for each environment where DQN throws one for all.
+        """Returns epsilon-greedy actions. Unlike in DQN, each observation of a batch explores independently.
 
-        :param action_masks: the environment's mask of legal actions, or one for each observation of a batch. An
-            agent that masks finds them by itself in the observation, and under SB3's ``evaluate_policy``.
-            Elsewhere it goes by what it has learned of them, and raises if that isn't enough.
+        :param action_masks: the environment's mask of legal actions, or one for each observation of a batch. If it is
+            left out, an agent that masks looks for it in the observation, or in the environment under SB3's
+            ``evaluate_policy``. Failing that, the agent predicts the mask, and raises if its predictions are
+            unreliable.
         """
         choices = self.actor.choices
         if action_masks is None and self.action_masking:

@@ -31,11 +31,11 @@ class Step(NamedTuple):
 
 
 class Environments:
-    """Keeps track of what each environment shows now, and of which actions are legal there.
+    """Steps a vector environment, and keeps track of the current observations and action masks.
 
-    :param observations: what the environments show now
+    :param observations: the environments' current observations
     :param original: the same before ``VecNormalize``, if there is one
-    :param masking: whether to read masks. With None, it does so if the first reset has any.
+    :param masking: whether to read masks. With None, they are read if the first reset has any.
     """
 
     def __init__(self, env: VecEnv, observations: Any, original: Any, masking: bool | None) -> None:
@@ -43,12 +43,12 @@ class Environments:
         if isinstance(env.unwrapped, WorkerVecEnv):
             env.unwrapped.cores = allowed_cores()
         self.normalize = unwrap_vec_normalize(env)
-        # Replay normalises each sample anew. It can't where a wrapper stacks what has been normalised.
+        # Replay stores raw observations and normalises them when sampling, unless a wrapper stacks the normalised ones.
         self.stores_original = self.normalize is not None and not is_reshaped(self.normalize, env.observation_space)
         self.observations = observations
         self.original = original if self.stores_original else observations
-        self.rewards = np.zeros(env.num_envs)  # of the last step, as the agent sees them
-        self.actions: np.ndarray | None = None  # of the step that is under way
+        self.rewards = np.zeros(env.num_envs)  # the last step's rewards, after any normalisation
+        self.actions: np.ndarray | None = None  # the actions of the step that is under way
         self.masks: np.ndarray | None = None
         if masking is not False:
             self.reader.keep_final_masks()
@@ -57,7 +57,7 @@ class Environments:
             self.masking = True
 
     def step_async(self, actions: np.ndarray) -> None:
-        """:param actions: rows, as in ``Choices``"""
+        """:param actions: (n_envs, choices), rows as ``Choices`` defines them"""
         self.env.step_async(self.reader.choices.as_actions(actions))
         self.actions = actions
 
@@ -75,7 +75,7 @@ class Environments:
         return Step(before, actions, rewards, self._successors(dones, infos), dones, infos, masks, next_masks)
 
     def abandon_step(self) -> None:
-        """After an error. A worker's unread answer would be taken for its answer to the next request."""
+        """Finishes a pending step after an error, or a worker's unread reply would be taken for its next reply."""
         if self.actions is not None:
             self.actions = None
             with suppress(Exception):  # the first error is the one to report
@@ -91,7 +91,7 @@ class Environments:
         return before, self.reader.successors(before, self.masks, infos)
 
     def _successors(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> Any:
-        """An environment that is done already shows its next episode, and has the last observation in its info."""
+        """The true next observations. An environment that is done has been reset, so its last one is in its info."""
         successors = deepcopy(self.original) if dones.any() else self.original
         for i in np.flatnonzero(dones):
             last = infos[i].get("terminal_observation")

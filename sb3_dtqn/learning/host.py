@@ -1,4 +1,4 @@
-"""What must look at a batch's values. It is done on the host, where that doesn't make an update wait for a GPU."""
+"""Work that depends on a batch's values. It is done on the host, so that an update needn't wait for a GPU."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from sb3_dtqn.nets.tokens import Tokenizer
 from sb3_dtqn.replay.trajectories import Trajectories
 from sb3_dtqn.spaces import ListSpace, parts_of
 
-_MOST_PAIRS = 2**19  # of tokens, in one pass. Each takes about 200 bytes, and a smaller pass is no slower.
+_MOST_PAIRS = 2**19  # token pairs in one pass. Each takes about 200 bytes, and smaller passes are no slower.
 _OURS = (
     DictDTQNExtractor,
     GridDTQNExtractor,
@@ -30,7 +30,7 @@ _OURS = (
 
 
 def cut_padding(policy: DQNPolicy, trajectories: Trajectories, step: int) -> Trajectories:
-    """Leaves out the rows of lists that no observation uses. What is left is a multiple of ``step``."""
+    """Drops the rows of lists that no observation of the batch uses, keeping a multiple of ``step`` rows."""
     return trajectories._replace(
         observations=without_padding(policy, trajectories.observations, step),
         next_observations=without_padding(policy, trajectories.next_observations, step),
@@ -54,7 +54,7 @@ def takes_cut_lists(policy: Any) -> bool:
 
 
 def pieces(policy: DQNPolicy, batch_size: int, *observations: Any) -> list[slice]:
-    """How to cut a batch so that attention over long lists fits in memory. Most batches stay whole."""
+    """Slices that split a batch so that attention over long lists fits in memory. Most batches stay whole."""
     tokenizers = _tokenizers(policy.q_net.features_extractor)
     n_tokens = 1
     if any(isinstance(each, RowTokenizer) or each.n_links for each in tokenizers.values()):
@@ -66,7 +66,7 @@ def pieces(policy: DQNPolicy, batch_size: int, *observations: Any) -> list[slice
 
 
 def rows_of(values: Any, rows: slice | np.ndarray) -> Any:
-    """Of an array, or of each array in a dict or a named tuple."""
+    """Selects rows of an array, or of each array in a dict or a named tuple."""
     if isinstance(values, dict):
         return {key: part[rows] for key, part in values.items()}
     if isinstance(values, tuple):
@@ -76,7 +76,7 @@ def rows_of(values: Any, rows: slice | np.ndarray) -> Any:
 
 @contextmanager
 def codes_checked(policy: DQNPolicy, trajectories: Trajectories) -> Iterator[None]:
-    """Raises for a grid's code that is out of range, and for this long spares the tokenizers their own check."""
+    """Checks on the host that grid codes are in range, and skips the tokenizers' own GPU check inside the block."""
     online, target = (_coded_grids(network.features_extractor) for network in (policy.q_net, policy.q_net_target))
     states: Any = trajectories.observations, trajectories.next_observations
     spaces: Any = policy.observation_space
@@ -95,7 +95,7 @@ def codes_checked(policy: DQNPolicy, trajectories: Trajectories) -> Iterator[Non
 
 
 def _tokenizers(extractor: Any) -> dict[str | None, Tokenizer]:
-    """By key. A subclass may change an observation before its tokenizer sees it, and so is left to itself."""
+    """The extractor's tokenizers by key. A subclass gives none, since it may change observations before tokenizing."""
     if type(extractor) not in _OURS:
         return {}
     keys = extractor.keys if isinstance(extractor, DictDTQNExtractor) else [None]

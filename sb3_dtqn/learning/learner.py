@@ -1,4 +1,4 @@
-"""The update. ``DTQN`` uses it with history or without, and the loss callback lends it to stock DQN."""
+"""The gradient update. ``DTQN`` uses it with or without history, and ``LossSwitchCallback`` lends it to stock DQN."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -35,7 +35,7 @@ GPU_READ_INTERVAL = 16  # updates; reading a result makes the CPU wait for the G
 _PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
 _COMPILED_ROWS = 16  # lists are cut to a multiple of this, since each length is compiled anew
 _ERROR_RATE = 0.05
-_LEAST_ERROR = 0.05  # of a usual reward
+_LEAST_ERROR = 0.05  # the floor on the TD error that scales a ChoiceNetwork's loss, as a share of a typical reward
 _THREADED_PARAMETERS = 2_000_000
 _BF16_PARAMETERS = 250_000  # a smaller network spends more on converting to bfloat16 than it gains
 
@@ -49,12 +49,12 @@ def _compiled(function: Callable[..., Any], cuda_graphs: bool) -> Callable[..., 
 
 
 class _Result(NamedTuple):
-    """Of one update. Its tensors are still on the device."""
+    """The results of one update. Its tensors are still on the device."""
 
     td_errors: th.Tensor  # (batch,)
     gaps: th.Tensor  # (batch,)
     metrics: dict[str, th.Tensor]
-    indices: np.ndarray | None  # of the samples in replay, if that is ours
+    indices: np.ndarray | None  # the samples' indices, if the buffer is a SequentialReplayBuffer
     returns: Returns
     objective: Objective
 
@@ -73,7 +73,7 @@ class Learner:
         self.bf16_pays = self.n_parameters >= _BF16_PARAMETERS and has_native_bf16(self.device)
         self.own_objective = make_objective(settings.loss, settings.value_range, settings.n_bins)
         self.switch = LossSwitch() if settings.loss == "auto" else None
-        self.switches: list[dict[str, Any]] = []  # the step, new loss and reason of each so far
+        self.switches: list[dict[str, Any]] = []  # the step, the new loss and the reason for each switch so far
         self.usual_error = 0.0  # a running mean of the TD errors
         self.legality: Legality | None = None  # made at the first update, if predict may need it
         self.metrics = Metrics()
@@ -117,7 +117,7 @@ class Learner:
         return 1 if self.device.type == "cpu" else GPU_READ_INTERVAL
 
     def threads(self) -> AbstractContextManager[None]:
-        """A small network gains nothing from more than one, and its sums would depend on how many there are."""
+        """Limits a small network to one thread. More wouldn't be faster, and results would depend on their number."""
         return one_thread() if self.n_parameters < _THREADED_PARAMETERS else nullcontext()
 
     def precision(self) -> th.autocast:
@@ -125,7 +125,7 @@ class Learner:
         return th.autocast(self.device.type, th.bfloat16, enabled=bf16, cache_enabled=False)
 
     def train(self, model: DQN, sample: Sample, gradient_steps: int, learning_rate: float | None = None) -> None:
-        """What ``DQN.train`` does: so many updates, with their results in the model's log and replay buffer."""
+        """Replaces ``DQN.train``: makes the updates, and writes their results to the model's log and replay buffer."""
         begin_updates(model, learning_rate)
         for _ in range(gradient_steps):
             trajectories, returns = sample()
@@ -136,7 +136,7 @@ class Learner:
                 td_errors, metrics = self.metrics.measure(self.policy.q_net, batches, loss, self.objective.bounds)
             self._learn_legality(batches[0])
             metrics["grad_norm"] = grad_norm
-            gaps = loss.gaps[:, -1].sum(dim=-1)  # of the steps that were drawn
+            gaps = loss.gaps[:, -1].sum(dim=-1)  # only the drawn steps', which are last in their windows
             self.unread.append(_Result(td_errors, gaps, metrics, trajectories.indices, returns, self.objective))
             if len(self.unread) >= self.read_interval:
                 self.read_results(model)
@@ -147,7 +147,7 @@ class Learner:
             self.losses.clear()
 
     def _batches(self, trajectories: Trajectories, returns: Returns) -> list[Batch]:
-        """One batch on the device, in as many pieces as its lists need."""
+        """Moves one batch to the device, split into pieces if its lists are too long for one pass."""
         shift = self.settings.random_shift if self.takes_images else None
         parts = pieces(self.policy, len(returns.rewards), trajectories.observations, trajectories.next_observations)
         cut = [(trajectories, returns)]
@@ -158,7 +158,7 @@ class Learner:
     def update(self, *batches: Batch) -> tuple[Loss, th.Tensor]:
         """One gradient step, in which nothing waits for a GPU. It returns the loss, and the gradient's norm.
 
-        :param batches: the pieces of one batch. Only one is in memory at a time.
+        :param batches: the pieces of one batch. Only one piece's activations are in memory at a time.
         """
         if self.settings.compile and self.device.type == "cuda":
             th.compiler.cudagraph_mark_step_begin()
@@ -204,7 +204,7 @@ class Learner:
                 self.legality.update(batch)
 
     def read_results(self, model: Any) -> None:
-        """Reads the results that are still on the device, which raises if one of them isn't finite."""
+        """Reads the pending results from the device into the log and replay. It raises if an update has diverged."""
         settings, unread, self.unread = self.settings, self.unread, []
         for td_errors, gaps, metrics, indices, returns, objective in unread:
             errors = td_errors.numpy(force=True)
@@ -213,7 +213,7 @@ class Learner:
                 model.replay_buffer.set_gaps(indices, gaps.numpy(force=True))
                 if settings.prioritized_replay:
                     model.replay_buffer.set_priorities(indices, (errors + _PRIORITY_FLOOR) ** settings.priority_alpha)
-            if objective is self.objective:  # or the rule has switched since
+            if objective is self.objective:  # skip results from before a switch of loss
                 numbers = {name: metric.item() for name, metric in metrics.items()}
                 self._log(model, **numbers)
                 clipped = numbers["clipped_targets"]

@@ -1,4 +1,4 @@
-"""The rule that moves between Huber and MSE, which the paper's author applied by eye."""
+"""A rule for switching between the Huber and MSE losses, which the paper's author did by eye."""
 
 from dataclasses import dataclass, field
 from math import isfinite
@@ -17,7 +17,8 @@ class LossSwitch:
     :param loss: the loss in use, ``"huber"`` or ``"mse"``
     :param window: how many updates are judged together
     :param cooldown: how many updates are ignored at the start and after a switch, before a fresh window opens
-    :param flat_tolerance: Huber is flat when the means of the window's halves differ by less than this share of it
+    :param flat_tolerance: the Huber loss is flat when the means of the window's two halves differ by less than this
+        share of the window's mean
     :param spike_ratio: the loss is volatile when a block's mean exceeds the window's median block by this factor
     """
 

@@ -13,14 +13,16 @@ from sb3_dtqn.learning.td import Loss
 from sb3_dtqn.replay.trajectories import Returns
 
 _ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh)
-_DORMANT = 0.025  # of its layer's mean activity (Sokar et al., arXiv 2302.12902)
-_DORMANT_INTERVAL = 200  # updates; counting them takes a forward pass of its own
-_PATIENCE, _FORGIVEN = 20, 0.05  # so a warning comes once more than one update in twenty keeps clipping
+_DORMANT = 0.025  # a unit is dormant below this share of its layer's mean activity (Sokar et al., arXiv 2302.12902)
+_DORMANT_INTERVAL = 200  # updates; counting dormant units takes an extra forward pass
+# An update with clipped targets adds a strike, any other removes _FORGIVEN of one, and _PATIENCE strikes bring a
+# warning. So it comes once more than about one update in twenty keeps clipping.
+_PATIENCE, _FORGIVEN = 20, 0.05
 
 
 @th.no_grad()
 def dormant_share(network: nn.Module, observations: Any) -> th.Tensor | None:
-    """The share of its hidden units that are nearly silent on all these observations, if it has any."""
+    """The share of hidden units that are nearly inactive on these observations, or None if there are no such layers."""
     dormant = []
 
     def note(_: nn.Module, inputs: Any, outputs: th.Tensor) -> None:
@@ -31,7 +33,7 @@ def dormant_share(network: nn.Module, observations: Any) -> th.Tensor | None:
     modes = {module: module.training for module in network.modules()}
     hooks = [module.register_forward_hook(note) for module in modes if isinstance(module, _ACTIVATIONS)]
     try:
-        network.eval()(observations)  # so that neither batch statistics nor the random generator move
+        network.eval()(observations)  # in eval mode, so that batch statistics and the random generator don't change
     finally:
         for hook in hooks:
             hook.remove()
@@ -70,7 +72,7 @@ class Metrics:
         self.strikes = self.strikes + 1 if share else max(self.strikes - _FORGIVEN, 0)
         if self.warned or not share:
             return
-        if objective.scales_rewards:  # so the range isn't the user's to widen
+        if objective.scales_rewards:  # the range is automatic, so the advice can't be to widen it
             if self.strikes >= _PATIENCE:
                 self.warned = True
                 warnings.warn(
@@ -80,13 +82,13 @@ class Metrics:
                 )
             return
         bounds = objective.bounds
-        # The targets themselves understate the need, as they build on clipped values. No Q-value can pass
-        # that of the best step repeated for ever. Without a discount, a thousand repeats stand in for that.
+        # The targets understate the range that is needed, since they bootstrap from clipped values. Instead, use the
+        # return of repeating one step for ever, which bounds every Q-value. Without a discount, use 1,000 repeats.
         earned = returns.rewards + returns.discounts * returns.dones * terminal_value
         for_ever = earned / np.maximum(1 - returns.discounts * (1 - returns.dones), 1e-3)
         self.low, self.high = min(self.low, bounds[0], for_ever.min()), max(self.high, bounds[1], for_ever.max())
         if self.strikes >= _PATIENCE:
-            self.low -= gap_weight / (1 - gap_weight) * (self.high - self.low)  # the widest gap, once widened
+            self.low -= gap_weight / (1 - gap_weight) * (self.high - self.low)  # room for gaps widened by gap_weight
             self.warned, margin = True, 0.1 * (self.high - self.low)
             low = self.low - margin if self.low < bounds[0] else self.low
             high = self.high + margin if self.high > bounds[1] else self.high

@@ -49,14 +49,14 @@ from sb3_dtqn.spaces import window_length
 
 FORMAT = 3
 _SETTINGS = DTQNSettings.model_fields
-# These shape the network's head or the replay buffer.
+# These settings determine the network's head or the replay buffer, so they can't change once the model is built.
 _FIXED = ("loss", "value_range", "n_bins", "dueling", "action_parts", "habit_noise", "buffer_size", "policy_kwargs")
-_UNUSED_HOOKS = ("collect_rollouts", "_sample_action", "_store_transition", "_on_step")  # of SB3's loop
+_UNUSED_HOOKS = ("collect_rollouts", "_sample_action", "_store_transition", "_on_step")  # hooks of SB3's loop
 _PARTS = ("actor", "learner", "progress", "scale")  # each has get_state and set_state
 
 
 class Model(DQN, AnyDiscreteActions):
-    """Each setting is an attribute, as in SB3. The parts read the same values from ``settings``."""
+    """The base of ``DTQN``. As in SB3, each setting is an attribute. The parts read the same values in ``settings``."""
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "AutoPolicy": AutoPolicy,
@@ -79,14 +79,14 @@ class Model(DQN, AnyDiscreteActions):
         **settings: Any,
     ) -> None:
         settings = dict(**dict(zip(DQNSettings.model_fields, args, strict=False)), **settings)
-        if _init_setup_model and policy in ("AutoPolicy", AutoPolicy):  # `load` brings the model's own
+        if _init_setup_model and policy in ("AutoPolicy", AutoPolicy):  # a loaded model has its own settings
             settings = with_auto_defaults(settings)
         checked = DTQNSettings(**settings)
         checked.warn_if_idle()
         env = prepared(env)
         if hasattr(env, "observation_space"):
             check_discrete(env.action_space)
-            # SB3's own advice would lead away from memory in both cases.
+            # In both cases, SB3's own error would steer the user away from HistoryPolicy.
             if policy == "HistoryPolicy":
                 check_window(env.observation_space)
             elif policy in ("MlpPolicy", "CnnPolicy") and window_length(env.observation_space):
@@ -95,7 +95,7 @@ class Model(DQN, AnyDiscreteActions):
         super().__init__(policy, env, **DQNSettings.among(values), _init_setup_model=False)
         vars(self).update({**values, **vars(self)}, format_version=FORMAT)
         self._updates_due = 0
-        self.paced_envs: int | None = getattr(self, "n_envs", None)  # the number that train_freq was chosen for
+        self.paced_envs: int | None = getattr(self, "n_envs", None)  # the n_envs that train_freq was chosen for
         if _init_setup_model:
             self._setup_model()
 
@@ -108,7 +108,7 @@ class Model(DQN, AnyDiscreteActions):
             )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A setting that is assigned is checked, and reaches the parts that read it."""
+        """Checks a setting that is assigned, and passes it on to the parts that read it."""
         is_built = name in _SETTINGS and "learner" in vars(self)
         if is_built:
             self._check_assignment(name, value)
@@ -129,7 +129,7 @@ class Model(DQN, AnyDiscreteActions):
             buffer_arguments(self.settings.model_copy(update={name: value}), windows=False)
 
     def _follow_assignment(self, name: str, value: Any) -> None:
-        """Most settings are read where they are used. SB3 makes something else of these."""
+        """Updates what is derived from a setting, such as a schedule. Most settings are read where they are used."""
         if name == "learning_rate":
             self._setup_lr_schedule()
         elif name in ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction"):
@@ -156,9 +156,9 @@ class Model(DQN, AnyDiscreteActions):
         self.settings = settings = DTQNSettings.model_construct(**DTQNSettings.among(vars(self)))
         self._calibrating = windows = issubclass(self.policy_class, HistoryPolicy)
         if self.action_masking is None and has_own_buffer(settings) and self.env and MaskReader(self.env).asks:
-            self.action_masking = True  # masks of other kinds show only once the environment has been reset
+            self.action_masking = True  # masks in an info or an observation show only after the first reset
         check_actions(settings, self.action_space, self.policy_class)
-        if issubclass(self.policy_class, AutoPolicy):  # the choice is saved, and so never made twice
+        if issubclass(self.policy_class, AutoPolicy):  # the choice is saved, so loading doesn't repeat it
             actions = self.action_space if may_have_choices(settings, self.policy_class) else None
             self.policy_kwargs = self.policy_class.choose(self.observation_space, self.policy_kwargs, actions)
         self.policy_kwargs = with_choices(settings, self.policy_class, self.action_space)
@@ -177,7 +177,8 @@ class Model(DQN, AnyDiscreteActions):
         self.actor = Actor(settings, self.policy, self.policy_kwargs.get("action_parts"))
         self.learner = Learner(settings, self.policy)
         self.progress = Progress(settings)
-        # Another buffer's rewards may be sums, from which no offset can be taken.
+        # Another class of buffer may give n-step sums, from which no per-step offset can be subtracted.
+        # lengths_differ=True turns the offset off.
         self.scale = RewardScale(lengths_differ=not has_own_buffer(settings))
         self.environments: Environments | None = None  # from the first call of learn on
         self._learning = False
@@ -185,13 +186,13 @@ class Model(DQN, AnyDiscreteActions):
             part.set_state({name: vars(self).pop(name, fresh) for name, fresh in part.get_state().items()})
 
     def restart_schedules(self) -> None:
-        """Has the next ``learn`` warm up, explore and set its learning rate as a new agent's would."""
+        """Makes the next ``learn`` start the warm-up, epsilon and the learning rate over, as for a new agent."""
         self.num_timesteps, has_learned = 0, bool(self._n_updates or self.progress.annealed)
         self.progress = Progress(self.settings)
         self.progress.annealed = float(has_learned)  # so that its network isn't reset
 
     def start_new_task(self) -> None:
-        """Keeps the network, but empties replay, forgets the rewards' size and what is legal, and starts afresh."""
+        """Keeps the network, but clears replay, the reward scale and the learned masks, and restarts the schedules."""
         self.restart_schedules()
         self.replay_buffer.reset()
         self.scale = RewardScale(lengths_differ=not has_own_buffer(self.settings))
@@ -205,7 +206,7 @@ class Model(DQN, AnyDiscreteActions):
 
     @property
     def reward_offset(self) -> float:
-        """What is taken from each reward before that. It is 0 unless all rewards lie close together, far from 0."""
+        """What is subtracted from each reward before scaling. It is 0 unless all rewards cluster far from 0."""
         return self.scale.offset
 
     @property
@@ -214,7 +215,7 @@ class Model(DQN, AnyDiscreteActions):
         return self.learner.switches
 
     def save(self, path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> None:
-        """As SB3's. That stores only attributes, so the parts lend it their state as attributes."""
+        """Saves as SB3 does. SB3 stores only attributes, so the parts' state is set as attributes during the call."""
         state = {name: value for part in _PARTS for name, value in getattr(self, part).get_state().items()}
         vars(self).update(state)
         try:
@@ -230,7 +231,7 @@ class Model(DQN, AnyDiscreteActions):
 
     @classmethod
     def load(cls, path: Any, env: Any = None, *args: Any, **kwargs: Any) -> Self:
-        """As SB3's, with its settings checked. An agent that picks from a list takes any number of actions."""
+        """Loads as SB3 does, and checks the settings. An agent that picks from a list accepts any number of actions."""
         DTQNSettings(**DTQNSettings.among(kwargs))
         if str(path).endswith(".safetensors"):
             raise ValueError(f"{path} is an agent's file, and not one of SB3's zips: open it with sb3_dtqn.load_agent")
@@ -246,10 +247,10 @@ class Model(DQN, AnyDiscreteActions):
         return model
 
     def keep_pace(self) -> None:
-        """Keeps the updates for each step as they were, though ``train_freq`` counts steps of all environments."""
+        """Adjusts ``train_freq`` and ``gradient_steps`` when ``n_envs`` changes, to keep the updates per transition."""
         frequency, unit = cast(TrainFreq, self.train_freq)
         if self.paced_envs not in (None, self.n_envs) and unit.value == "step" and self.gradient_steps > 0:
-            steps = frequency * self.paced_envs / self.n_envs  # that take as long as the earlier ones did
+            steps = frequency * self.paced_envs / self.n_envs  # vector steps that collect as many transitions as before
             self.train_freq = max(round(steps), 1)
             self.gradient_steps = max(round(self.gradient_steps * max(round(steps), 1) / steps), 1)
         self.paced_envs = self.n_envs

@@ -1,4 +1,4 @@
-"""What a network is trained towards. An objective is a head with a loss, and no other module asks which is in use."""
+"""Training objectives. Each is a head together with its loss, so other modules needn't know which is in use."""
 
 from abc import ABC, abstractmethod
 from math import exp, inf, sinh
@@ -14,7 +14,7 @@ from sb3_dtqn.nets.heads import Head, Histogram
 from sb3_dtqn.sb3.torch import constant
 
 _BLUR = 0.75  # bins; the standard deviation of the Gaussian around a target
-_MARGIN = 3  # bins beyond each end of a given range, which hold the blur of a target at that end
+_MARGIN = 3  # extra bins beyond each end of the user's range, to hold the Gaussian of a target at that end
 _KNEE = 3.0  # squashing leaves values below about this as they are
 _SQUASHED_LIMIT = 18.0  # a value of about 600
 
@@ -22,7 +22,7 @@ _SQUASHED_LIMIT = 18.0  # a value of about 600
 class Objective(Head, ABC):
     """Pass an instance of a subclass as ``DTQN``'s ``loss``. For a new head, override ``n_outputs`` and ``values``."""
 
-    scales_rewards = False  # whether rewards are divided by the mean size of those seen so far, zeros aside
+    scales_rewards = False  # whether rewards are divided by the mean size of the non-zero rewards so far
 
     @abstractmethod
     def losses(self, outputs: th.Tensor, targets: th.Tensor) -> th.Tensor:
@@ -59,7 +59,7 @@ class HLGauss(Histogram, Objective):
 
 
 class PaddedHLGauss(HLGauss):
-    """A ``value_range`` that the user gives. Without a margin, a target near an end would be learned further in."""
+    """HL-Gauss for a user's ``value_range``, with extra bins, or targets near either end would be biased inwards."""
 
     @classmethod
     def around(cls, low: float, high: float, n_bins: int) -> "PaddedHLGauss":
@@ -93,7 +93,7 @@ class _Squashing(HLGauss):
 
 
 class WideHLGauss(_Squashing):
-    """``value_range="auto"``. The mean is over the bins' own values, so a rare large reward counts in full."""
+    """Used for ``value_range="auto"``. It averages unsquashed values, so a rare large reward counts in full."""
 
     def values(self, outputs: th.Tensor) -> th.Tensor:
         prior, bin_values = self._constants(outputs.device)
@@ -106,16 +106,16 @@ class WideHLGauss(_Squashing):
     def _constants(self, device: th.device) -> tuple[th.Tensor, th.Tensor]:
         """What is added to each bin's logit, and the value that the bin stands for."""
         centres = self.centres(device)
-        # Far bins start nearly empty, since a trace of weight there would drown the gaps between actions.
+        # Far bins start nearly empty, since even a little probability there would swamp the gaps between actions.
         prior = -2 / _KNEE * centres.abs()
-        # Blurring a target and rounding it to a bin each multiply the mean of sinh by a constant.
+        # Blurring a target and rounding it to a bin each inflate the mean of sinh by a constant, which is divided out.
         width = (self.high - self.low) / self.n_bins / _KNEE
         inflation = exp((_BLUR * width) ** 2 / 2) * sinh(width / 2) / (width / 2)
         return prior, _KNEE / inflation * (centres / _KNEE).sinh()
 
 
 class SquashedHLGauss(_Squashing):
-    """What "auto" is in files of format 1. It takes the mean before unsquashing, which undervalues rare rewards."""
+    """``value_range="auto"`` in files of format 1. It averages before unsquashing, which undervalues rare rewards."""
 
     def values(self, outputs: th.Tensor) -> th.Tensor:
         return _KNEE * (super().values(outputs) / _KNEE).sinh()

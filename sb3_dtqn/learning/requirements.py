@@ -1,4 +1,4 @@
-"""What ``DTQN``'s settings ask of its policy and its replay buffer. What can't be met is refused here."""
+"""Derives the policy's and the replay buffer's arguments from ``DTQN``'s settings, and refuses what can't work."""
 
 from typing import Any
 
@@ -23,11 +23,11 @@ from sb3_dtqn.spaces import MAX_CHANNELS, ListSpace, OneOfSpace, is_shiftable, i
 
 _LARGEST_BATCH, _MOST_OUTPUTS = 100_000, 250_000_000
 _BATCH_SIZE = 128
-_BATCH_SIZE_FOR_LISTS = 32  # each item costs about as much as a whole vector, and new steps teach more than old ones
+_BATCH_SIZE_FOR_LISTS = 32  # each item costs about as much as a whole vector, and new steps teach more than replays
 
 
 def suitable_batch_size(extractor: Any) -> int:
-    """For ``batch_size="auto"``."""
+    """The batch size that ``batch_size="auto"`` stands for."""
     has_lists = any(each.varies or each.n_axes for each in getattr(extractor, "tokenizers", []))
     return _BATCH_SIZE_FOR_LISTS if has_lists else _BATCH_SIZE
 
@@ -37,7 +37,7 @@ def has_own_buffer(settings: DTQNSettings) -> bool:
 
 
 def buffer_arguments(settings: DTQNSettings, windows: bool) -> dict[str, Any]:
-    """The buffer's keywords, which have it keep what the settings need of each step."""
+    """The replay buffer's keywords, which make it store what the settings need, such as masks and lost lives."""
     kept = dict(keep_masks=settings.action_masking, keep_lives=settings.lost_life_value is not None)
     if not has_own_buffer(settings):
         if settings.prioritized_replay or settings.n_steps > 1:
@@ -69,7 +69,7 @@ def policy_arguments(settings: DTQNSettings, policy: type, env: VecEnv | None) -
         head["action_parts"] = _parts_of_actions(settings, env)
     if settings.habit_noise:
         head["habit"] = True
-    # A user's objective is loaded as two copies, which needn't be equal.
+    # Loading gives two copies of a user's objective, which needn't compare equal.
     compared = head.keys() - ({"head"} if isinstance(settings.loss, Objective) else set())
     if any(given.get(name, head[name]) != head[name] for name in compared):
         raise ValueError(
@@ -86,14 +86,14 @@ def policy_arguments(settings: DTQNSettings, policy: type, env: VecEnv | None) -
 
 
 def may_have_choices(settings: DTQNSettings, policy: type) -> bool:
-    """Whether a ``ChoiceNetwork`` can serve. An older agent has ``choices=False``, and keeps the head that it had."""
+    """Whether a ``ChoiceNetwork`` may be used. An older agent has ``choices=False``, and so keeps its own head."""
     is_ours = issubclass(policy, QPolicy) and not issubclass(policy, HistoryPolicy)
     is_older = settings.policy_kwargs.get("choices") is False
     return is_ours and bool(settings.dueling) and settings.action_parts is None and not is_older
 
 
 def with_choices(settings: DTQNSettings, policy: type, actions: spaces.Space) -> dict[str, Any]:
-    """The policy's keywords, which ask for a ``ChoiceNetwork`` where actions pick, or are several choices."""
+    """The policy's keywords, with ``choices`` added for a ``ChoiceNetwork`` if actions pick or have several choices."""
     given, sizes = settings.policy_kwargs, Choices(actions).sizes.tolist()
     is_wanted = may_have_choices(settings, policy) and (given.get("picks") or len(sizes) > 1)
     return {"choices": sizes, **given} if is_wanted else given
@@ -101,9 +101,9 @@ def with_choices(settings: DTQNSettings, policy: type, actions: spaces.Space) ->
 
 def _parts_of_actions(settings: DTQNSettings, env: VecEnv | None) -> Any:
     if not isinstance(settings.action_parts, str):
-        return np.array(settings.action_parts, dtype=object).tolist()  # as it comes back from a saved model
+        return np.array(settings.action_parts, dtype=object).tolist()  # the form that a saved model restores
     check_choice("action_parts", settings.action_parts, ["joystick"])
-    if "action_parts" in settings.policy_kwargs:  # a saved model's, which may be loaded without its game
+    if "action_parts" in settings.policy_kwargs:  # a saved model has them, and may be loaded without its game
         return settings.policy_kwargs["action_parts"]
     if env is None or not env.has_attr("get_action_meanings"):
         raise ValueError("action_parts='joystick' needs an Atari game: pass action_parts=None, or your own rows")
@@ -141,7 +141,7 @@ def check_observations(settings: DTQNSettings, space: spaces.Space, env: VecEnv 
 
 
 def check_batch_size(settings: DTQNSettings, observations: spaces.Space, actions: spaces.Space) -> None:
-    """Before the network is built, since one for a hundred thousand actions takes gigabytes."""
+    """Refuses a batch that is too large. Call it before building the network: 100,000 actions take gigabytes."""
     size = _BATCH_SIZE if settings.batch_size == "auto" else settings.batch_size
     check_memory(f"batch_size={size}", 4 * size * _least_numbers(observations))
     check_limit("batch_size", size, _LARGEST_BATCH, 20_000 * size)
@@ -156,13 +156,13 @@ def check_batch_size(settings: DTQNSettings, observations: spaces.Space, actions
 
 
 def _least_numbers(space: spaces.Space) -> int:
-    """In one observation of a batch, whose lists come without their padding."""
+    """The fewest numbers in one observation of a batch. A list counts as one row, since its padding is cut."""
     parts = parts_of(space).values()
     return sum(part.shape[1] if isinstance(part, ListSpace) else spaces.flatdim(part) for part in parts)
 
 
 def keep_masks(buffer: SequentialReplayBuffer) -> None:
-    """For masks that turn up only after the buffer was made."""
+    """Makes an empty buffer store masks, for when they turn up only after the buffer was made."""
     if not buffer.keep_masks:
         if buffer.size():
             raise ValueError(
@@ -174,7 +174,10 @@ def keep_masks(buffer: SequentialReplayBuffer) -> None:
 
 
 def fitted_to_lists(path: Any, env: VecEnv) -> tuple[VecEnv, dict[str, Any]]:
-    """The environment for a saved model, and the spaces that it takes over: no weight depends on a list's length."""
+    """Returns the environment to load a saved model with, and those of its spaces that replace the saved ones.
+
+    A model can run on lists of another length, since no weight depends on a list's length.
+    """
     parts = parts_of(env.observation_space)
     if not any(isinstance(part, ListSpace | OneOfSpace) for part in parts.values()):
         return env, {}

@@ -1,4 +1,4 @@
-"""The zero and the unit from which rewards are counted under ``value_range="auto"``."""
+"""The offset and the unit by which rewards are normalised under ``value_range="auto"``."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -6,22 +6,23 @@ from typing import Any
 import numpy as np
 import torch as th
 
-KEPT = 4  # a size must be reached this often before it counts in full, so that a freak reward sets no unit
-_LARGEST_REWARD = 100  # units, so that a rare prize among tiny costs fits the histogram
+KEPT = 4  # sizes are capped at the KEPT-th largest so far, so that one freak reward can't set the unit
+_LARGEST_REWARD = 100  # in units; the unit is raised so that a rare prize among tiny costs fits the histogram
 
 
 @dataclass
 class RewardScale:
-    """The unit is the mean size of the rewards that weren't zero, with the very largest counted as the next in size.
+    """The unit is the mean size of the non-zero rewards, with the ``KEPT`` largest capped at the smallest of them.
 
-    Where all rewards lie close together and far from zero, that would hide their differences. They are then counted
-    from the one nearest to zero, in units of their range. That keeps the best policy only if no action can change how
-    long an episode lasts, so it is done only while all episodes have terminated at the same step, or none has.
+    If all rewards lie close together and far from zero, that unit would hide their differences. The reward nearest to
+    zero is then subtracted as an offset, and the unit is their range. An offset keeps the optimal policy only if no
+    action can change an episode's length. So it is used only while all episodes have terminated after the same number
+    of steps, or none has terminated.
     """
 
     count: int = 0
     largest: list[float] = field(default_factory=list)  # up to ``KEPT`` sizes, smallest first
-    rest: float = 0.0  # the sum of all the others
+    rest: float = 0.0  # the sum of the sizes that aren't in ``largest``
     extremes: list[float] = field(default_factory=list)  # the ``KEPT`` lowest rewards, and then the ``KEPT`` highest
     lengths_differ: bool = False
     shortest_terminated: int = 0  # the length of the shortest episode that has terminated, or 0 before one has
@@ -35,7 +36,7 @@ class RewardScale:
         vars(self).update(state["reward_sizes"])
 
     def as_tensors(self) -> dict[str, th.Tensor]:
-        """For an agent's file."""
+        """The state as tensors, for saving in an agent's file."""
         return {name: th.tensor(value, dtype=th.float64) for name, value in asdict(self).items()}
 
     def load_tensors(self, tensors: dict[str, th.Tensor]) -> None:
@@ -43,7 +44,7 @@ class RewardScale:
             setattr(self, name, type(getattr(self, name))(tensors[name].tolist()))
 
     def start(self, n_envs: int) -> None:
-        """For fresh episodes in all environments."""
+        """Resets the episode lengths, for when all environments start new episodes."""
         self.ages = [0] * n_envs
 
     def observe(self, rewards: np.ndarray) -> None:
@@ -55,7 +56,7 @@ class RewardScale:
         del self.extremes[KEPT:-KEPT]
 
     def observe_ends(self, dones: np.ndarray, terminated: np.ndarray) -> None:
-        """Takes which environments' episodes one step has ended, and which of those weren't merely cut."""
+        """Tracks episode lengths, given which episodes a step has ended, and which of those weren't truncated."""
         if self.lengths_differ:
             return
         ages = np.array(self.ages) + 1

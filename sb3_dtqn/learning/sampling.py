@@ -1,4 +1,4 @@
-"""From a replay buffer of any class to the trajectories of one update, and their returns."""
+"""Draws the trajectories of one update, and their returns, from a replay buffer of any class."""
 
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ class Sampler(NamedTuple):
     cuts_lists: bool = False  # whether the network takes lists without their padding
 
     def sample(self, buffer: Any, batch_size: int, remaining: float, horizon: Horizon) -> tuple[Trajectories, Returns]:
-        """``remaining`` is the share of training that is left."""
+        """Draws a batch and computes its returns. ``remaining`` is the share of training that is left."""
         settings = self.settings
         gamma: Any = horizon.gamma
         marked = settings.action_masking or settings.lost_life_value is not None
@@ -34,7 +34,7 @@ class Sampler(NamedTuple):
             drawn = buffer.sample_trajectories(
                 batch_size, horizon.n_steps, beta, self.normalize, self.windows, horizon.tolerance, self.cuts_lists
             )
-        else:  # it samples in its own way
+        else:  # the buffer has its own `sample`
             drawn, gamma = _transitions(buffer, batch_size, self.normalize, gamma)
         if not settings.action_masking:
             drawn = drawn._replace(masks=None, next_masks=None)
@@ -56,7 +56,7 @@ def sample_transitions(
 def _transitions(
     buffer: ReplayBuffer, batch_size: int, normalize: VecNormalize | None, gamma: float
 ) -> tuple[Trajectories, float | np.ndarray]:
-    """Any SB3 buffer's samples as trajectories of one step, and their discount: the buffer's own if it sums steps."""
+    """Samples any SB3 buffer as one-step trajectories. The discount is ``gamma``, or an n-step buffer's own."""
     samples = sample_on_host(buffer, batch_size, normalize)
     states = _arrays(samples.observations), _arrays(samples.next_observations)
     actions, rewards, dones = _arrays(samples.actions), _arrays(samples.rewards), _arrays(samples.dones)

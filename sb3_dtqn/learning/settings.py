@@ -16,7 +16,7 @@ Schedule = Annotated[Callable[[float], float], "a function of the share of the r
 Rate = Annotated[float, Field(ge=0, le=1e6), "a number from 0 to 1,000,000"]
 Frequency = Annotated[Sequence[Count | Literal["step", "episode"]], "a pair such as (1, 'episode')"]
 BatchSize = Annotated[Count, at_most(1_000_000, 1_000)] | Literal["auto"]
-# Each acts only where the other setting has that value.
+# Each of these settings has an effect only if the setting that it maps to has the given value.
 _NEEDS = dict(
     n_bins=("loss", "hl_gauss"),
     action_parts=("dueling", True),
@@ -26,7 +26,7 @@ _NEEDS = dict(
 
 
 class DQNSettings(Settings):
-    """The arguments of SB3's DQN, in its order, with ``DTQN``'s defaults. Stock algorithms are held to the bounds."""
+    """SB3 DQN's arguments, in its order, with ``DTQN``'s defaults. Stock algorithms' configs get the same checks."""
 
     learning_rate: Rate | Schedule = 2.5e-4
     """The optimizer's step size."""
@@ -124,7 +124,7 @@ class DTQNSettings(DQNSettings, title="DTQN"):
 
 
 def warn_of_short_run(model: Any, steps: int) -> None:
-    """Says so if a fresh run of this length would spend its updates, or its exploration, on the warm-up."""
+    """Warns if a new run of this length would make no update, or would finish exploring within the warm-up."""
     rollout = model.n_envs * model.train_freq.frequency if model.train_freq.unit.value == "step" else 1
     decays = model.exploration_initial_eps > model.exploration_final_eps
     if model.gradient_steps == 0:

@@ -15,13 +15,13 @@ class Loss(NamedTuple):
 
     total: th.Tensor
     values: th.Tensor  # (batch, steps, columns): the Q-values of all options
-    targets: th.Tensor  # (batch, steps, choices): what those of the options that were taken should be
+    targets: th.Tensor  # (batch, steps, choices): the targets for the Q-values of the options that were taken
     gaps: th.Tensor  # (batch, steps, choices): how far those options trail the best ones
     evidence: th.Tensor | None = None  # (3, batch), for ``ChoiceNetwork.weigh``
 
 
 def joined(losses: list[Loss]) -> Loss:
-    """Of the pieces of one batch."""
+    """Combines the losses of the pieces of one batch."""
     if len(losses) == 1:
         return losses[0]
     totals, values, targets, gaps, _ = zip(*losses, strict=True)
@@ -36,7 +36,7 @@ def td_targets(
 
     :param double_q: the online network chooses the action that the target network values
     :param terminal_value: what to bootstrap from where the episode has ended
-    :param lost_life_value: takes its place where it ended with a lost life
+    :param lost_life_value: replaces ``terminal_value`` where the episode ended with a lost life
     """
     next_q = _next_values(policy.q_net_target, batch)
     ranks = _next_values(policy.q_net, batch) if double_q else next_q
@@ -48,7 +48,7 @@ def td_targets(
 def bootstrapped(
     next_value: th.Tensor, batch: Batch, terminal_value: float, lost_life_value: float | None
 ) -> th.Tensor:
-    """The returns, given the values of the successors (batch, steps)."""
+    """The TD targets (batch, steps): each n-step return plus its successor's discounted value, ``next_value``."""
     final_value: Any = terminal_value
     if lost_life_value is not None and batch.lost_life is not None:
         final_value = th.where(batch.lost_life[:, None], lost_life_value, terminal_value)
@@ -63,10 +63,10 @@ def td_loss(
     gap_weight: float,
     gap_values: th.Tensor | None = None,
 ) -> Loss:
-    """How far the network is from the targets (batch, steps).
+    """The loss of the network, given the targets (batch, steps).
 
     :param gap_weight: each target is lowered by this share of how far its action trails the best one
-    :param gap_values: the Q-values (batch, steps, columns) that say how far that is; by default the network's own
+    :param gap_values: the Q-values (batch, steps, columns) that give those gaps; by default the network's own
     """
     outputs = step_outputs(network, batch, objective.n_outputs)
     with th.autocast(outputs.device.type, enabled=False):
@@ -74,7 +74,7 @@ def td_loss(
         gaps = action_gaps(values if gap_values is None else gap_values, batch)
         targets = targets[..., None]
         if batch.options is not None:
-            # Gaps add up, so each option learns the return that it would have had beside the best other choices.
+            # Gaps are additive, so each option learns the return that it would have had if the other choices were best.
             targets = targets + (1 - gap_weight) * (gaps.sum(dim=-1, keepdim=True) - gaps)
         if gap_weight:
             targets = targets - gap_weight * gaps
@@ -92,21 +92,21 @@ def action_gaps(values: th.Tensor, batch: Batch) -> th.Tensor:
 
 
 def by_choice(values: th.Tensor, batch: Batch, masks: th.Tensor | None = None) -> th.Tensor:
-    """(..., columns) -> (..., choices, options), where an illegal option is worth less than any other."""
+    """Groups values by choice, (..., columns) -> (..., choices, options), with -inf for illegal options."""
     if masks is not None:
         values = values.masked_fill(~masks, -th.inf)
     return values[..., None, :] if batch.options is None else values[..., batch.options]
 
 
 def preferences(network: Any, observations: Any, masks: Any = None) -> th.Tensor:
-    """What to choose by, (batch, columns). Only a ``ChoiceNetwork``'s values depend on what is legal."""
+    """The values to act on, (batch, columns), with any habit. Only a ``ChoiceNetwork``'s depend on the masks."""
     if masks is not None and isinstance(network, ChoiceNetwork):
         return network(observations, th.as_tensor(masks, device=network.options.device))
     return network(observations).float()
 
 
 def q_values(network: Any, observations: Any, masks: Any = None) -> th.Tensor:
-    """(batch, columns), without the habit that a network may add for choosing among them."""
+    """The Q-values (batch, columns), without the habit bonus that a network may add for choosing actions."""
     values = preferences(network, observations, masks)
     habit = getattr(network, "habit", None)
     return values if habit is None else values - habit
