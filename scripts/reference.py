@@ -34,13 +34,13 @@ SECTIONS: list[tuple[str, str, list[type[Settings]]]] = [
     ("A config's entry", "Beside `policy` and the algorithm's arguments, an entry takes these.", [ZooSettings]),
     (
         "Layers",
-        "These and the next five tables' settings go in `features_extractor_kwargs`. `features_dim` replaces the "
-        "last default width of `dense`. Networks without attention take only the first three.",
+        "The settings from here to Vectors go in `features_extractor_kwargs`. SB3's `features_dim` sets the width of "
+        "the last dense layer. Networks that aren't transformers take only `dense`, `layer_norm` and `dropout`.",
         [SpriteLayers, PlayerOptions],
     ),
     ("Images", "", [PatchTokenizer.Options, ProjectionTokenizer.Options, DCQNSettings]),
     ("Grids", "", [GridTokenizer.Options]),
-    ("Tables and lists", "They take the first two settings of grids too.", [RowTokenizer.Options]),
+    ("Tables and lists", "They also take `normalize_images` and `standardise`, as grids do.", [RowTokenizer.Options]),
     ("Matrices", 'The kind `"matrix"` reads a square table as the links of a graph.', [MatrixTokenizer.Options]),
     ("Vectors", "", [VectorSettings]),
     ("Picks", "These go in `policy_kwargs=dict(picks=dict(...))`.", [Picks]),
@@ -63,7 +63,7 @@ def page() -> str:
         lines.append("")
     lines += [
         "## Presets\n",
-        "Each extractor changes these defaults. Tables, Dicts and your own tokens do as grids do.\n",
+        "Each extractor changes these defaults. Tables, Dicts and your own tokens have the same ones as grids.\n",
     ]
     lines.append(f"- `VectorExtractor`: `dense={VectorSettings().dense}`")
     for extractor in PRESETS:

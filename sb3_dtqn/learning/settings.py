@@ -48,7 +48,7 @@ class DQNSettings(Settings):
     replay_buffer_kwargs: Any = None
     optimize_memory_usage: Flag = False
     n_steps: Annotated[Count, at_most(1_000_000, 1_000)] = 5
-    """So many rewards are summed before the target network's value takes over."""
+    """How many rewards a target sums before it adds the target network's value."""
     target_update_interval: Size = 1_000
     """The steps between refreshes of the target network."""
     exploration_fraction: Size = 0.1
@@ -85,7 +85,7 @@ class DTQNSettings(DQNSettings, title="DTQN"):
     terminal_value: Number = 0.0
     """The value that targets give to the end of an episode."""
     lost_life_value: Number | None = None
-    """It takes the place of `terminal_value` where the step's info has `lost_life`."""
+    """The value that targets use in place of `terminal_value` where the step's info has `lost_life`."""
     loss: Literal["huber", "mse", "auto", "hl_gauss"] | Annotated[InstanceOf[Objective], "an Objective"] = "huber"
     """`"huber"`, `"mse"`, `"auto"` to switch between those, `"hl_gauss"` for histograms, or an `Objective`."""
     value_range: Annotated[Any, "two numbers or 'auto'"] = None
@@ -104,12 +104,13 @@ class DTQNSettings(DQNSettings, title="DTQN"):
     """The target network is a running mean of the online one, about half of `target_update_interval` behind. It also
     chooses the actions of training."""
     annealing_cycles: Natural = 0
-    """A new agent's run has so many cycles, in which returns shorten to `n_steps` and the discount rises to `gamma`.
-    Between them, the network is partly reset."""
+    """How many cycles a new agent's run has. In each, returns shorten to `n_steps` and the discount rises to `gamma`.
+    Between cycles, the network is partly reset."""
     warm_up_rewards: Natural = 0
-    """The warm-up goes on until so many rewards weren't zero, but for at most half of the run."""
+    """The warm-up goes on until it has seen this many rewards that aren't zero, but for at most half of the run."""
     longest_hold: Annotated[Count, at_most(1_000_000, 8)] = 1
-    """A random action is held for up to so many steps, and mostly for few. Epsilon stays the share of random steps."""
+    """The most steps for which one random action is held. Most holds are short. Epsilon is still the share of all steps
+    that are random."""
     action_masking: Flag | None = None
     """The agent keeps to legal actions. By default it does so if the environment has masks."""
     bf16: Flag | Literal["auto"] = False

@@ -52,8 +52,8 @@ class GridTokenizer(Tokenizer):
 
     class Options(NumberOptions):
         channel_axis: Annotated[Whole, Field(ge=-3, lt=3), "0, 1, 2 or -1"] | None = None
-        """Which of the last three axes holds the channels. By default it is the one that leaves a square board, or
-        else the shorter end."""
+        """Which of the last three axes holds the channels. By default, it is chosen so that the other two axes form a
+    square. Failing that, it is the shorter of the first and the last."""
         codes: Flag | None = None
         """Whether a value names a category, such as wall or key, and so gets a learned vector. By default, integers
         whose bounds span 3 to 256 values do. With `standardise`, each is also read as a number."""

@@ -15,15 +15,19 @@ EXTRA_ACTIONS = 2  # how many actions, such as "pass", may follow those that pic
 
 class Picks(Settings, title="picks"):
     key: str | Sequence[str] | None = None
-    """The key of a Dict whose tokens are picked. Of several keys, the network learns which it is."""
+    """The key of a Dict whose tokens are picked. If you give several keys, the network learns which of them the actions
+    pick from."""
     each: Flag | str | Sequence[str] = False
     """Choice `i` is the action of item `i`: True, or the key of that list."""
     first: Natural | None = None
-    """How many other actions come before the one that picks token 0. By default, those with a number below 0."""
+    """How many other actions come before the one that picks token 0. By default, action 0 picks token 0, so in
+    `Discrete(n, start=-1)` one action comes before it."""
     extra: Natural | None = None
-    """How many other actions come last. For a table or a board, the sizes tell."""
+    """How many other actions come last. For a table or a board, the default is the number of actions that are left
+    over."""
     sure: Flag = True
-    """With False, an action also gets a value of its own, once the evidence shows that its token isn't enough."""
+    """Whether you are sure that the actions pick. With False, the agent also learns a plain value for each action, and
+    uses it if that improves its predictions."""
 
     @staticmethod
     def read(given: Any) -> "Picks":

@@ -31,7 +31,7 @@ class StemOptions(Settings):
     stem: Stem = ()
     """The first convolutions, each as `(channels, kernel, stride)`."""
     motion_gain: Positive = 1.0
-    """The first layer sees each frame's difference from the stack's mean this many times larger."""
+    """The factor that magnifies motion, which is each frame's difference from the mean of the stack."""
 
     @model_validator(mode="after")
     def _skips_no_pixel(self) -> Self:
@@ -91,7 +91,8 @@ class ProjectionTokenizer(Tokenizer):
         centre_pixels: Flag = False
         """Whether pixels are mapped to -1..1."""
         standardise: Flag = False
-        """For the projection: each pixel is scaled by its own mean and spread, or a still background drowns motion."""
+        """For the projection: whether each pixel is scaled by its own mean and spread. Without that, a still background
+    drowns out motion."""
 
     def __init__(self, space: spaces.Space, width: int, options: Options) -> None:
         super().__init__()

@@ -45,7 +45,8 @@ _N_FEATURES = N_COLUMNS + 5 * len(_SCALES) + 2 + 1 + N_SWITCHES
 
 class PlayerOptions(Settings):
     nearest: Count = 32
-    """For `PlayerDTQNExtractor`: so many sprites around the player become tokens. Still ones count as further away."""
+    """For `PlayerDTQNExtractor`: how many of the sprites nearest to the player become tokens. A sprite that stands
+    still counts as further away."""
 
 
 class PlayerTokenizer(SpriteReader):

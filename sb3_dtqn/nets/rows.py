@@ -58,9 +58,10 @@ class RowTokenizer(Tokenizer):
         position: Annotated[Sequence[Natural], Field(max_length=3), "up to three column numbers"] = ()
         """The columns that say where a thing is. Attention then knows where each is relative to the others."""
         learn_position: Flag = False
-        """Without `position`, attention learns which columns are one."""
+        """Without `position`, attention learns which columns are a position."""
         as_list: Flag = False
-        """Whether a table is read as a `Sequence` is: the rows are pooled, and one knows its order only roughly."""
+        """Whether a table is read as a `Sequence` is: the rows are pooled, and each row knows only roughly where in the
+    table it stands."""
 
     decays: th.Tensor
     position: th.Tensor

@@ -14,7 +14,8 @@ _SHORTEST_PERIOD = 3  # at a period of 2, every whole number's sine is 0
 
 class NumberOptions(PartOptions):
     standardise: Flag = False
-    """Whether to standardise also the numbers whose bounds say that they needn't be."""
+    """Whether to standardise every number. By default, numbers whose bounds are about -1 to 1, or 0 to 1, are left as
+    they are."""
 
 
 def needs_standardising(space: spaces.Box, always: bool) -> np.ndarray:

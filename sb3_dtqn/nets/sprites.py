@@ -108,7 +108,8 @@ class SpriteTokenizer(SpriteReader):
 
 class SpriteLayers(Layers):
     attending: Count = 12
-    """For sprites: so many, by rank, attend to all the others and are read out. Without attention, all are."""
+    """For `SpriteDTQNExtractor`: how many of the best-ranked sprites attend to the others and reach the read-out.
+    Without attention, every sprite reaches it."""
 
 
 class SpriteDTQNExtractor(Transformer):

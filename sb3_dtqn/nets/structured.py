@@ -169,7 +169,8 @@ class VectorSettings(NumberOptions, Dense):
     dense: Annotated[Widths, Field(min_length=1), "a list of at least one width"] = (128, 128)
     depth: Annotated[Literal[0], "0, since a vector's network has no attention: set dense instead"] = 0
     octaves: Natural = 0
-    """For a vector: each whole number also comes as its sine and cosine at so many periods, from 3 and doubling."""
+    """For a vector: each whole number is also shown as this many pairs of a sine and a cosine, with periods of 3, 6, 12
+    and so on."""
 
 
 class VectorExtractor(BaseFeaturesExtractor):

@@ -114,7 +114,8 @@ class SequentialReplayBuffer(ReplayBuffer):
     @property
     def nbytes(self) -> int:
         """Bytes in use, in memory and on disk together."""
-        return self.store.nbytes + self.gaps.nbytes + (self.priorities.values.nbytes if self.priorities else 0)
+        priorities = self.priorities.values.nbytes if self.priorities else 0
+        return self.store.nbytes + self.gaps.nbytes + self.is_new.nbytes + priorities
 
     def __getattr__(self, name: str) -> Any:
         """Rebuilds the arrays of SB3's buffer on demand, as read-only copies of shape (buffer_size, n_envs, ...)."""

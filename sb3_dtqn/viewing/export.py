@@ -83,6 +83,7 @@ def export_onnx(model: Any, path: str | Path, preprocessing: Mapping[str, Any] |
     batch = th.export.Dim("batch")
     sizes = [{0: batch, 1: th.export.Dim.DYNAMIC} if is_free[name] else {0: batch} for name in inputs]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the torchvision operators that it lacks
+    logging.getLogger("onnxscript.optimizer").setLevel(logging.ERROR)  # it lists the optimisations that it skips
     with warnings.catch_warnings(), th.no_grad():
         warnings.simplefilter("ignore")  # they concern only the exporter's internals
         program = th.onnx.export(
