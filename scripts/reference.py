@@ -35,7 +35,7 @@ SECTIONS: list[tuple[str, str, list[type[Settings]]]] = [
     (
         "Layers",
         "The settings from here to Vectors go in `features_extractor_kwargs`. SB3's `features_dim` sets the width of "
-        "the last dense layer. Networks that aren't transformers take only `dense`, `layer_norm` and `dropout`.",
+        "the last dense layer. From this table, DCQN and vectors take only the first three settings.",
         [SpriteLayers, PlayerOptions],
     ),
     ("Images", "", [PatchTokenizer.Options, ProjectionTokenizer.Options, DCQNSettings]),

@@ -20,8 +20,8 @@ class Picks(Settings, title="picks"):
     each: Flag | str | Sequence[str] = False
     """Choice `i` is the action of item `i`: True, or the key of that list."""
     first: Natural | None = None
-    """How many other actions come before the one that picks token 0. By default, action 0 picks token 0, so in
-    `Discrete(n, start=-1)` one action comes before it."""
+    """How many other actions come before the one that picks token 0. The default is the number of negative actions,
+    which is 0 for an ordinary `Discrete` and 1 for `Discrete(n, start=-1)`."""
     extra: Natural | None = None
     """How many other actions come last. For a table or a board, the default is the number of actions that are left
     over."""

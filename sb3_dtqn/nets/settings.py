@@ -45,8 +45,8 @@ class Blocks(Dense):
 class Layers(Blocks):
     readout: Literal["flatten", "attention", "mean", "set"] | None = None
     """How the tokens become one vector. `"flatten"` keeps them side by side, `"attention"` weighs them by a learned
-    query, `"mean"` averages them, and `"set"` takes their largest values beside four queries. By default, tokens that
-    have a fixed order, such as the cells of a grid, are flattened, and others are pooled."""
+    query, `"mean"` averages them, and `"set"` joins the largest value of each feature to four attention-weighted means.
+    By default, tokens that have a fixed order, such as the cells of a grid, are flattened, and others are pooled."""
     attention: Flag = True
     """Without it, a block keeps only its feed-forward half."""
 
