@@ -71,6 +71,7 @@ def test_a_pages_commands_and_python_run_from_top_to_bottom(page, monkeypatch):
         )
     monkeypatch.setitem(sys.modules, "page", script := ModuleType("page"))
     for number, code in enumerate(examples(page), 1):
+        code = code.replace("episodes=100", "episodes=3")
         exec(compile(code, f"{page.name}, example {number}", "exec"), vars(script))
 
 

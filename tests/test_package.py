@@ -119,15 +119,16 @@ def test_installed_outside_the_checkout(source, tmp_path):
 
     flags = ["--conf-file", "dqn/vit", "--env", BREAKOUT, "-n", 16, "-params", "learning_starts:8"]
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    output = python(site / "bin/sb3-dtqn", "train", *flags, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
+    variables = {**os.environ, "PYTHONPATH": path, "NUMBA_OPT": "0"}  # this copy compiles the sprite finder anew
+    output = python(site / "bin/sb3-dtqn", "train", *flags, cwd=tmp_path, env=variables)
     assert f"Config: {site}/sb3_dtqn/hyperparams/dqn/vit.yml" in output
     assert (tmp_path / f"logs/dqn/{BREAKOUT}_1/{BREAKOUT}.zip").exists()
     snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     shortened = re.sub(r"learn\([\d_]+\)", "learn(600)", snippet)
     shortened += "import sb3_dtqn; print(sb3_dtqn.__file__, sb3_dtqn.load_agent('trained/Asteroids').num_timesteps)"
-    output = python("-c", shortened, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
+    output = python("-c", shortened, cwd=tmp_path, env=variables)
     assert "Score" in output and f"{site}/sb3_dtqn/__init__.py" in output
     enjoy = ["enjoy", "trained/Asteroids", "-n", 5, "--video", "out.gif"]
-    python(site / "bin/sb3-dtqn", *enjoy, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
+    python(site / "bin/sb3-dtqn", *enjoy, cwd=tmp_path, env=variables)
     assert (tmp_path / "out.gif").stat().st_size > 1000
     assert (site / f"sb3_dtqn-{sb3_dtqn.__version__}.dist-info").exists()
