@@ -27,8 +27,8 @@ takes. `sb3-dtqn COMMAND --help` lists the flags of a command.
 SECTIONS: list[tuple[str, str, list[type[Settings]]]] = [
     (
         "DTQN",
-        "These are the constructor's defaults. A config replaces them, and AutoPolicy brings those of the `default` "
-        "entry in `hyperparams/dtqn.yml`. DQN's other arguments work too.",
+        'These are the constructor\'s defaults. With `make_agent` or `"AutoPolicy"`, the values in '
+        "`hyperparams/dtqn.yml` take their place. DQN's other arguments work too.",
         [DTQNSettings],
     ),
     ("A config's entry", "Beside `policy` and the algorithm's arguments, an entry takes these.", [ZooSettings]),
