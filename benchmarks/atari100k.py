@@ -48,7 +48,7 @@ def print_games(recipe: Study) -> None:
     table["blind"] = [max(means, default=np.nan) for means in blind]
     print("| Game | Each seed | Mean | Human = 1 | SPR | BBF | Best blind player |\n|---|---|--:|--:|--:|--:|--:|")
     for game, row in table.iterrows():
-        seeds = ", ".join(f"{score:,.0f}" for score in recipe[game].means)
+        seeds = " / ".join(f"{score:,.0f}" for score in recipe[game].means)
         others = " | ".join(f"{row[name]:,.0f}" for name in ("SPR", "BBF", "blind")).replace("nan", "")
         name = f"{game}{'*' * (game in TUNED)}"
         print(f"| {name} | {seeds} | **{row['ours']:,.0f}** | {human_normalised(game, row['ours']):.2f} | {others} |")
