@@ -95,6 +95,7 @@ class AgentFile:
         if isinstance(model, DTQN):
             with self._blaming_the_file():
                 take_experience(model, self.tensors)
+            model.progress.end_annealing()
             model.paced_envs = self.config.get("n_envs", _USUAL_ENVS)
             model.keep_pace()
         ORIGINS[model.get_env()] = self.record.env, self.record.settings, self.record.gym_packages

@@ -200,6 +200,8 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, tensors: Tensors) -
         reason = ""
     model.q_net.load_state_dict({name: kept[name] for name in body(kept)} if reason else kept, strict=False)
     model.q_net_target.load_state_dict(model.q_net.state_dict())
+    if isinstance(model, DTQN):
+        model.progress.end_annealing()
     if not reason:
         if isinstance(model, DTQN) and game_name(spec.env) == game_name(record.env):
             take_experience(model, tensors)
@@ -210,11 +212,10 @@ def _take_weights(model: Any, spec: RunSpec, record: Record, tensors: Tensors) -
 
 
 def take_experience(model: DTQN, tensors: Tensors) -> None:
-    """Restores an agent's legality network and reward scale, and marks the wait for rewards and annealing as done."""
+    """Restores an agent's legality network and reward scale, and marks the wait for rewards as over."""
     model.learner.load_legality(under(LEGALITY, tensors))
     model.scale.load_tensors(under(REWARDS, tensors))
     model.progress.rewards_seen = model.settings.warm_up_rewards
-    model.progress.annealed = 1.0  # otherwise annealing would reset the network
 
 
 def _play_on(model: DTQN, spec: RunSpec, record: Record) -> None:

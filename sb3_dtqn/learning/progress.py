@@ -48,12 +48,15 @@ class Progress:
         # After replay was lost, large updates on a few new steps would undo what was learned from the lost ones.
         self.wanted_replay = min(self.steps, self.settings.buffer_size, _ENOUGH_REPLAY)
         self.lost_steps = self.steps - replay_steps
-        # End annealing: a network reset would erase what a trained agent knows, and it can relearn only from replay.
         if self.steps and (is_piece or replay_steps < min(self.steps, self.settings.buffer_size) / 2):
-            self.annealed = 1.0
+            self.end_annealing()
         trust = self.trust if is_piece and self.steps else 0.0
         self.restart = trust * sqrt(_SETTLING / (_SETTLING + self.steps))
         self.assumed_budget = trust * _ASSUMED_BUDGET
+
+    def end_annealing(self) -> None:
+        """Stops network resets, which would erase what a trained agent knows. It can relearn only from replay."""
+        self.annealed = 1.0
 
     @property
     def trust(self) -> float:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from sb3_dtqn.nets.player_finder import PlayerFinder
 from sb3_dtqn.nets.readouts import MaxAndMeanPool, SetPool
+from sb3_dtqn.nets.settings import Layers
 from sb3_dtqn.nets.sprites import MIDDLE, SpriteDTQNExtractor, SpriteReader, colour_vectors
 from sb3_dtqn.nets.tokens import Tokenizer, Tokens
 from sb3_dtqn.nets.transformer import Transformer
@@ -141,6 +142,7 @@ class PlayerDTQNExtractor(SpriteDTQNExtractor):
     """
 
     tokenizer = PlayerTokenizer
+    layers = Layers  # no ``attending``, since ``nearest`` already limits the tokens
     presets: ClassVar = {"small": dict(heads=4, depth=0, readout="set")}
 
     @staticmethod

@@ -122,7 +122,7 @@ class SpriteDTQNExtractor(Transformer):
     """
 
     tokenizer: type[Tokenizer] = SpriteTokenizer
-    layers = SpriteLayers
+    layers: ClassVar[type[Layers]] = SpriteLayers
     presets: ClassVar = {"small": dict(width=48, heads=4, readout="set")}
 
     def __init__(self, observation_space: spaces.Space, size: str = "small", **overrides: Any) -> None:

@@ -1,3 +1,4 @@
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -9,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_dtqn import DTQN, load_agent, make_agent, save_agent
 from sb3_dtqn.learning.annealing import horizon_at, reset_network
 from sb3_dtqn.learning.settings import DTQNSettings
-from tests.helpers import BREAKOUT, Toy, small, weights
+from tests.helpers import BREAKOUT, Toy, cli, small, weights
 from tests.learning.test_soundness import TwoStates
 
 
@@ -96,6 +97,13 @@ def test_an_agent_that_has_learned_is_never_reset(resets, way):
     updates = model._n_updates
     model.train(20) if way == "offline" else model.learn(168, reset_num_timesteps=way != "without replay")
     assert model._n_updates > updates and not resets.called
+
+
+def test_fine_tuning_in_another_game_keeps_the_body(resets):
+    save_agent(make_agent(BREAKOUT, n_envs=1, device="cpu"), "agent.safetensors")
+    flags = ["-n", 24, "--eval-freq", -1, "--no-progress", "-params", "n_envs:1", "learning_starts:2", "batch_size:2"]
+    cli("train", "--env", "PongNoFrameskip-v4", "-i", "agent.safetensors", *flags, "warm_up_rewards:0")
+    assert DTQN.load(next(Path("logs").glob("*/*/Pong*.zip")))._n_updates and not resets.called
 
 
 def test_it_ends_with_the_best_policy_though_it_explored_throughout():

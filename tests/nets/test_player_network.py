@@ -27,6 +27,13 @@ def scene(*places):
     return table
 
 
+def test_with_a_block_every_token_attends_and_is_read_out():
+    extractor, seen = knowing_colour_1(depth=1, nearest=20), []
+    extractor.readout.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+    extractor(scene(*[(6 * i, 50) for i in range(20)])).sum().backward()
+    assert seen == [20]
+
+
 def test_agreement_is_movement_along_the_push_less_the_mean_push():
     tables = th.zeros(2, *SPACE.shape)
     tables[:, 0, DX], tables[:, 1, DY] = th.tensor([5, -2]), th.tensor([3, 3])
