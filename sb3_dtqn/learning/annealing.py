@@ -19,6 +19,7 @@ _FACTOR = 3  # a cycle starts with n_steps and 1 - gamma this many times larger
 # at a gap of just one mean TD error, or adding such gaps back to the returns, would then inflate its Q-values.
 _TOLERANCE = 4  # in mean TD errors
 _SHRINK = 0.5  # how far a reset moves the layers before the dense ones towards fresh weights
+_FULL_DECAY = 100_000  # steps; past this many, an agent has less need of weight decay
 
 
 class Horizon(NamedTuple):
@@ -49,6 +50,16 @@ def horizon_at(settings: DTQNSettings, done: float, usual_error: float) -> Horiz
         return Horizon(settings.n_steps, settings.gamma, _TOLERANCE * usual_error)
     factor = _FACTOR ** max(1 - within / _ANNEALING, 0)
     return Horizon(round(settings.n_steps * factor), max(1 - (1 - settings.gamma) * factor, 0), tolerance=None)
+
+
+def fade_weight_decay(optimizer: th.optim.Optimizer, steps: int) -> None:
+    """Lowers the weight decay as the agent's steps add up.
+
+    Strong decay keeps a network from overfitting few steps. With many steps, it keeps the network from becoming exact.
+    """
+    if steps > _FULL_DECAY and (full := optimizer.defaults.get("weight_decay")):
+        for group in optimizer.param_groups:
+            group["weight_decay"] = full * (_FULL_DECAY / steps) ** 2
 
 
 @th.no_grad()

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.envs.masks import as_masks, masks_unasked
 from sb3_dtqn.learning.actor import epsilon_greedy
-from sb3_dtqn.learning.annealing import cycle_at, horizon_at, reset_network
+from sb3_dtqn.learning.annealing import cycle_at, fade_weight_decay, horizon_at, reset_network
 from sb3_dtqn.learning.environments import Environments, Step
 from sb3_dtqn.learning.host import pieces, rows_of, without_padding
 from sb3_dtqn.learning.model import Model
@@ -176,11 +176,13 @@ class DTQN(Model):
         due, self._updates_due = self._updates_due, 0
         if due:
             self._warn_of_few_rewards()
-            self._reset_when_due()
+            self._anneal_network()
             self.train(gradient_steps=due, batch_size=self.batch_size)
 
-    def _reset_when_due(self) -> None:
+    def _anneal_network(self) -> None:
         progress = self.progress
+        if self.settings.annealing_cycles:
+            fade_weight_decay(self.policy.optimizer, progress.steps)
         cycle, _ = cycle_at(self.settings.annealing_cycles, progress.annealed)
         if cycle > progress.cycle:
             progress.cycle = cycle

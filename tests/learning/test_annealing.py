@@ -62,6 +62,17 @@ def test_an_averaged_target_follows_at_each_step_and_acts():
     np.testing.assert_allclose(model.actor.values, model.q_net_target(th.from_numpy(seen)).detach())
 
 
+@pytest.mark.parametrize(("cycles", "steps", "decay"), [(3, 90_000, 0.4), (3, 200_000, 0.1), (0, 200_000, 0.4)])
+def test_weight_decay_fades_with_an_agents_steps_and_not_with_its_saves(tmp_path, cycles, steps, decay):
+    optimizer = dict(optimizer_kwargs=dict(weight_decay=0.4))
+    model = small(DTQN, Toy(spaces.Box(-1, 1, (2,))), annealing_cycles=cycles, policy_kwargs=optimizer)
+    model.progress.earlier_steps = steps
+    model.learn(100).save(tmp_path / "model")
+    loaded = DTQN.load(tmp_path / "model", model.get_env()).learn(100)
+    for agent in (model, loaded):
+        assert agent.policy.optimizer.param_groups[0]["weight_decay"] == pytest.approx(decay, rel=0.01)
+
+
 def test_a_reset_replaces_the_last_layers_and_halves_the_others():
     model = make_agent(BREAKOUT, n_envs=1, seed=0, device="cpu")
     for parameter in model.policy.parameters():
