@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from scipy import stats
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dtqn.envs.joystick import STRIP
@@ -89,6 +90,11 @@ def play_control(
 
 
 def drops_clearly(seeing: list[float], control: list[float]) -> bool:
-    """Whether the mean falls by more than twice the standard error of the difference. Each list needs two scores."""
+    """Whether the mean falls by twice its standard error, or falls and a rank test agrees. Each list needs two scores.
+
+    The rank test is there because one excellent game can make the standard error as large as the mean.
+    """
+    drop = fmean(seeing) - fmean(control)
     variance = sum(float(np.var(scores, ddof=1)) / len(scores) for scores in (seeing, control))
-    return fmean(seeing) - fmean(control) > 2 * sqrt(variance)
+    ranks_agree = stats.mannwhitneyu(seeing, control, alternative="greater").pvalue < 0.01
+    return drop > 2 * sqrt(variance) or (drop > 0 and bool(ranks_agree))

@@ -156,6 +156,12 @@ def test_a_drop_is_clear_beyond_two_standard_errors(control, clear):
     assert drops_clearly([10, 12], control) is clear
 
 
+def test_one_excellent_game_doesnt_hide_a_drop():
+    games = [5, 9, 12, 14, 15, 17, 20, 24, 26, 370]
+    assert drops_clearly(games, [0, 1, 3, 2, 1, 0, 2, 1, 1, 2])
+    assert not drops_clearly(games, [*games[:-1], 30])
+
+
 @pytest.mark.parametrize(("control", "meaning"), [([0, 10], "uses what it sees"), ([250, 290], "a rhythm")])
 def test_the_verdict_follows_the_drop(control, meaning):
     assert meaning in _verdict(Games([270, 280], [], [], [60, 40]), Games(control, [], [], [0, 100]))
