@@ -6,7 +6,21 @@ import torch as th
 from torch import nn
 
 from sb3_dtqn.nets.sprites import colour_vectors, scaling_of_columns
-from sb3_dtqn.spaces import AGE, AREA, COLOUR, DX, DY, HEIGHT, LEFT, N_COLOURS, N_PRESSED, N_SWITCHES, TOP, WIDTH
+from sb3_dtqn.spaces import (
+    AGE,
+    AREA,
+    CHANGE,
+    COLOUR,
+    DX,
+    DY,
+    HEIGHT,
+    LEFT,
+    N_COLOURS,
+    N_PRESSED,
+    N_SWITCHES,
+    TOP,
+    WIDTH,
+)
 
 _LOOKS = (LEFT, TOP, WIDTH, HEIGHT, AREA, AGE)  # no velocity, so that a player who stands still is found too
 _HIDDEN = 32
@@ -14,6 +28,7 @@ _LESSON = 16  # the loss uses only this many observations of each batch, which i
 # The weights of the last four actions, newest first, in the joystick push that a sprite's movement is compared with.
 # The oldest is negative, since an agent that follows a ball would otherwise make the ball seem to follow the joystick.
 _LAGS = (1.0, 0.5, 0.0, -0.5)
+_TURNING = 2  # the weight of a sprite's turning, beside that of its movement
 
 
 class PlayerFinder(nn.Module):
@@ -41,7 +56,7 @@ class PlayerFinder(nn.Module):
         return self.out(hidden.relu_()).view_as(sprites[0])
 
     def agreement(self, table: th.Tensor) -> th.Tensor:
-        """How well each sprite's last movement agrees with the direction of the joystick, (batch, sprites)."""
+        """How well each sprite's last movement or turn agrees with the joystick, (batch, sprites)."""
         pressed = table[:, -1, -N_PRESSED:].unflatten(1, (-1, N_SWITCHES))  # (batch, steps, switches)
         up, down, left, right, _ = (pressed * self.lags).sum(dim=1).T
         across = right - left
@@ -50,7 +65,11 @@ class PlayerFinder(nn.Module):
         pushes = th.stack([across, vertical], dim=1)
         # Centred, or scenery that always drifts one way would agree with an agent that mostly pushes that way.
         pushes = pushes - pushes.mean(dim=0)
-        return (table[:, :-1, DX : DY + 1].sign() * pushes[:, None]).sum(dim=-1)
+        moving = (table[:, :-1, DX : DY + 1].sign() * pushes[:, None]).sum(dim=-1)
+        # A ship that turns on the spot doesn't move, but its picture changes while left or right is held.
+        sideways = pressed[:, 0, 2] + pressed[:, 0, 3]
+        turning = table[:, :-1, CHANGE].sign() * (sideways - sideways.mean())[:, None]
+        return moving + _TURNING * turning
 
     def loss(self, table: th.Tensor) -> th.Tensor:
         present = table[:_LESSON, :-1, WIDTH] > 0

@@ -4,7 +4,7 @@ import torch as th
 
 from sb3_dtqn import PlayerDTQNExtractor, make_atari
 from sb3_dtqn.nets.player_finder import PlayerFinder
-from sb3_dtqn.spaces import COLOUR, DX, DY, HEIGHT, LEFT, RANK, STILL, TOP, WIDTH
+from sb3_dtqn.spaces import CHANGE, COLOUR, DX, DY, HEIGHT, LEFT, RANK, STILL, TOP, WIDTH
 from sb3_dtqn.viewing.sprites import PlayerAttention
 from tests.nets.sprite_lists import SPACE
 
@@ -41,6 +41,14 @@ def test_agreement_is_movement_along_the_push_less_the_mean_push():
     assert PlayerFinder().agreement(tables)[:, :3].tolist() == [[1, -0.5, 0], [1, 0.5, 0]]
     tables[1, -1, DOWN] = 0  # then right means up
     assert PlayerFinder().agreement(tables)[:, :3].tolist() == [[1, -1, 0], [1, 1, 0]]
+
+
+def test_a_sprite_agrees_if_its_picture_changes_only_while_left_or_right_is_held():
+    tables = th.zeros(4, *SPACE.shape)
+    tables[0, -1, LEFTWARDS] = tables[1, -1, RIGHTWARDS] = tables[2, -1, UP] = 1
+    tables[:2, 0, CHANGE], tables[:, 1, CHANGE] = 7, 30  # a ship that turns, and a light that always flickers
+    agreement = PlayerFinder().agreement(tables)
+    assert agreement[:, :3].T.tolist() == [[1, 1, 0, 0], [1, 1, -1, -1], [0, 0, 0, 0]]
 
 
 @pytest.mark.parametrize("game", ["Breakout", "Pong"])
