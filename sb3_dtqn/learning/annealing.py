@@ -19,7 +19,7 @@ _FACTOR = 3  # a cycle starts with n_steps and 1 - gamma this many times larger
 # at a gap of just one mean TD error, or adding such gaps back to the returns, would then inflate its Q-values.
 _TOLERANCE = 4  # in mean TD errors
 _SHRINK = 0.5  # how far a reset moves the layers before the dense ones towards fresh weights
-_FULL_DECAY = 100_000  # steps; past this many, an agent has less need of weight decay
+_FULL_DECAY = 500_000  # steps; past this many, an agent has less need of weight decay
 
 
 class Horizon(NamedTuple):
@@ -59,7 +59,7 @@ def fade_weight_decay(optimizer: th.optim.Optimizer, steps: int) -> None:
     """
     if steps > _FULL_DECAY and (full := optimizer.defaults.get("weight_decay")):
         for group in optimizer.param_groups:
-            group["weight_decay"] = full * (_FULL_DECAY / steps) ** 2
+            group["weight_decay"] = full * (_FULL_DECAY / steps) ** 4
 
 
 @th.no_grad()

@@ -105,7 +105,7 @@ class DTQNSettings(DQNSettings, title="DTQN"):
     chooses the actions of training."""
     annealing_cycles: Natural = 0
     """How many cycles a new agent's run has. In each, returns shorten to `n_steps` and the discount rises to `gamma`.
-    Between cycles, the network is partly reset. With any cycles, weight decay also fades after 100,000 steps."""
+    Between cycles, the network is partly reset. With any cycles, weight decay also fades after 500,000 steps."""
     warm_up_rewards: Natural = 0
     """The warm-up goes on until it has seen this many rewards that aren't zero, but for at most half of the run."""
     longest_hold: Annotated[Count, at_most(1_000_000, 8)] = 1

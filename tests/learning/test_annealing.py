@@ -62,7 +62,7 @@ def test_an_averaged_target_follows_at_each_step_and_acts():
     np.testing.assert_allclose(model.actor.values, model.q_net_target(th.from_numpy(seen)).detach())
 
 
-@pytest.mark.parametrize(("cycles", "steps", "decay"), [(3, 90_000, 0.4), (3, 200_000, 0.1), (0, 200_000, 0.4)])
+@pytest.mark.parametrize(("cycles", "steps", "decay"), [(3, 490_000, 0.4), (3, 10**6, 0.025), (0, 10**6, 0.4)])
 def test_weight_decay_fades_with_an_agents_steps_and_not_with_its_saves(tmp_path, cycles, steps, decay):
     optimizer = dict(optimizer_kwargs=dict(weight_decay=0.4))
     model = small(DTQN, Toy(spaces.Box(-1, 1, (2,))), annealing_cycles=cycles, policy_kwargs=optimizer)
