@@ -5,6 +5,7 @@ from typing import Any
 import cv2
 import numpy as np
 import torch as th
+from torch.nn import functional as F
 
 from sb3_dtqn.nets.player import PlayerDTQNExtractor
 from sb3_dtqn.nets.readouts import AttentionPool, SetPool
@@ -67,7 +68,7 @@ class SpriteAttention:
 
 
 class PlayerAttention(SpriteAttention):
-    """For a network in which only the player, the first sprite, attends. ``gazes`` holds the read-out's attention."""
+    """For a network in which only the player, the first sprite, attends. ``gazes`` covers the other sprites."""
 
     def __init__(self, extractor: PlayerDTQNExtractor) -> None:
         if not isinstance(extractor.readout, SetPool | AttentionPool):
@@ -82,4 +83,5 @@ class PlayerAttention(SpriteAttention):
 
     def _note_gazes(self, attention: Any, inputs: tuple[Any, ...]) -> None:
         shares = token_shares(attention, *inputs)[: len(self.boxes)]
-        self.gazes = (shares / shares.sum())[None, None].numpy(force=True)
+        shares[:1] = 0  # the player often takes most of its own attention, which would hide the rest
+        self.gazes = F.normalize(shares, p=1, dim=0)[None, None].numpy(force=True)

@@ -86,9 +86,9 @@ def test_the_picture_marks_the_player_and_what_it_attends_to():
     extractor = knowing_colour_1()
     extractor.readout.scores.weight.data[:] = 0
     view = PlayerAttention(extractor)
-    extractor(scene((100, 120), (10, 20)))
+    extractor(scene((100, 120), (140, 20), (10, 20)))
     picture = view.overlay(np.zeros((210, 160, 3), np.uint8))
-    assert view.gazes.tolist() == [[[0.5, 0.5]]] and picture[58, 38].tolist() == [255, 60, 30]
+    assert view.gazes.tolist() == [[[0, 0.5, 0.5]]] and picture[58, 38].tolist() == [255, 60, 30]
     assert picture[(72 + 372) // 2, (56 + 416) // 2].tolist() == [80, 230, 255]  # halfway between their centres
     extractor(th.zeros(1, *SPACE.shape))
     assert not view.overlay(np.zeros((210, 160, 3), np.uint8)).any()
