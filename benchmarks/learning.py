@@ -42,7 +42,7 @@ def train(flags: list[str], logs: Path, stock_zoo: bool) -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", help="of the result file, such as long/asteroids-41")
+    parser.add_argument("name", help="of the result file, such as long/asteroids-44")
     parser.add_argument("--games", type=int, default=30, help="0 only trains, and the same command scores later")
     parser.add_argument("--held-episodes", default="0", help="above 0, also measures the baselines")
     parser.add_argument("--no-control", action="store_true", help="leaves out the games on unrelated screens")

@@ -48,17 +48,16 @@ def draw(axes: Axes, env_id: str, runs: list[Run]) -> None:
 
 
 def main() -> None:
-    for folder in ("final", "budget", "short", "pixels", "stock"):
+    for folder in ("long", "pixels", "stock"):
         table = pd.DataFrame(map(describe, sorted(RESULTS.glob(f"{folder}/*.json")))).astype({CONTROL: float})
         print(table.dropna(axis="columns", how="all").round(1).to_string(index=False), end="\n\n")
         seeds = table.groupby(table["run"].str.rpartition("-")[0].rename("over the seeds"))
         print(seeds[["score", CONTROL]].agg(["count", "mean", "sem"]).round(1).to_string(), end="\n\n")
 
     games = defaultdict(list)
-    for pattern in ("final/*.json", "budget/*.json", "short/breakout-sprites-*.json"):
-        for path in sorted(RESULTS.glob(pattern)):
-            run = json.loads(path.read_text())
-            games[run["final"]["env"]].append(run)
+    for path in sorted(RESULTS.glob("long/*.json")):
+        run = json.loads(path.read_text())
+        games[run["final"]["env"]].append(run)
     figure = Figure(figsize=(9, 5.6), layout="constrained")
     for axes, (env_id, runs) in zip(figure.subplots(2, 2).flat, games.items(), strict=False):
         draw(axes, env_id, runs)
