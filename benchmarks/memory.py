@@ -6,7 +6,6 @@ Runs whatever benchmarks/results/memory.csv lacks, one thread a run, and prints 
 import argparse
 import sys
 import tempfile
-import time
 from contextlib import redirect_stdout
 from importlib.resources import files
 from itertools import product
@@ -16,7 +15,7 @@ from unittest.mock import patch
 
 import pandas as pd
 import yaml
-from machine import RESULTS, describe_machine
+from machine import RESULTS, describe_commit, describe_machine
 from rl_zoo3.train import train as zoo_train
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -46,7 +45,6 @@ def run(task: str, agent: str, seed: int, folder: Path) -> dict[str, Any]:
     ours = read_entry(find_config("dtqn"), task)[0]
     flags = ["--env", task, "--seed", str(seed), "-f", str(folder), "--gym-packages", "popgym", "--verbose", "0"]
     flags += ["--num-threads", "1", "--eval-freq", "-1", "--save-freq", "-1", "--device", "cpu"]
-    start = time.perf_counter()
     if agent == "DTQN":
         assert sb3_dtqn(["train", *flags, "--no-progress"]) == 0
     else:
@@ -54,14 +52,14 @@ def run(task: str, agent: str, seed: int, folder: Path) -> dict[str, Any]:
         (folder / "stock.yml").write_text(yaml.safe_dump({task: settings}))
         with patch.object(sys, "argv", ["train", *flags, "--algo", algo, "-conf", str(folder / "stock.yml")]):
             zoo_train()
-    seconds = time.perf_counter() - start
 
     trained = RunFolder(next(folder.glob("*/*")))
     model, env = trained.load_model(trained.final_model), trained.make_env()
     env.seed(EVALUATION_SEED)
     score, _ = evaluate_policy(model, env, EPISODES)
-    measured = {"steps": model.num_timesteps, "score": round(score, 3), "seconds": round(seconds)}  # type: ignore[arg-type]
-    return {"task": task, "agent": agent, "seed": seed, **measured, "machine": describe_machine()}
+    measured = {"steps": model.num_timesteps, "score": round(score, 3)}  # type: ignore[arg-type]
+    origin = {"commit": describe_commit(), "machine": describe_machine()}
+    return {"task": task, "agent": agent, "seed": seed, **measured, **origin}
 
 
 def main() -> None:
@@ -74,9 +72,7 @@ def main() -> None:
             row = run(task, agent, seed, Path(folder))
         pd.DataFrame([row]).to_csv(TABLE, mode="a", header=not TABLE.exists(), index=False)
     runs = pd.read_csv(TABLE).groupby(["task", "agent"], sort=False)
-    summary = runs.agg(
-        steps=("steps", "max"), mean=("score", "mean"), seeds=("score", list), seconds=("seconds", "mean")
-    )
+    summary = runs.agg(steps=("steps", "max"), mean=("score", "mean"), seeds=("score", list))
     print(summary.round(3).to_string())
 
 
