@@ -39,7 +39,8 @@ def draw(axes: Axes, env_id: str, runs: list[Run]) -> None:
         steps = steps * min(run["final"]["steps"] / steps.max(), 1)
         smooth = pd.Series(run["curve"]["scores"]).rolling(SMOOTHING, min_periods=10).mean()
         axes.plot(steps, smooth, color="C0", linewidth=1, label="DTQN on sprites" if run is runs[0] else None)
-    blind = [games for name, games in runs[0]["final"]["players"].items() if not name.startswith("agent")]
+    players = max((run["final"]["players"] for run in runs), key=len)  # not every run scores the blind players
+    blind = [games for name, games in players.items() if not name.startswith("agent")]
     scored = [fmean(games["scores"]) for games in blind if len(games["scores"]) == len(blind[0]["scores"])]
     axes.axhline(max(scored), color="grey", linestyle="--", label="best blind player")
     axes.set(title=game_name(env_id), xlabel="steps", ylabel=f"mean of {SMOOTHING} games")

@@ -1,4 +1,4 @@
-"""Finds which sprite the joystick moves. This is learned from the observations alone, with no rewards or labels."""
+"""Finds which sprite the joystick moves or turns. It learns from observations alone, with no rewards or labels."""
 
 from typing import Any
 

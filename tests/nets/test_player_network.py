@@ -43,7 +43,7 @@ def test_agreement_is_movement_along_the_push_less_the_mean_push():
     assert PlayerFinder().agreement(tables)[:, :3].tolist() == [[1, -1, 0], [1, 1, 0]]
 
 
-def test_a_sprite_agrees_if_its_picture_changes_only_while_left_or_right_is_held():
+def test_a_ship_that_turns_agrees_on_average_and_a_flickering_light_does_not():
     tables = th.zeros(4, *SPACE.shape)
     tables[0, -1, LEFTWARDS] = tables[1, -1, RIGHTWARDS] = tables[2, -1, UP] = 1
     tables[:2, 0, CHANGE], tables[:, 1, CHANGE] = 7, 30  # a ship that turns, and a light that always flickers
