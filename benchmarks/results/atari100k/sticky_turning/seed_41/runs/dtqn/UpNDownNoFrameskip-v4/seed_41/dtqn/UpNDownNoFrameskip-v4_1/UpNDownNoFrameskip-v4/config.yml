@@ -1,0 +1,60 @@
+!!python/object/apply:collections.OrderedDict
+- - - action_parts
+    - joystick
+  - - annealing_cycles
+    - 3
+  - - averaged_target
+    - true
+  - - batch_size
+    - 64
+  - - buffer_size
+    - 1000000
+  - - callback
+    - - sb3_dtqn.EvalEpsilonCallback
+  - - dueling
+    - true
+  - - env_kwargs
+    - repeat_action_probability: 0.25
+  - - env_wrapper
+    - - sb3_dtqn.AtariSprites:
+          clip_reward: false
+  - - exploration_final_eps
+    - 0.01
+  - - exploration_fraction
+    - 0.05
+  - - gamma
+    - 0.993
+  - - gap_weight
+    - 0.5
+  - - gradient_steps
+    - 3
+  - - learning_rate
+    - lin_1.5e-3
+  - - learning_starts
+    - 2000
+  - - longest_hold
+    - 30
+  - - loss
+    - hl_gauss
+  - - lost_life_value
+    - -1
+  - - n_bins
+    - 51
+  - - n_envs
+    - 16
+  - - n_steps
+    - 5
+  - - n_timesteps
+    - 100000
+  - - online_gap
+    - true
+  - - policy
+    - sb3_dtqn.nets.policies.PlayerPolicy
+  - - prioritized_replay
+    - true
+  - - target_update_interval
+    - 1000
+  - - train_freq
+    - 1
+  - - value_range
+    - auto

@@ -1,0 +1,69 @@
+!!python/object/apply:collections.OrderedDict
+- - - algo
+    - dtqn
+  - - clock
+    - wall
+  - - conf_file
+    - dtqn
+  - - device
+    - auto
+  - - env
+    - UpNDownNoFrameskip-v4
+  - - env_kwargs
+    - repeat_action_probability: 0.25
+  - - eval_env_kwargs
+    - {}
+  - - eval_episodes
+    - 30
+  - - eval_freq
+    - -1
+  - - extended_at
+    - []
+  - - gym_packages
+    - []
+  - - log_folder
+    - study/runs/dtqn/UpNDownNoFrameskip-v4/seed_42
+  - - log_interval
+    - 100
+  - - minutes
+    - null
+  - - n_eval_envs
+    - 1
+  - - n_timesteps
+    - 100000
+  - - num_threads
+    - 1
+  - - progress
+    - false
+  - - save_freq
+    - 100000
+  - - save_replay_buffer
+    - false
+  - - sb3_dtqn_format
+    - 2
+  - - seed
+    - 42
+  - - tensorboard_log
+    - ''
+  - - track
+    - false
+  - - trained_agent
+    - ''
+  - - trained_agent_steps
+    - null
+  - - truncate_last_trajectory
+    - true
+  - - uuid
+    - false
+  - - vec_env
+    - dummy
+  - - verbose
+    - 1
+  - - wandb_entity
+    - null
+  - - wandb_group
+    - null
+  - - wandb_project_name
+    - sb3
+  - - wandb_tags
+    - []
