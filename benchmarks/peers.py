@@ -118,6 +118,7 @@ TASKS = {
         2,
         {
             **_OURS,
+            "DTQN, tuned": ours(gamma=0.96, gap_weight=0.7, longest_hold=1, exploration_fraction=0.3),
             "DQN": zoo("dqn", "Acrobot-v1", **_BOARD, env_wrapper="peers.one_hot_view"),
             "PPO": zoo("ppo", "MiniGrid-DoorKey-5x5-v0"),
             "PPO, CNN": zoo(
