@@ -1,7 +1,7 @@
 """Tries settings on the ten games of Atari-100k that the recipe may be tuned on. It adds to results/atari_tuning.csv.
 
 Each run has 100,000 steps and one thread. Its final model plays ten games at epsilon 0.01, each cut at 6,000 steps.
-Give overrides as in `--configs dtqn,gradient_steps=4`.
+Give overrides as in `--configs dtqn,gradient_steps=4`, and turn on sticky actions with `--sticky 0.25`.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def run(game: str, config: str, sticky: float, seed: int) -> dict[str, float]:
     env_kwargs = {"repeat_action_probability": sticky}
     model = make_agent(env_id, config, seed, device="cpu", vec_env="dummy", env_kwargs=env_kwargs).learn(STEPS)
     minutes = (time.process_time() - start) / 60
-    return {"score": score(model, env_id, env_kwargs), "cpu_minutes": minutes}
+    return {"score": round(score(model, env_id, env_kwargs), 2), "cpu_minutes": round(minutes, 2)}
 
 
 def main() -> None:
@@ -62,7 +62,7 @@ def main() -> None:
             continue
         with redirect_stdout(None):
             row = {**key, **run(game, config, args.sticky, seed), "machine": machine}
-        pd.DataFrame([row]).round(2).to_csv(args.table, mode="a", header=not args.table.exists(), index=False)
+        pd.DataFrame([row]).to_csv(args.table, mode="a", header=not args.table.exists(), index=False)
     print(pd.read_csv(args.table).pivot_table("score", ["commit", "config", "sticky"], "game").round().to_string())
 
 
